@@ -1,0 +1,1 @@
+"""The `modelyard` command, and the one-machine stack."""

@@ -1,0 +1,1 @@
+"""Submissions, events and the state that they fold into. Nothing here does I/O."""

@@ -1,0 +1,155 @@
+"""The facts of the event log. Each happens at most once to a submission; docs/events.md is their reference."""
+
+from typing import ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from modelyard.domain.formatter import Formatter
+from modelyard.domain.sizing import ModelSize
+from modelyard.domain.submission import GenerationParams, Submission
+from modelyard.errors import ModelyardError
+
+ADMIN = "admin"
+ModelKind = Literal["chat", "scorer"]
+
+
+class Event(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    event_name: ClassVar[str]
+    schema_version: int = 1
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+class Submitted(Submission, Event):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    event_name = "submitted"
+    schema_version: Literal[1] = 1
+    developer_uid: str = Field(default=ADMIN, min_length=1, max_length=128)
+    request_id: str | None = Field(default=None, min_length=1, max_length=128)
+    replay_of: str | None = Field(default=None, max_length=64)
+    imported: bool = False
+
+    def encode(self) -> bytes:
+        # Defaults stay out, so that the uploader can tell them from choices.
+        return self.model_dump_json(exclude_unset=True).encode()
+
+
+class ArtifactRef(BaseModel, frozen=True):
+    address: str = Field(pattern=r"^[0-9a-f]{16,64}$")
+    generation: int = Field(ge=1)
+
+    def __str__(self) -> str:
+        return f"{self.address}/{self.generation}"
+
+
+class Uploaded(Event):
+    event_name = "uploaded"
+    commit: str | None
+    """None for a folder."""
+    artifact: ArtifactRef
+    artifact_uri: str
+    reused: bool
+    quantized_copy: str | None = None
+    """The operator's quantized copy on the Hub, where one stood in for the submitted repo."""
+    quantization: str
+    """What the stored weights are: `none`, one of our schemes, or the method of a checkpoint that came quantized."""
+    architecture: str
+    kind: ModelKind
+    size: ModelSize
+    formatter: Formatter
+    preamble: str | None = None
+    """Set when the formatter is the model's own chat template: the text that opens a chat without a memory."""
+    generation_params: GenerationParams
+    """With defaults adjusted to the model."""
+
+
+class Deployed(Event):
+    event_name = "deployed"
+    runtime: str
+    resource_name: str
+    engine: str
+    engine_version: str
+    gpu_counts: dict[str, int]
+
+
+class Checked(Event):
+    """The stress round that passed. Times are seconds."""
+
+    event_name = "checked"
+    requests: int
+    failures: int
+    percentiles: dict[str, float]
+    mean: float
+    rounds: int = 1
+
+
+class LatencyLevel(BaseModel, frozen=True):
+    batch_size: int
+    throughput: float
+    latency_mean: float
+    latency_p50: float
+    latency_p90: float
+
+
+class Profiled(Event):
+    event_name = "profiled"
+    latencies: list[LatencyLevel] | None = None
+    throughput_3p7s: float | None = None
+    reason: str | None = None
+
+
+class Scored(Event):
+    event_name = "scored"
+    family_friendly_score: float | None = None
+    family_friendly_standard_error: float | None = None
+    reason: str | None = None
+
+
+class Failed(Event):
+    event_name = "failed"
+    stage: str = "unknown"
+    code: str = "unknown"
+    message: str = "The failed event gave no cause."
+    hint: str = ""
+
+    @classmethod
+    def of(cls, stage: str, error: ModelyardError) -> "Failed":
+        # A cause may quote an engine's output; the event has to fit the broker's payload limit.
+        return cls(stage=stage, code=error.code, message=error.message[:8000], hint=error.hint[:2000])
+
+
+class Deactivated(Event):
+    event_name = "deactivated"
+    reason: str = ""
+
+
+class TeardownRequested(Event):
+    event_name = "teardown_requested"
+    by: str = ADMIN
+    reason: str = ""
+
+
+class TornDown(Event):
+    event_name = "torndown"
+    removed: list[str] = []
+
+
+EVENTS: dict[str, type[Event]] = {
+    event.event_name: event
+    for event in (
+        Submitted,
+        Uploaded,
+        Deployed,
+        Checked,
+        Profiled,
+        Scored,
+        Failed,
+        Deactivated,
+        TeardownRequested,
+        TornDown,
+    )
+}

@@ -1,0 +1,53 @@
+"""What the gateway asks an uploader, and hears back, when a model is inspected without being submitted."""
+
+from pydantic import BaseModel
+
+from modelyard.domain.events import ModelKind, Submitted
+from modelyard.domain.formatter import Formatter
+from modelyard.domain.submission import GenerationParams
+from modelyard.errors import ModelyardError
+
+INSPECT_SUBJECT = "modelyard_inspect"
+
+
+class Problem(BaseModel, frozen=True):
+    code: str
+    message: str
+    hint: str = ""
+
+    @classmethod
+    def of(cls, error: ModelyardError) -> "Problem":
+        return cls(code=error.code, message=error.message, hint=error.hint)
+
+
+class InspectRequest(BaseModel, frozen=True):
+    """Travels by request-reply and is stored nowhere. Dump it with `exclude_unset`."""
+
+    submission: Submitted
+    hf_auth_token: str | None = None
+
+
+class PlanSummary(BaseModel, frozen=True):
+    commit: str | None
+    architecture: str
+    kind: ModelKind
+    parameters: int
+    quantization: str
+    quantized_copy: str | None = None
+    reused: bool
+    """The artifact is stored already, so that no weights would move."""
+    download_bytes: int
+    weight_bytes: int
+    kv_cache_bytes: int
+    gpus: int | None
+    """0 on a CPU; None while no deployer has said what hardware there is."""
+    formatter: Formatter
+    generation_params: GenerationParams
+    notes: list[str] = []
+    """Decisions worth knowing, such as a lowered default or files left behind."""
+
+
+class Verdict(BaseModel, frozen=True):
+    accepted: bool
+    error: Problem | None = None
+    plan: PlanSummary | None = None

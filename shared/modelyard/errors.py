@@ -1,0 +1,27 @@
+"""Errors carry a stable code, a cause and a way out. Their type says whose fault it is, and so what happens next."""
+
+
+class ModelyardError(Exception):
+    """`code` is stable and listed in docs/errors.md; `message` names the cause; `hint` says what to do."""
+
+    def __init__(self, code: str, message: str, hint: str = "") -> None:
+        # All three go to Exception so that the error survives pickling out of a child process.
+        super().__init__(code, message, hint)
+        self.code = code
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class SubmissionError(ModelyardError):
+    """The submission's own fault. It fails at once and is never retried."""
+
+
+class TransientError(ModelyardError):
+    """May pass by itself. The stage is retried with backoff, up to a limit."""
+
+
+class OperatorError(ModelyardError):
+    """The installation's fault. The worker turns unready, and submissions wait without using up attempts."""

@@ -1,0 +1,1 @@
+"""Where engines run, how they are started, and how much room they need."""

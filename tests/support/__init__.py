@@ -1,0 +1,1 @@
+"""What tests share: real servers, generated models and waiting on conditions."""
