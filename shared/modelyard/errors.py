@@ -22,6 +22,9 @@ class SubmissionError(ModelyardError):
 class TransientError(ModelyardError):
     """May pass by itself. The stage is retried with backoff, up to a limit."""
 
+    retry_after: float = 0
+    """Seconds that the other side asked us to stay away, if it did."""
+
 
 class OperatorError(ModelyardError):
     """The installation's fault. The worker turns unready, and submissions wait without using up attempts."""

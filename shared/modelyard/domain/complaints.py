@@ -39,6 +39,8 @@ def _describe(details: ErrorDetails, model: type[BaseModel]) -> str:
         return f"{field} is required."
     if kind == "value_error":
         return f"{field} {context['error']}.".strip()
+    if kind == "json_invalid":
+        return f"The body is not JSON: {context['error']}."
     if kind in ("model_type", "model_attributes_type", "dict_type"):
         return f"{field or 'The body'} should be a mapping of keys to values."
     value = repr(details["input"])

@@ -1,0 +1,1 @@
+"""The one-machine stack: NATS, MinIO and every service as processes under one supervisor."""

@@ -1,0 +1,98 @@
+"""A boto3 client that suits any S3 server, and what its errors mean for us."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from modelyard.errors import OperatorError, TransientError
+from modelyard.settings import Settings
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+Addressing = Literal["path", "virtual"]
+
+_DENIED = {"AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "403"}
+_PASSING = {"SlowDown", "RequestTimeout", "NoSuchUpload", "IncompleteBody", "BadDigest", "InvalidPart"}
+
+
+@dataclass(frozen=True)
+class S3Access:
+    """All that it takes to reach the bucket. Plain data, so that it can be handed to a child process."""
+
+    bucket: str
+    endpoint: str | None = None
+    region: str | None = None
+    access_key: str | None = None
+    secret_key: str | None = field(default=None, repr=False)
+    addressing: Addressing | None = None
+    """None until a probe has found it."""
+    connections: int = 16
+
+    @classmethod
+    def of(cls, settings: Settings, connections: int = 16) -> "S3Access":
+        return cls(
+            bucket=settings.s3_bucket,
+            endpoint=settings.s3_endpoint
+            or os.environ.get("AWS_ENDPOINT_URL_S3")
+            or os.environ.get("AWS_ENDPOINT_URL"),
+            region=settings.s3_region,
+            access_key=settings.s3_access_key,
+            secret_key=settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None,
+            addressing=None if settings.s3_addressing == "auto" else settings.s3_addressing,
+            connections=connections,
+        )
+
+    def client(self, attempts: int = 3) -> "S3Client":
+        session = boto3.Session(self.access_key, self.secret_key)
+        return session.client(
+            "s3",
+            endpoint_url=self.endpoint,
+            region_name=self.region or session.region_name or "us-east-1",
+            config=Config(
+                s3={"addressing_style": self.addressing or "auto"},
+                max_pool_connections=self.connections,
+                connect_timeout=5,
+                retries={"mode": "standard", "total_max_attempts": attempts},
+                # boto3's default checksums break many S3-compatible stores. The manifest has each file's SHA-256.
+                request_checksum_calculation="when_required",
+                response_checksum_validation="when_required",
+            ),
+        )
+
+
+def error_code(error: exceptions.ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code", ""))
+
+
+@contextmanager
+def store_errors(access: S3Access) -> Iterator[None]:
+    """Turn boto3's errors into the operator's, or into transient ones where a busy store refused or cut a request."""
+    where = f"bucket {access.bucket!r} at {access.endpoint or 'AWS'}"
+    try:
+        yield
+    except exceptions.ClientError as error:
+        code, status = error_code(error), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        message = f"The store answered {code} to {error.operation_name} on {where}."
+        if code in _DENIED:
+            hint = "Check MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY (or AWS_*), and the bucket's policy."
+            raise OperatorError("store_denied", message, hint) from error
+        if code in _PASSING or status in (429, 500, 502, 503, 504):
+            raise TransientError("store_busy", message, "If it lasts, see the store's own log.") from error
+        hint = "Check MODELYARD_S3_BUCKET, MODELYARD_S3_REGION and the store's free space."
+        raise OperatorError("store_refused", message, hint) from error
+    except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
+        hint = "Set MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY, or AWS_*."
+        raise OperatorError("store_denied", f"There are no credentials for {where}.", hint) from error
+    except (exceptions.ConnectionError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+        hint = "Check that the store is running, and MODELYARD_S3_ENDPOINT."
+        raise OperatorError("store_unreachable", f"Cannot reach {where}: {error}", hint) from error
+    except exceptions.BotoCoreError as error:
+        hint = "If it lasts, see the network and the store's own log."
+        raise TransientError("store_busy", f"A request to {where} broke off: {error}", hint) from error

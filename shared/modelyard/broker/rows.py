@@ -1,0 +1,41 @@
+"""The rows of the small key-value buckets."""
+
+from pydantic import BaseModel, Field
+
+from modelyard.domain.verdict import Problem
+
+PRESENCE_TTL = 15
+
+
+class Installation(BaseModel, frozen=True):
+    id: str
+
+
+class Presence(BaseModel, frozen=True):
+    """A running service process; `problem` is why it takes no work."""
+
+    service: str
+    host: str
+    pid: int
+    problem: Problem | None = None
+
+
+class Endpoints(BaseModel, frozen=True):
+    """Where a submission's engines answer now."""
+
+    urls: list[str]
+
+
+class SubmissionToken(BaseModel, frozen=True):
+    """Keyed by `request_id`, which unlike the id is known before the submission is in the log."""
+
+    token: str = Field(repr=False)
+    stored_at: float
+
+
+class Credential(BaseModel, frozen=True):
+    """An operator's Hub token, used for these organizations' repos on behalf of these developers."""
+
+    token: str = Field(repr=False)
+    organizations: list[str]
+    developers: list[str]

@@ -1,0 +1,100 @@
+"""The streams and consumers, and their creation. Every process may do this, any number of times."""
+
+from typing import NamedTuple
+
+from nats.js import JetStreamContext
+from nats.js.api import AckPolicy, ConsumerConfig, DiscardPolicy, RetentionPolicy, StorageType, StreamConfig
+from nats.js.errors import NotFoundError
+
+from modelyard.domain import events as ev
+from modelyard.domain.state import StageName
+from modelyard.errors import OperatorError
+
+EVENTS = "MODELYARD"
+WORK = "MODELYARD_WORK"
+LOGS = "MODELYARD_LOGS"
+PROGRESS = "MODELYARD_PROGRESS"
+LOG_LINES = 1000
+_DAY = 86400
+
+_STREAMS = (
+    # One message per subject, and a second refused: the server itself keeps each event to at most once.
+    StreamConfig(
+        name=EVENTS,
+        subjects=["modelyard.*.*"],
+        max_msgs_per_subject=1,
+        discard=DiscardPolicy.NEW,
+        discard_new_per_subject=True,
+    ),
+    StreamConfig(
+        name=WORK,
+        subjects=["modelyard_work.*.*"],
+        retention=RetentionPolicy.WORK_QUEUE,
+        max_msgs_per_subject=1,
+        discard=DiscardPolicy.NEW,
+        discard_new_per_subject=True,
+    ),
+    StreamConfig(
+        name=LOGS, subjects=["modelyard_logs.*"], max_msgs_per_subject=LOG_LINES, max_age=90 * _DAY, max_bytes=2**29
+    ),
+    StreamConfig(name=PROGRESS, subjects=["modelyard_progress.*"], max_msgs_per_subject=1, max_age=7 * _DAY),
+)
+
+
+class Feed(NamedTuple):
+    """A durable consumer that brings work to a stage."""
+
+    stage: StageName
+    durable: str
+    stream: str
+    subject: str
+
+
+def _on(stage: StageName, event: type[ev.Event], durable: str | None = None) -> Feed:
+    return Feed(stage, durable or stage, EVENTS, f"modelyard.{event.event_name}.*")
+
+
+# One subject each, because NATS 2.9 silently drops a consumer's list of filters.
+FEEDS = (
+    _on("upload", ev.Submitted),
+    _on("deploy", ev.Uploaded),
+    _on("check", ev.Deployed),
+    _on("reap", ev.TeardownRequested),
+    _on("reap", ev.Failed, "reap-failed"),
+    *(
+        Feed(stage, f"{stage}-wake", WORK, f"modelyard_work.{stage}.*")
+        for stage in ("upload", "deploy", "check", "reap")
+    ),
+)
+
+
+async def declare_streams(js: JetStreamContext, replicas: int) -> None:
+    for config in _STREAMS:
+        try:
+            found = (await js.stream_info(str(config.name))).config
+        except NotFoundError:
+            found = (await js.add_stream(config, storage=StorageType.FILE, num_replicas=replicas)).config
+        if config.name == EVENTS and not (found.max_msgs_per_subject == 1 and found.discard_new_per_subject):
+            # Never set here on an existing stream: the server would delete events to comply.
+            raise OperatorError(
+                "broker_misconfigured",
+                f"The stream {EVENTS} does not enforce one message per subject.",
+                "Use NATS 2.9 or later, and an account in which only Modelyard makes a stream of that name.",
+            )
+
+
+async def declare_consumer(js: JetStreamContext, feed: Feed, lease: float) -> None:
+    """Creates or updates it: subscribing to an existing durable would ignore a changed configuration."""
+    await js.add_consumer(
+        feed.stream,
+        ConsumerConfig(
+            durable_name=feed.durable,
+            filter_subject=feed.subject,
+            ack_policy=AckPolicy.EXPLICIT,
+            # No `backoff` list: it would silently replace this.
+            ack_wait=lease,
+            # A delivery is no attempt (claims count those), and delayed naks must not use up the window.
+            max_deliver=-1,
+            max_ack_pending=-1,
+        ),
+    )

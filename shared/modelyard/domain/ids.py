@@ -1,0 +1,34 @@
+"""Submission ids, and the names that are derived from them."""
+
+import hashlib
+import re
+from pathlib import PurePosixPath
+
+ID_PATTERN = "[a-z0-9_-]{1,64}"
+_MAX_LENGTH = 32
+
+
+def is_valid_id(text: str) -> bool:
+    return re.fullmatch(ID_PATTERN, text) is not None
+
+
+def submission_id(model_repo: str, version: int) -> str:
+    # A folder goes by its last part: the whole path would fill the id, and start it with a dash.
+    name = f"local/{PurePosixPath(model_repo).name}" if model_repo.startswith("/") else model_repo
+    slug = re.sub("[^a-z0-9]", "-", name.lower())
+    suffix = f"_v{version}"
+    if len(slug + suffix) > _MAX_LENGTH:
+        suffix = f"_{int(hashlib.sha256(model_repo.encode()).hexdigest(), 16) % 100_000}{suffix}"
+    return slug[: _MAX_LENGTH - len(suffix)] + suffix
+
+
+def version_of(some_id: str, model_repo: str) -> int | None:
+    """The N for which `some_id` is version N of this repo, if there is one."""
+    match = re.search(r"_v([1-9][0-9]{0,8})$", some_id)
+    return int(match[1]) if match and submission_id(model_repo, int(match[1])) == some_id else None
+
+
+def resource_name(some_id: str) -> str:
+    """A DNS label of at most 33 characters. The hash keeps `a_b` from `a-b`, and long ids from each other."""
+    readable = re.sub("[^a-z0-9]+", "-", some_id)[:18].strip("-")
+    return "-".join(filter(None, ("m", readable, hashlib.sha256(some_id.encode()).hexdigest()[:12])))

@@ -1,0 +1,96 @@
+"""The record: all that is known about a submission, as the API gives it. What is unknown is null."""
+
+from datetime import date, datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from modelyard.domain.events import Checked, Failed, LatencyLevel
+from modelyard.domain.formatter import Formatter
+from modelyard.domain.submission import GenerationParams
+
+Activity = Literal[
+    "queued", "inspecting", "uploading", "waiting", "deploying", "checking", "serving", "stopping", "stopped"
+]
+
+
+class Progress(BaseModel, frozen=True):
+    """What a stage last said that it was doing."""
+
+    worker_stage: str
+    activity: Activity
+    detail: str = ""
+    done: int | None = None
+    total: int | None = None
+    unit: Literal["bytes", "requests"] = "bytes"
+
+
+class LogLine(BaseModel, frozen=True):
+    sequence: int
+    timestamp: datetime
+    level: str
+    entry: str
+
+
+class EventTime(BaseModel, frozen=True):
+    event: str
+    timestamp: datetime
+
+
+class ArtifactUse(BaseModel, frozen=True):
+    uri: str
+    reused: bool
+    quantized_copy: str | None = None
+
+
+class Record(BaseModel):
+    submission_id: str
+    status: str
+    stage: Activity
+    progress: Progress | None = None
+    error: Failed | None = None
+    timestamp: datetime
+    us_pacific_date: date
+    developer_uid: str | None = None
+    is_internal_developer: bool | None = None
+    replay_of: str | None = None
+
+    model_repo: str | None = None
+    revision: str | None = None
+    commit: str | None = None
+    model_name: str | None = None
+    display_name: str | None = None
+    language_model: str | None = None
+    model_group: str | None = None
+    submission_type: str = "basic"
+    ranking_group: str = "single"
+    reward_model: str | None = None
+    replicas: int | None = None
+    formatter: Formatter | str | None = None
+    generation_params: GenerationParams | None = None
+    best_of: int | None = None
+    max_input_tokens: int | None = None
+    max_output_tokens: int | None = None
+    quantization_mode: str | None = None
+
+    quantization: str | None = None
+    model_kind: str | None = None
+    model_architecture: str | None = None
+    model_num_parameters: int | None = None
+    model_size: str | None = None
+    artifact: ArtifactUse | None = None
+    engine: str | None = None
+    gpu_counts: dict[str, int] | None = None
+    stress: Checked | None = None
+
+    latencies: list[LatencyLevel] | None = None
+    throughput_3p7s: float | None = None
+    family_friendly_score: float | None = None
+    family_friendly_standard_error: float | None = None
+    num_battles: int | None = None
+    num_wins: int | None = None
+    win_ratio: float | None = None
+    celo_rating: float | None = None
+
+    events: list[EventTime] = Field(default_factory=list)
+    logs: list[LogLine] = Field(default_factory=list)

@@ -1,0 +1,128 @@
+"""A submission's state: a pure fold of its events, whatever their order and however often each is seen."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from modelyard.domain import events as ev
+from modelyard.domain.complaints import complaint
+from modelyard.domain.ids import ID_PATTERN, is_valid_id
+from modelyard.domain.reading import MAX_BYTES
+from modelyard.errors import SubmissionError
+
+Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
+StageName = Literal["upload", "deploy", "check", "reap"]
+E = TypeVar("E", bound=ev.Event)
+
+# These count by being there: a bare client may publish them with an empty or mistaken body.
+_ENDINGS = (ev.Failed, ev.Deactivated, ev.TeardownRequested, ev.TornDown)
+_PIPELINE: dict[StageName, type[ev.Event]] = {"upload": ev.Uploaded, "deploy": ev.Deployed, "check": ev.Checked}
+
+
+class Stored(NamedTuple):
+    """An event as the log holds it."""
+
+    name: str
+    body: bytes
+    timestamp: datetime
+    sequence: int
+
+
+@dataclass(frozen=True)
+class State:
+    submission_id: str
+    history: tuple[Stored, ...]
+    events: Mapping[str, ev.Event]
+    defect: ev.Failed | None
+    """Why the submission has to fail, if one of its events cannot be read."""
+
+    def get(self, kind: type[E]) -> E | None:
+        event = self.events.get(kind.event_name)
+        return event if isinstance(event, kind) else None
+
+    def require(self, kind: type[E]) -> E:
+        """For a stage, which runs only after the events before it."""
+        event = self.get(kind)
+        if event is None:
+            raise LookupError(f"{self.submission_id} has no {kind.event_name} event")
+        return event
+
+    def stored(self, kind: type[ev.Event]) -> Stored | None:
+        return next((stored for stored in self.history if stored.name == kind.event_name), None)
+
+    @property
+    def exists(self) -> bool:
+        return self.stored(ev.Submitted) is not None
+
+    @property
+    def status(self) -> Status:
+        submitted = self.get(ev.Submitted)
+        if self.get(ev.TornDown) or (submitted and submitted.imported):
+            return "torndown"
+        if self.get(ev.Failed):
+            return "failed"
+        if self.get(ev.Deactivated) or self.get(ev.TeardownRequested):
+            return "inactive"
+        return "deployed" if self.get(ev.Checked) else "pending"
+
+    @property
+    def live(self) -> bool:
+        """Somebody still wants this model served."""
+        return self.exists and self.status in ("pending", "deployed")
+
+    @property
+    def ended(self) -> bool:
+        """Whatever is left of it may be removed."""
+        return self.exists and (self.status in ("failed", "torndown") or self.get(ev.TeardownRequested) is not None)
+
+    @property
+    def due(self) -> StageName | None:
+        """The stage whose turn it is. Reaping stays due after `failed`; it finds nothing the second time."""
+        if self.ended:
+            return None if self.status == "torndown" else "reap"
+        if not self.live:
+            return None
+        return next((stage for stage, result in _PIPELINE.items() if not self.get(result)), None)
+
+
+def fold(submission_id: str, log: Iterable[Stored]) -> State:
+    first: dict[str, Stored] = {}
+    for stored in sorted(log, key=lambda stored: stored.sequence):
+        if stored.name in ev.EVENTS:
+            first.setdefault(stored.name, stored)
+    events: dict[str, ev.Event] = {}
+    defect = None
+    for name, kind in ev.EVENTS.items():
+        if name in first:
+            try:
+                events[name] = _read(submission_id, kind, first[name].body)
+            except SubmissionError as error:
+                defect = defect or ev.Failed.of("upload" if kind is ev.Submitted else name, error)
+    return State(submission_id, tuple(first.values()), events, defect)
+
+
+def _read(submission_id: str, kind: type[ev.Event], body: bytes) -> ev.Event:
+    if kind is ev.Submitted:
+        return _read_submitted(submission_id, body)
+    try:
+        return kind.model_validate_json(body, extra="ignore")
+    except ValidationError as error:
+        if kind in _ENDINGS:
+            return kind()
+        message = f"The {kind.event_name} event cannot be read: {complaint(error, kind)}"
+        raise SubmissionError("malformed_event", message, "Find what published it, then resubmit.") from None
+
+
+def _read_submitted(submission_id: str, body: bytes) -> ev.Submitted:
+    hint = "Publish a corrected body under a new id; docs/submissions.md lists the fields."
+    if not is_valid_id(submission_id):
+        raise SubmissionError("invalid_id", f"The id should match {ID_PATTERN}.", "Publish it again under such an id.")
+    if len(body) > MAX_BYTES:
+        raise SubmissionError("invalid_submission", f"The body has {len(body)} bytes; the limit is {MAX_BYTES}.", hint)
+    try:
+        return ev.Submitted.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise SubmissionError("invalid_submission", complaint(error, ev.Submitted), hint) from None

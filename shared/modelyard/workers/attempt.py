@@ -1,0 +1,157 @@
+"""One try at one job: read the state, claim, work while it is wanted, publish. It says what to do with the message."""
+
+import asyncio
+import random
+from contextlib import suppress
+
+from nats.aio.msg import Msg
+
+from modelyard.broker.claims import Hold
+from modelyard.broker.connection import Broker, BrokerError
+from modelyard.domain.events import Event, Failed
+from modelyard.domain.verdict import Problem
+from modelyard.errors import ModelyardError, OperatorError, TransientError
+from modelyard.settings import Settings
+from modelyard.workers import retry
+from modelyard.workers.health import Health
+from modelyard.workers.logs import log_of
+from modelyard.workers.stage import Job, Stage
+
+Redelivery = float | None
+"""Seconds after which the message should come again; None if it is done with."""
+
+# A job that another worker holds is looked at this often, in case that worker finishes with more left to do.
+_BUSY_DELAY = 1.0
+_PAUSE_DELAY = 1.0
+
+
+class Attempt:
+    def __init__(self, stage: Stage, submission_id: str, broker: Broker, settings: Settings, health: Health) -> None:
+        self._stage = stage
+        self._id = submission_id
+        self._broker = broker
+        self._settings = settings
+        self._health = health
+        self._log = log_of(submission_id)
+        self._look_again = asyncio.Event()
+        self._handing_back = False
+
+    def hand_back(self) -> None:
+        """Stop working, because this process is stopping, and leave the job to another at no cost."""
+        self._handing_back = True
+        self._look_again.set()
+
+    async def run(self) -> Redelivery:
+        """Raises ClaimLost, after which the message must be left alone."""
+        state = await self._broker.events.state(self._id)
+        if state.live and state.defect:
+            await self._publish(state.defect)
+            return None
+        if state.due != self._stage.name:
+            await self._broker.claims.forget(self._stage.name, self._id)
+            return None
+        hold = await self._broker.claims.take(self._stage.name, self._id)
+        if not isinstance(hold, Hold):
+            return max(min(hold, _BUSY_DELAY), 0.01)
+        watch = await self._broker.client.subscribe(f"modelyard.*.{self._id}", cb=self._on_event)
+        try:
+            return await self._run_claimed(hold)
+        finally:
+            with suppress(BrokerError):
+                await watch.unsubscribe()
+
+    async def _run_claimed(self, hold: Hold) -> Redelivery:
+        # Read again: the last holder may have finished between the first reading and the claim.
+        state = await self._broker.events.state(self._id)
+        if state.due != self._stage.name:
+            return await self._finish(hold, None)
+        claim, limit = hold.claim, self._settings.max_attempts
+        if self._stage.gives_up and claim.attempts > limit and (cause := claim.last_cause):
+            error = retry.exhausted(cause.code, cause.message, cause.hint, limit)
+            return await self._finish(hold, Failed.of(self._stage.name, error))
+        if claim.last_cause and claim.last_cause.code == "worker_died":
+            self._log.warning(f"The last worker stopped answering; {self._stage.name} starts attempt {claim.attempts}")
+
+        work = asyncio.ensure_future(self._stage.run(Job(self._stage.name, state, self._broker.journal)))
+        try:
+            await self._attend(work, hold)
+        finally:
+            await self._stop(work)
+        if not work.cancelled():
+            if (failure := work.exception()) is None:
+                return await self._finish(hold, work.result())
+            return await self._after_error(hold, failure)
+        if self._handing_back:
+            await hold.hand_back()
+            return 0
+        self._log.info(f"Stopped {self._stage.name}: it is no longer wanted")
+        return await self._finish(hold, None)
+
+    async def _attend(self, work: asyncio.Future[Event | None], hold: Hold) -> None:
+        """Keep the claim until the work has ended, and cancel the work once it is not wanted."""
+        work.add_done_callback(lambda _: self._look_again.set())
+        cancelled = False
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._look_again.wait(), self._settings.lease / 4)
+            self._look_again.clear()
+            if work.done():
+                return
+            if self._handing_back and not cancelled:
+                cancelled = work.cancel()
+            # While NATS is away nobody else can take the job either, so the work goes on.
+            with suppress(BrokerError):
+                await hold.renew()
+                if not cancelled and (await self._broker.events.state(self._id)).due != self._stage.name:
+                    cancelled = work.cancel()
+
+    async def _stop(self, work: asyncio.Future[Event | None]) -> None:
+        if work.cancel():
+            await asyncio.wait([work])
+
+    async def _after_error(self, hold: Hold, failure: BaseException) -> Redelivery:
+        if isinstance(failure, BrokerError):
+            await hold.hand_back()
+            return _PAUSE_DELAY
+        error: ModelyardError = retry.as_modelyard_error(failure)
+        if error.code == "internal_error":
+            self._log.error(f"Unexpected error in {self._stage.name}", exc_info=failure)
+        # A store that is going down first shows as cut connections. That must not cost the submission an attempt.
+        if isinstance(error, TransientError) and not await self._health.check() and (cause := self._health.problem):
+            error = OperatorError(cause.code, cause.message, cause.hint)
+        limit = self._settings.max_attempts if self._stage.gives_up else None
+        match retry.decide(error, hold.claim.attempts, limit, self._settings.retry_delay, random.random()):
+            case retry.Fail(final):
+                return await self._finish(hold, Failed.of(self._stage.name, final))
+            case retry.Retry(_, delay):
+                await hold.retry_after(delay, Problem.of(error))
+                await self._announce_wait(f"Attempt {hold.claim.attempts} failed; again in {delay:.0f} s. {error}")
+                return delay
+            case retry.Pause(fault):
+                self._health.turn_unready(fault)
+                await hold.hand_back()
+                await self._announce_wait(f"Waiting for the operator. {fault} {fault.hint}")
+                return _PAUSE_DELAY
+
+    async def _announce_wait(self, reason: str) -> None:
+        job = Job(self._stage.name, await self._broker.events.state(self._id), self._broker.journal)
+        last = await self._broker.journal.lines(self._id)
+        if not any(line.entry == reason for line in last[-10:]):
+            job.log.warning(reason)
+        job.report("waiting", reason)
+
+    async def _finish(self, hold: Hold, event: Event | None) -> None:
+        await hold.renew()
+        if event is not None and (await self._broker.events.state(self._id)).due == self._stage.name:
+            await self._publish(event)
+        await hold.finish()
+
+    async def _publish(self, event: Event) -> None:
+        if isinstance(event, Failed):
+            self._log.error(f"{event.message} {event.hint}".strip(), code=event.code)
+        # Whoever sees the event finds the log complete.
+        await self._broker.journal.flush()
+        await self._broker.events.append(self._id, event)
+
+    async def _on_event(self, _: Msg) -> None:
+        self._look_again.set()

@@ -1,0 +1,55 @@
+"""Whether this process can do its work, and if not, why."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from modelyard.errors import ModelyardError, OperatorError
+from modelyard.workers.retry import as_modelyard_error
+
+Probe = Callable[[], Awaitable[object]]
+_STARTING = OperatorError("starting", "The service is starting.")
+_PROBE_INTERVAL = 2
+
+
+class Health:
+    def __init__(self) -> None:
+        self.probes: list[Probe] = []
+        self.problem: ModelyardError | None = _STARTING
+        self.changed = asyncio.Event()
+        self._ready = asyncio.Event()
+        self._unready = asyncio.Event()
+
+    async def wait_until_ready(self) -> None:
+        await self._ready.wait()
+
+    def turn_unready(self, problem: ModelyardError) -> None:
+        if self.problem is None or self.problem.message != problem.message:
+            structlog.get_logger().error(f"Taking no work: {problem.message} {problem.hint}", code=problem.code)
+        self.problem = problem
+        self._ready.clear()
+        self._unready.set()
+        self.changed.set()
+
+    async def check(self) -> bool:
+        """Run every probe, and turn unready if one fails."""
+        try:
+            for probe in self.probes:
+                await probe()
+        except Exception as error:
+            self.turn_unready(as_modelyard_error(error))
+            return False
+        return True
+
+    async def keep(self) -> None:
+        """Probe for as long as there is a problem."""
+        while True:
+            if await self.check():
+                structlog.get_logger().info("Ready")
+                self.problem = None
+                self._unready.clear()
+                self._ready.set()
+                self.changed.set()
+                await self._unready.wait()
+            await asyncio.sleep(_PROBE_INTERVAL)

@@ -1,0 +1,138 @@
+"""The process around a service: its connection, its health, its stages and its periodic loops."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import structlog
+
+from modelyard.artifacts.s3 import S3Access
+from modelyard.artifacts.store import Store
+from modelyard.broker.connection import Broker, BrokerError, connect
+from modelyard.broker.rows import PRESENCE_TTL, Presence
+from modelyard.domain.verdict import Problem
+from modelyard.errors import OperatorError
+from modelyard.settings import Settings
+from modelyard.workers.health import Health
+from modelyard.workers.logs import configure_logs
+from modelyard.workers.loop import WorkerLoop
+from modelyard.workers.retry import as_modelyard_error
+from modelyard.workers.stage import Stage
+
+Setup = Callable[["Service"], Awaitable[None]]
+"""A service package's `setup`: it adds the stages, loops and probes that make the service what it is."""
+
+
+class Service:
+    def __init__(self, name: str, settings: Settings, broker: Broker, tasks: asyncio.TaskGroup) -> None:
+        self.name = name
+        self.settings = settings
+        self.broker = broker
+        self.health = Health()
+        self.cleanups = AsyncExitStack()
+        """Run after the jobs have drained, while NATS is still connected."""
+        self._group = tasks
+        self._tasks: list[asyncio.Task[None]] = []
+        self._loops: list[WorkerLoop] = []
+        self._presence_key = f"{name}/{socket.gethostname()}/{os.getpid()}"
+
+    def open_store(self, *, write: bool, connections: int = 16) -> Store:
+        """The service is ready only while this store passes its probe."""
+        store = Store(S3Access.of(self.settings, connections), self.broker.installation)
+        self.health.probes.append(lambda: asyncio.to_thread(store.probe, write=write))
+        return store
+
+    async def add_stage(self, stage: Stage) -> None:
+        loop = WorkerLoop(stage, self.broker, self.settings, self.health)
+        await loop.subscribe()
+        self._loops.append(loop)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs until the service stops. An exception ends the process."""
+        self._tasks.append(self._group.create_task(work))
+
+    def every(self, seconds: float, step: Callable[[], Awaitable[object]], *, when_ready: bool = True) -> None:
+        """Repeat a step, whatever goes wrong in one round."""
+
+        async def repeat() -> None:
+            while True:
+                if when_ready:
+                    await self.health.wait_until_ready()
+                try:
+                    await step()
+                except BrokerError:
+                    pass
+                except Exception as failure:
+                    error = as_modelyard_error(failure)
+                    if isinstance(error, OperatorError):
+                        self.health.turn_unready(error)
+                    else:
+                        structlog.get_logger().warning(error.message, exc_info=error.code == "internal_error")
+                await asyncio.sleep(seconds)
+
+        self.spawn(repeat())
+
+    async def _start(self) -> None:
+        self.spawn(self.health.keep())
+        self.spawn(self._announce())
+        self.every(0.1, self.broker.journal.flush, when_ready=False)
+        await self.broker.faststream.start()
+
+    async def _stop(self) -> None:
+        await asyncio.gather(*(loop.drain() for loop in self._loops))
+        await self.cleanups.aclose()
+        for task in self._tasks:
+            task.cancel()
+        if self.broker.client.is_connected:
+            with suppress(BrokerError):
+                await self.broker.journal.flush()
+                await self.broker.workers.delete(self._presence_key)
+
+    async def _announce(self) -> None:
+        while True:
+            self.health.changed.clear()
+            problem = self.health.problem and Problem.of(self.health.problem)
+            presence = Presence(service=self.name, host=socket.gethostname(), pid=os.getpid(), problem=problem or None)
+            with suppress(BrokerError):
+                await self.broker.workers.put(self._presence_key, presence)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PRESENCE_TTL / 3):
+                    await self.health.changed.wait()
+
+
+@asynccontextmanager
+async def running(name: str, setup: Setup, settings: Settings) -> AsyncIterator[Service]:
+    configure_logs(settings.log_format)
+    async with connect(settings) as broker, asyncio.TaskGroup() as tasks:
+        configure_logs(settings.log_format, broker.journal)
+        service = Service(name, settings, broker, tasks)
+        try:
+            await setup(service)
+            await service._start()
+            yield service
+        finally:
+            await service._stop()
+
+
+async def serve(name: str, setup: Setup, settings: Settings) -> None:
+    """Run a service until SIGTERM or SIGINT, which also end the wait for a NATS that is not there."""
+    main = asyncio.current_task()
+    assert main is not None
+
+    def stop() -> None:
+        if not main.cancelling():
+            main.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    try:
+        async with running(name, setup, settings):
+            await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        structlog.get_logger().info("Stopped")
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors

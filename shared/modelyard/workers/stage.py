@@ -1,0 +1,57 @@
+"""What a service gives the worker loop, and what the loop gives it back."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from structlog.typing import FilteringBoundLogger
+
+from modelyard.broker.journal import Journal
+from modelyard.domain.events import Event
+from modelyard.domain.record import Activity, Progress
+from modelyard.domain.state import StageName, State
+from modelyard.workers.logs import log_of
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: StageName
+    state: State
+    journal: Journal
+
+    @property
+    def submission_id(self) -> str:
+        return self.state.submission_id
+
+    @property
+    def log(self) -> FilteringBoundLogger:
+        """Goes to the service's log and, from `info` up, to the submission's own."""
+        return log_of(self.submission_id)
+
+    def report(
+        self,
+        activity: Activity,
+        detail: str = "",
+        done: int | None = None,
+        total: int | None = None,
+        unit: Literal["bytes", "requests"] = "bytes",
+    ) -> None:
+        """Cheap enough to call for every chunk, from any thread."""
+        progress = Progress(
+            worker_stage=self.stage, activity=activity, detail=detail, done=done, total=total, unit=unit
+        )
+        self.journal.report(self.submission_id, progress)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: StageName
+    run: Callable[[Job], Awaitable[Event | None]]
+    """From a state to the next event, or to None if there is nothing to say yet.
+
+    It must not block the event loop, or the heartbeat stops and the job goes to another worker. It is cancelled when
+    the work is no longer wanted, and may be run again after any point at which it was cut off.
+    """
+    slots: int = 1
+    gives_up: bool = True
+    """False for a stage that has to succeed in the end, and so never fails the submission."""

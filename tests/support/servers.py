@@ -1,0 +1,52 @@
+"""Real NATS and MinIO servers, started the way the one-machine stack starts them."""
+
+import os
+import subprocess
+
+from modelyard.runtimes.ports import free_port
+from modelyard.settings import Settings
+from modelyard_cli.stack import programs
+from modelyard_cli.stack.servers import minio_launch, nats_launch
+from tests.support.waiting import wait_for
+
+
+class Server:
+    def __init__(self, launch, folder):
+        self.launch = launch
+        self.log = folder / f"{launch.name}.log"
+        self.process = None
+
+    @property
+    def variables(self):
+        return self.launch.settings
+
+    @property
+    def settings(self):
+        """As keyword arguments for `Settings`."""
+        prefix = "MODELYARD_"
+        return {key.removeprefix(prefix).lower(): value for key, value in self.variables.items() if prefix in key}
+
+    def start(self):
+        with self.log.open("ab") as log:
+            environment = os.environ | self.launch.environment
+            self.process = subprocess.Popen(self.launch.command, env=environment, stdout=log, stderr=log)
+        wait_for(self.launch.answers, what=f"{self.launch.name}; see {self.log}")
+        return self
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def nats_server(folder):
+    return Server(nats_launch(programs.obtain(programs.NATS, Settings()), folder, free_port()), folder)
+
+
+def minio_server(folder):
+    return Server(minio_launch(programs.obtain(programs.MINIO, Settings()), folder, free_port()), folder)
