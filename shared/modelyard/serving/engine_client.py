@@ -1,0 +1,153 @@
+"""The one client for both engines, over the subset of vLLM's HTTP API that docs/engines.md lists."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+
+from modelyard.domain.submission import GenerationParams
+from modelyard.errors import TransientError
+
+GREEDY_BELOW = 1e-5
+"""Engines take a lower temperature as zero."""
+
+_QUOTED_CHARACTERS = 1000
+_SEE_LOG = "The engine's output is in the submission's log."
+
+
+class Candidate(NamedTuple):
+    text: str
+    token_logprobs: list[float]
+    """Of every generated token, the one that stopped it included, before penalties and temperature."""
+    finish_reason: str
+    """`stop` or `length`."""
+
+
+class EngineError(TransientError):
+    """An engine gave no usable answer."""
+
+
+class _Logprobs(BaseModel):
+    token_logprobs: list[FiniteFloat]
+
+
+class _Choice(BaseModel):
+    index: int
+    text: str
+    logprobs: _Logprobs
+    finish_reason: str
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice]
+
+
+class _Scores(BaseModel):
+    probs: list[FiniteFloat] = Field(min_length=1)
+
+
+class _Classification(BaseModel):
+    data: list[_Scores] = Field(min_length=1, max_length=1)
+
+
+class _Version(BaseModel):
+    version: str
+
+
+_Answer = TypeVar("_Answer", bound=BaseModel)
+
+
+class EngineClient:
+    """Cancelling a call closes its connection, which makes the engine drop the work."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
+        self._session = session
+        self._url = url.rstrip("/")
+        self._model = model
+
+    async def complete(
+        self,
+        prompt: Sequence[int],
+        params: GenerationParams,
+        *,
+        timeout: float,
+        stop_token_ids: Sequence[int] = (),
+        seed: int | None = None,
+    ) -> list[Candidate]:
+        """`params.best_of` candidates. No text holds the stopping word or the stop token that ended it."""
+        # Greedy candidates are all alike, and vLLM refuses to make more than one.
+        count = 1 if params.temperature < GREEDY_BELOW else params.best_of
+        request = {
+            "model": self._model,
+            "prompt": list(prompt),
+            "n": count,
+            "max_tokens": params.max_output_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_k": max(params.top_k, 0),
+            "min_p": params.min_p,
+            "presence_penalty": params.presence_penalty,
+            "frequency_penalty": params.frequency_penalty,
+            "repetition_penalty": params.repetition_penalty,
+            "stop": params.stopping_words,
+            "stop_token_ids": list(stop_token_ids),
+            "seed": seed,
+            "logprobs": 0,
+        }
+        answer = await self._ask("/v1/completions", request, _Completion, timeout)
+        finished = [choice for choice in answer.choices if choice.finish_reason in ("stop", "length")]
+        if len(finished) != count:
+            reasons = [choice.finish_reason for choice in answer.choices]
+            message = f"The engine finished {len(finished)} of {count} candidates; its finish reasons are {reasons}."
+            raise EngineError("engine_failed", message, _SEE_LOG)
+        candidates = [
+            Candidate(choice.text, choice.logprobs.token_logprobs, choice.finish_reason)
+            for choice in sorted(finished, key=lambda choice: choice.index)
+        ]
+        return candidates * (params.best_of // count)
+
+    async def classify(self, tokens: Sequence[int], *, timeout: float) -> list[float]:
+        """A scorer's raw score for each label. `tokens` already hold the special tokens."""
+        request = {"model": self._model, "input": list(tokens), "add_special_tokens": False, "use_activation": False}
+        return (await self._ask("/classify", request, _Classification, timeout)).data[0].probs
+
+    async def version(self, *, timeout: float) -> str:
+        return (await self._ask("/version", None, _Version, timeout)).version
+
+    async def _ask(self, path: str, request: dict[str, Any] | None, shape: type[_Answer], timeout: float) -> _Answer:
+        # To aiohttp a timeout of zero means none, but here it comes from a deadline that has passed.
+        limit = aiohttp.ClientTimeout(total=max(timeout, 0.001), ceil_threshold=float("inf"))
+        method = "GET" if request is None else "POST"
+        try:
+            async with self._session.request(
+                method, self._url + path, json=request, timeout=limit, allow_redirects=False
+            ) as response:
+                status, body = response.status, await response.read()
+        except TimeoutError:
+            message = f"The engine did not answer {path} within {timeout:g} s."
+            raise EngineError("engine_timeout", message, "It may be overloaded, or too slow for this model.") from None
+        except aiohttp.ClientError as error:
+            message = f"No answer from the engine at {self._url}: {str(error) or type(error).__name__}"
+            raise EngineError("engine_unreachable", message, "It may be starting, or have crashed.") from error
+        if 400 <= status < 500:
+            raise EngineError("engine_refused", f"The engine refused {path} with {status}: {_quote(body)}")
+        if status != 200:
+            raise EngineError("engine_failed", f"The engine answered {path} with {status}: {_quote(body)}", _SEE_LOG)
+        try:
+            return shape.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
+            message = f"The engine's answer to {path} is malformed ({fault}): {_quote(body)}"
+            raise EngineError("engine_failed", message, _SEE_LOG) from None
+
+
+def _quote(body: bytes) -> str:
+    text = body.decode(errors="replace").strip()
+    try:
+        message = str(json.loads(text)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        message = text
+    return message[:_QUOTED_CHARACTERS] or "(no message)"
