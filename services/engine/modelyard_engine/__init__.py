@@ -1,1 +1,1 @@
-"""."""
+"""The built-in engine: a small stand-in for vLLM, on torch and transformers."""

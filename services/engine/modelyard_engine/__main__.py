@@ -1,0 +1,98 @@
+"""`python -m modelyard_engine`: loads a model and serves it. The flags are named as vLLM names them."""
+
+import argparse
+import gc
+import logging
+import os
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+log = logging.getLogger("modelyard_engine")
+
+# Libraries read these when they are imported. Hub kernels are code that a repo's config could name.
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "USE_HUB_KERNELS": "0"}
+_DEFAULTS = {
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",
+}
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("should be at least 1")
+    return int(text)
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m modelyard_engine", description="Modelyard's built-in engine.")
+    parser.add_argument("--model", type=Path, required=True, help="a folder with config, tokenizer and safetensors")
+    parser.add_argument("--served-model-name", required=True)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=_positive, required=True)
+    parser.add_argument("--max-model-len", type=_positive, required=True, help="tokens of prompt and reply together")
+    parser.add_argument("--kv-cache-memory-bytes", type=_positive, default=2**28)
+    parser.add_argument("--runner", choices=["generate", "pooling"], default="generate", help="pooling is for a scorer")
+    return parser.parse_args()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Taken before the load, so that a busy port fails at once. It refuses connections until the model is ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return listener
+
+
+def _run(options: argparse.Namespace) -> None:
+    started = time.monotonic()
+    listener = _bind(options.host, options.port)
+    if not (options.model / "config.json").is_file():
+        raise FileNotFoundError(f"{options.model} holds no config.json")
+
+    # Importing torch and transformers makes millions of lasting objects, which the collector would scan over and over.
+    gc.disable()
+    from modelyard_engine import server, startup
+
+    gc.freeze()
+    gc.enable()
+    # Each thread that computes gets its own OpenMP workers, and with more workers than cores they sleep between
+    # operations, which doubles the time of a step. So one thread both loads and runs the model.
+    thread = ThreadPoolExecutor(1, "model")
+    common = (thread, options.model, options.max_model_len)
+    if options.runner == "pooling":
+        app = server.scorer_app(options.served_model_name, thread.submit(startup.start_scorer, *common).result())
+    else:
+        generator = thread.submit(startup.start_generator, *common, options.kv_cache_memory_bytes).result()
+        app = server.generator_app(options.served_model_name, generator)
+    log.info("Ready on %s:%d after %.1f s", options.host, options.port, time.monotonic() - started)
+    server.serve(app, listener)
+
+
+def main() -> None:
+    options = _options()
+    os.environ.update(_DEFAULTS | dict(os.environ) | _ENVIRONMENT)
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    status = 0
+    try:
+        _run(options)
+    except Exception as error:
+        log.exception("The engine stopped")
+        # The deployer reports the last line as the cause.
+        cause = " ".join(str(error).split())[:2000]
+        log.error("Cannot serve %s: %s: %s", options.served_model_name, type(error).__name__, cause)
+        status = 1
+    sys.stderr.flush()
+    # An orderly exit would wait for a forward pass that nobody wants any more.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

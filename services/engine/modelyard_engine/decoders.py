@@ -1,0 +1,131 @@
+"""A decoder turns tokens into the next token's logits. These two leave attention to transformers, for any model."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from modelyard_engine.loading import Model
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Feed(Generic[State]):
+    """The newest token of each of a request's candidates that goes on."""
+
+    state: State
+    candidates: list[int]
+    tokens: list[int]
+
+
+class Size(NamedTuple):
+    prompt: int
+    candidates: int
+    max_tokens: int
+
+
+class Decoder(Protocol[State]):
+    description: str
+
+    def footprint(self, size: Size) -> int:
+        """The most bytes that such a request's state will take."""
+
+    def prefill(self, prompt: list[int], size: Size) -> tuple[State, torch.Tensor]:
+        """The state, and one row of logits that holds for every candidate."""
+
+    def step(self, feeds: Sequence[Feed[State]]) -> list[torch.Tensor]:
+        """For each feed, a row of logits per candidate."""
+
+
+def last_logits_only(model: Model) -> dict[str, int]:
+    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+
+
+@dataclass
+class _Rows:
+    """A request as a batch of its own."""
+
+    tokens: torch.Tensor
+    row_of: dict[int, int]
+    cache: Any = None
+
+    def extend(self, feed: "Feed[_Rows]") -> torch.Tensor | None:
+        """Returns the old row of each new row, unless they are the same."""
+        rows = [self.row_of[candidate] for candidate in feed.candidates]
+        unchanged = rows == list(range(len(self.tokens)))
+        order = self.tokens.new_tensor(rows)
+        self.tokens = torch.cat([self.tokens[order], self.tokens.new_tensor(feed.tokens)[:, None]], dim=1)
+        self.row_of = {candidate: row for row, candidate in enumerate(feed.candidates)}
+        return None if unchanged else order
+
+
+class _OwnBatch:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._last_only = last_logits_only(model)
+        config = model.config.get_text_config()
+        # Keys and values of full width: the most that a layer keeps for a token.
+        width = getattr(config, "hidden_size", 0)
+        if heads := getattr(config, "num_attention_heads", None):
+            width = width * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        self._token_bytes = int(2 * width * getattr(config, "num_hidden_layers", 1) * model.dtype.itemsize)
+
+    def footprint(self, size: Size) -> int:
+        return self._token_bytes * size.candidates * (size.prompt + size.max_tokens)
+
+    def _rows(self, prompt: list[int], size: Size) -> _Rows:
+        return _Rows(torch.tensor([prompt], device=self._model.device), dict.fromkeys(range(size.candidates), 0))
+
+
+class CacheDecoder(_OwnBatch):
+    """The prompt is read once, and transformers' cache of it is copied for each candidate."""
+
+    description = "transformers' cache, one batch for each request"
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        parameters = inspect.signature(model.forward).parameters
+        self._cache_name = "cache_params" if "cache_params" in parameters else "past_key_values"
+        self._takes_positions = "position_ids" in parameters
+
+    def prefill(self, prompt: list[int], size: Size) -> tuple[_Rows, torch.Tensor]:
+        rows = self._rows(prompt, size)
+        return rows, self._advance(rows, len(prompt))
+
+    def step(self, feeds: Sequence[Feed[_Rows]]) -> list[torch.Tensor]:
+        for feed in feeds:
+            if (order := feed.state.extend(feed)) is not None:
+                feed.state.cache.reorder_cache(order)
+        return [self._advance(feed.state, 1) for feed in feeds]
+
+    def _advance(self, rows: _Rows, new: int) -> torch.Tensor:
+        count, length = rows.tokens.shape
+        inputs = {self._cache_name: rows.cache, **self._last_only}
+        if self._takes_positions:
+            inputs["position_ids"] = torch.arange(length - new, length, device=rows.tokens.device).expand(count, -1)
+        output = self._model(input_ids=rows.tokens[:, -new:], use_cache=True, **inputs)
+        rows.cache = output[self._cache_name]
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+
+class PlainDecoder(_OwnBatch):
+    """Reads the whole text again for every token: slow, and right for any model."""
+
+    description = "no cache"
+
+    def prefill(self, prompt: list[int], size: Size) -> tuple[_Rows, torch.Tensor]:
+        rows = self._rows(prompt, size)
+        return rows, self._advance(rows)
+
+    def step(self, feeds: Sequence[Feed[_Rows]]) -> list[torch.Tensor]:
+        for feed in feeds:
+            feed.state.extend(feed)
+        return [self._advance(feed.state) for feed in feeds]
+
+    def _advance(self, rows: _Rows) -> torch.Tensor:
+        outputs = (self._model(input_ids=row[None], use_cache=False, **self._last_only) for row in rows.tokens)
+        return torch.cat([output.logits[:, -1].clone() for output in outputs])

@@ -1,0 +1,65 @@
+"""A chat model behind /v1/completions."""
+
+import asyncio
+from typing import Any
+
+from modelyard_engine.api import CompletionRequest
+from modelyard_engine.prompts import Prompts
+from modelyard_engine.replies import Reply
+from modelyard_engine.scheduler import Scheduler
+
+# JSON has no -inf; vLLM writes this.
+_IMPOSSIBLE = -9999.0
+
+
+class Generator:
+    def __init__(self, prompts: Prompts, scheduler: Scheduler, end_tokens: frozenset[int]) -> None:
+        self.prompts = prompts
+        self._scheduler = scheduler
+        self._end_tokens = end_tokens
+        added = prompts.tokenizer.added_tokens_decoder
+        self._special = {token for token, entry in added.items() if entry.special}
+
+    async def complete(self, request: CompletionRequest) -> dict[str, Any]:
+        prompt = self.prompts.read(request.prompt, request.add_special_tokens, request.max_tokens)
+        self.prompts.check(request.stop_token_ids, "stop_token_ids")
+        stop_tokens = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._end_tokens)
+        context = [token for token in prompt if token not in self._special]
+        replies = [Reply(index, request, stop_tokens, self._decode, context) for index in range(request.n)]
+        jobs = self._scheduler.submit(request, prompt, replies)
+        try:
+            for job in jobs:
+                await asyncio.wrap_future(job.done)
+        finally:
+            for job in jobs:
+                job.done.cancel()
+        written = sum(len(reply.tokens) for reply in replies)
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": written, "total_tokens": len(prompt) + written}
+        choices = [
+            {
+                "index": reply.index,
+                "text": reply.text,
+                "logprobs": None if request.logprobs is None else self._logprobs(reply),
+                "finish_reason": reply.finish_reason,
+                "stop_reason": reply.stop_reason,
+            }
+            for reply in replies
+        ]
+        return {"object": "text_completion", "choices": choices, "usage": usage}
+
+    def _decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self.prompts.tokenizer.decode(tokens, **options))
+
+    def _logprobs(self, reply: Reply) -> dict[str, Any]:
+        steps = [
+            {token: logprob} | others
+            for token, logprob, others in zip(reply.tokens, reply.logprobs, reply.alternatives, strict=True)
+        ]
+        texts = {token: self._decode([token], skip_special_tokens=False) for token in set().union(*steps)}
+        return {
+            "tokens": [texts[token] for token in reply.tokens],
+            "token_logprobs": [max(logprob, _IMPOSSIBLE) for logprob in reply.logprobs],
+            "top_logprobs": [{texts[token]: max(step[token], _IMPOSSIBLE) for token in step} for step in steps],
+            "text_offset": reply.offsets,
+        }

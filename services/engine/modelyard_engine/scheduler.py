@@ -1,0 +1,134 @@
+"""The loop that runs the model. Between two tokens it drops abandoned jobs and admits those that now fit."""
+
+import contextlib
+import logging
+import os
+import queue
+from collections import deque
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+
+from modelyard_engine.api import MAX_CANDIDATES, CompletionRequest
+from modelyard_engine.decoders import Decoder, Feed, Size
+from modelyard_engine.replies import Reply
+from modelyard_engine.sampling import penalize, sample
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Job:
+    """Candidates that share one prefill. Cancelling `done` abandons them."""
+
+    request: CompletionRequest
+    prompt: list[int]
+    replies: list[Reply]
+    done: Future[None] = field(default_factory=Future)
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.prompt), len(self.replies), self.request.max_tokens)
+
+
+class _Running:
+    def __init__(self, job: Job, state: Any, device: torch.device) -> None:
+        self.job = job
+        self.state = state
+        self.live = list(range(len(job.replies)))
+        self._prompt = torch.tensor(job.prompt, device=device)
+
+    def feed(self) -> Feed[Any]:
+        return Feed(self.state, self.live, [self.job.replies[candidate].tokens[-1] for candidate in self.live])
+
+    def take(self, logits: torch.Tensor) -> None:
+        request, replies = self.job.request, [self.job.replies[candidate] for candidate in self.live]
+        logits = logits.float().expand(len(replies), -1)
+        logprobs = logits.log_softmax(dim=-1)
+        # One NaN or infinity makes the whole row NaN.
+        if logprobs[:, 0].isnan().any():
+            _settle(self.job, FloatingPointError("the model's output is not finite"))
+            return
+        penalized = penalize(logits, request, self._prompt, [reply.tokens for reply in replies])
+        tokens = sample(penalized, request, [reply.random.random() for reply in replies])
+        chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+        others: list[dict[int, float]] = [{} for _ in replies]
+        if request.logprobs:
+            values, ids = logprobs.topk(min(request.logprobs, logprobs.shape[-1]))
+            others = [dict(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
+        for reply, token, logprob, alternatives in zip(replies, tokens.tolist(), chosen, others, strict=True):
+            reply.add(token, logprob, alternatives)
+        self.live = [candidate for candidate in self.live if self.job.replies[candidate].finish_reason is None]
+        if not self.live:
+            _settle(self.job)
+
+
+class Scheduler:
+    def __init__(self, decoder: Decoder[Any], kv_cache: int) -> None:
+        self._decoder = decoder
+        self._kv_cache = kv_cache
+        self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._waiting: deque[Job] = deque()
+        self._running: list[_Running] = []
+
+    def submit(self, request: CompletionRequest, prompt: list[int], replies: list[Reply]) -> list[Job]:
+        """One job, or several in turn where the candidates do not fit the KV cache together."""
+        count = len(replies)
+        while count > 1 and self._decoder.footprint(Size(len(prompt), count, request.max_tokens)) > self._kv_cache:
+            count -= 1
+        jobs = [Job(request, prompt, replies[start : start + count]) for start in range(0, len(replies), count)]
+        for job in jobs:
+            self._arrivals.put(job)
+        return jobs
+
+    @torch.inference_mode()
+    def turn(self) -> None:
+        """Prefills the first waiting job if it fits, and else gives every running candidate a token."""
+        while not self._arrivals.empty():
+            self._waiting.append(self._arrivals.get())
+        self._waiting = deque(job for job in self._waiting if not job.done.done())
+        self._running = [running for running in self._running if not running.job.done.done()]
+        admit = bool(self._waiting) and self._fits(self._waiting[0])
+        jobs = [self._waiting.popleft()] if admit else [running.job for running in self._running]
+        try:
+            if admit:
+                state, logits = self._decoder.prefill(jobs[0].prompt, jobs[0].size)
+                self._running.append(_Running(jobs[0], state, logits.device))
+                self._running[-1].take(logits)
+            elif jobs:
+                steps = self._decoder.step([running.feed() for running in self._running])
+                for running, logits in zip(self._running, steps, strict=True):
+                    running.take(logits)
+        except torch.AcceleratorError as error:
+            # The GPU stays unusable for this process; the deployer starts another.
+            log.critical("The GPU failed: %s", " ".join(str(error).split()))
+            os._exit(1)
+        except Exception as error:
+            log.exception("A step of the model failed")
+            for job in jobs:
+                # Without its traceback, whose frames hold the KV cache.
+                _settle(job, error.with_traceback(None))
+
+    def run(self) -> NoReturn:
+        while True:
+            if not (self._waiting or self._running):
+                self._waiting.append(self._arrivals.get())
+            self.turn()
+
+    def _fits(self, job: Job) -> bool:
+        """Alone, a job always does: the context length bounds it."""
+        sizes = [job.size, *(running.job.size for running in self._running)]
+        candidates = len(job.replies) + sum(len(running.live) for running in self._running)
+        has_room = sum(map(self._decoder.footprint, sizes)) <= self._kv_cache and candidates <= MAX_CANDIDATES
+        return has_room or not self._running
+
+
+def _settle(job: Job, error: Exception | None = None) -> None:
+    # The client may have hung up a moment ago.
+    with contextlib.suppress(InvalidStateError):
+        if error is None:
+            job.done.set_result(None)
+        else:
+            job.done.set_exception(error)

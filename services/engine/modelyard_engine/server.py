@@ -1,0 +1,112 @@
+"""The HTTP side: the part of vLLM's API that Modelyard uses, with vLLM's shapes."""
+
+import json
+import logging
+import socket
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from modelyard import __version__
+from modelyard_engine.api import ClassifyRequest, CompletionRequest, Request, RequestError
+from modelyard_engine.generator import Generator
+from modelyard_engine.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTS = 128
+"""Running and waiting together."""
+MAX_BODY = 16 * 2**20
+
+_Asked = TypeVar("_Asked", bound=Request)
+
+
+def generator_app(name: str, generator: Generator) -> web.Application:
+    app = _app(name, generator.prompts.context_length)
+    app.router.add_post("/v1/completions", _handler(name, "cmpl", CompletionRequest, generator.complete))
+    return app
+
+
+def scorer_app(name: str, scorer: Scorer) -> web.Application:
+    app = _app(name, scorer.prompts.context_length)
+    app.router.add_post("/classify", _handler(name, "classify", ClassifyRequest, scorer.classify))
+    return app
+
+
+def serve(app: web.Application, listener: socket.socket) -> None:
+    """Until SIGTERM or SIGINT. A client that hangs up cancels its handler, and with that its generation."""
+    web.run_app(
+        app, sock=listener, handler_cancellation=True, shutdown_timeout=1, backlog=1024, access_log=None, print=None
+    )
+
+
+def _app(name: str, context_length: int) -> web.Application:
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "modelyard"}
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    async def version(_: web.Request) -> web.Response:
+        return web.json_response({"version": __version__})
+
+    async def models(_: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [card | {"max_model_len": context_length}]})
+
+    app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY)
+    app.add_routes([web.get("/health", health), web.get("/version", version), web.get("/v1/models", models)])
+    return app
+
+
+def _handler(
+    name: str, prefix: str, shape: type[_Asked], answer: Callable[[_Asked], Awaitable[dict[str, Any]]]
+) -> Handler:
+    in_flight = 0
+
+    async def handle(request: web.Request) -> web.Response:
+        nonlocal in_flight
+        if in_flight >= MAX_REQUESTS:
+            raise RequestError(f"The engine already has {MAX_REQUESTS} requests; try again later.", 429)
+        in_flight += 1
+        try:
+            asked = _parse(await request.read(), shape)
+            if asked.model not in (None, name):
+                raise RequestError(f"The model `{asked.model}` does not exist; this engine serves `{name}`.", 404)
+            fields = await answer(asked)
+        finally:
+            in_flight -= 1
+        head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
+        return web.json_response(head | fields)
+
+    return handle
+
+
+def _parse(body: bytes, shape: type[_Asked]) -> _Asked:
+    try:
+        return shape.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        field = first["loc"][0] if first["loc"] else "request"
+        fault = "the built-in engine has no such field" if first["type"] == "extra_forbidden" else first["msg"]
+        raise RequestError(f"{field}: {fault.removeprefix('Value error, ')}") from None
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        status, message = error.status, str(error)
+    except web.HTTPError as error:
+        status, message = error.status, f"{request.method} {request.path}: {error.text}"
+    except Exception as error:
+        status, message = 500, f"{type(error).__name__}: {error}"
+        log.error("%s failed: %s", request.path, message)
+    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+    body = {"error": {"message": message[:2000], "type": kind, "param": None, "code": status}}
+    return web.Response(status=status, text=json.dumps(body), content_type="application/json")

@@ -1,0 +1,203 @@
+"""The fast decoder: one forward pass advances every request, and a request's candidates share its prompt's KV cache.
+
+The model sees the new tokens of all requests as one sequence, each token with its own position. Only attention mixes
+tokens, and there ours replaces transformers'. A request keeps its keys and values in one buffer a layer, in order of
+arrival, and a mask shows a token the prompt and what its own candidate wrote.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from modelyard_engine.decoders import Feed, Size, last_logits_only
+from modelyard_engine.loading import Model
+
+_NAME = "modelyard_shared"
+_PROMPT = -1
+# Bounds the activations of a long prompt.
+_PREFILL_CHUNK = 512
+_FEW_TOKENS = 64
+
+
+class UnsuitedError(Exception):
+    """The model does something that this decoder would get wrong."""
+
+
+class _Cache:
+    def __init__(self, size: Size, device: torch.device) -> None:
+        self.capacity = _slots(size)
+        self.length = 0
+        self.next_position = 0
+        self.owners = torch.empty(self.capacity, dtype=torch.long, device=device)
+        self.positions = torch.empty_like(self.owners)
+        self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+
+class _Share:
+    """One request's tokens in one forward pass."""
+
+    def __init__(self, cache: _Cache, tokens: list[int], owners: list[int], positions: list[int]) -> None:
+        self.cache, self.tokens, self.positions = cache, tokens, positions
+        self._new = slice(cache.length, cache.length + len(tokens))
+        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
+        cache.owners[self._new] = cache.owners.new_tensor(owners)
+        cache.positions[self._new] = cache.positions.new_tensor(positions)
+        cache.length = self._new.stop
+        cache.next_position = positions[-1] + 1
+
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, scale: Any
+    ) -> torch.Tensor:
+        cache = self.cache
+        if layer == len(cache.layers):
+            cache.layers.append((_buffer(key, cache.capacity), _buffer(value, cache.capacity)))
+        keys, values = cache.layers[layer]
+        keys[:, :, self._new] = key
+        values[:, :, self._new] = value
+        keys, values = keys[:, :, : cache.length], values[:, :, : cache.length]
+        _, heads, count, width = query.shape
+        if count > _FEW_TOKENS:
+            mask = self._mask(window, 1, query.dtype)
+            return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
+        # The heads that share a key become rows of one head, so that the cache is read once.
+        group = heads // key.shape[1]
+        rows = query.reshape(1, -1, group * count, width)
+        mixed = scaled_dot_product_attention(rows, keys, values, self._mask(window, group, query.dtype), scale=scale)
+        return mixed.reshape(1, heads, count, -1)
+
+    def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> torch.Tensor:
+        if (window, repeats) not in self._masks:
+            owners, positions = self.cache.owners[: self._new.stop], self.cache.positions[: self._new.stop]
+            age = positions[self._new, None] - positions
+            hidden = (age < 0) | ((owners != _PROMPT) & (owners != owners[self._new, None]))
+            if window:
+                hidden |= age >= window
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[window, repeats] = mask.repeat(repeats, 1)
+        return self._masks[window, repeats]
+
+
+class _Pass:
+    """One forward pass. Layers are told apart by the order of their calls."""
+
+    def __init__(self, shares: list[_Share], config: Any) -> None:
+        self.shares = shares
+        self.layer = 0
+        self._config = config
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
+    ) -> torch.Tensor:
+        if self.shares[0].cache.length == len(self.shares[0].tokens):
+            self._check(options)
+        window, scale = options.get("sliding_window"), options.get("scaling")
+        if len(self.shares) == 1:
+            mixed = self.shares[0].attend(self.layer, query, key, value, window, scale)
+        else:
+            counts = [len(share.tokens) for share in self.shares]
+            parts = zip(self.shares, *(torch.split(whole, counts, dim=2) for whole in (query, key, value)), strict=True)
+            mixed = torch.cat([share.attend(self.layer, q, k, v, window, scale) for share, q, k, v in parts], dim=2)
+        self.layer += 1
+        return mixed.transpose(1, 2).contiguous()
+
+    def _check(self, options: dict[str, Any]) -> None:
+        """For what a short trial would not show, because it only matters in a long text."""
+        for name, option in options.items():
+            if (isinstance(option, torch.Tensor) and name != "position_ids") or (name == "softcap" and option):
+                raise UnsuitedError(f"its attention takes {name}")
+        kinds = getattr(self._config, "layer_types", None)
+        slides = kinds[self.layer] == "sliding_attention" if kinds else getattr(self._config, "sliding_window", None)
+        if bool(slides) != bool(options.get("sliding_window")):
+            raise UnsuitedError("its sliding window is only in its mask")
+
+
+_current: ContextVar[_Pass] = ContextVar("pass")
+
+
+def _attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    return _current.get().attend(query, key, value, options | {"attention_mask": attention_mask}), None
+
+
+AttentionInterface.register(_NAME, _attention)
+
+
+class SharedDecoder:
+    description = "shared prompts, one batch for all requests"
+
+    def __init__(self, model: Model, context_length: int) -> None:
+        self._model = model
+        self._device = model.device
+        self._config = model.config.get_text_config()
+        self._last_only = last_logits_only(model)
+        _check_config(self._config, context_length)
+        # Not `set_attn_implementation`, which reads the model's source and passes over a model that it doubts.
+        self._former = self._config._attn_implementation
+        self._config._attn_implementation = _NAME
+        try:
+            cache, _ = self.prefill([0], Size(1, 1, 1))
+        except Exception:
+            self.release()
+            raise
+        self._token_bytes = sum(keys.nbytes + values.nbytes for keys, values in cache.layers) // cache.capacity
+
+    def release(self) -> None:
+        """Gives the model its own attention back."""
+        self._config._attn_implementation = self._former
+
+    def footprint(self, size: Size) -> int:
+        return self._token_bytes * _slots(size)
+
+    def prefill(self, prompt: list[int], size: Size) -> tuple[_Cache, torch.Tensor]:
+        cache = _Cache(size, self._device)
+        for start in range(0, len(prompt), _PREFILL_CHUNK):
+            tokens = prompt[start : start + _PREFILL_CHUNK]
+            share = _Share(cache, tokens, [_PROMPT] * len(tokens), list(range(start, start + len(tokens))))
+            logits = self._forward([share], **self._last_only)
+        return cache, logits[-1:]
+
+    def step(self, feeds: Sequence[Feed[_Cache]]) -> list[torch.Tensor]:
+        shares = [
+            _Share(feed.state, feed.tokens, feed.candidates, [feed.state.next_position] * len(feed.tokens))
+            for feed in feeds
+        ]
+        return list(torch.split(self._forward(shares), [len(feed.tokens) for feed in feeds]))
+
+    def _forward(self, shares: list[_Share], **options: int) -> torch.Tensor:
+        tokens = torch.tensor([[token for share in shares for token in share.tokens]], device=self._device)
+        positions = tokens.new_tensor([[position for share in shares for position in share.positions]])
+        current = _Pass(shares, self._config)
+        mark = _current.set(current)
+        try:
+            output = self._model(input_ids=tokens, position_ids=positions, use_cache=False, **options)
+        finally:
+            _current.reset(mark)
+        if current.layer < self._config.num_hidden_layers:
+            raise UnsuitedError("some of its layers do not use transformers' attention interface")
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+
+def _check_config(config: Any, context_length: int) -> None:
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsuitedError(f"it has layers of the type {min(others)}")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        # Past this length, these kinds rotate every token by the longest position in the batch.
+        limit = parameters.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
+        if parameters.get("rope_type") in ("dynamic", "longrope") and context_length > limit:
+            raise UnsuitedError("its position encoding changes with the length of the text")
+
+
+def _slots(size: Size) -> int:
+    """A candidate's last token is never fed back."""
+    return size.prompt + size.candidates * (size.max_tokens - 1)
+
+
+def _buffer(like: torch.Tensor, capacity: int) -> torch.Tensor:
+    return like.new_empty(1, like.shape[1], capacity, like.shape[3])

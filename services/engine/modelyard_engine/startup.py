@@ -1,0 +1,65 @@
+"""From a folder to a generator or a scorer that has already run once."""
+
+import gc
+import logging
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelyard_engine.decoders import Decoder
+from modelyard_engine.devices import choose_device
+from modelyard_engine.generator import Generator
+from modelyard_engine.loading import Model, end_tokens, load_model, load_tokenizer
+from modelyard_engine.packing import can_pack, pack
+from modelyard_engine.prompts import Prompts
+from modelyard_engine.scheduler import Scheduler
+from modelyard_engine.scorer import Scorer
+from modelyard_engine.trial import Trial, choose_decoder
+from modelyard_engine.weights import CheckpointError
+
+log = logging.getLogger(__name__)
+
+
+def start_generator(thread: Executor, folder: Path, context_length: int, kv_cache: int) -> Generator:
+    model, decoder = load_decoder(folder, choose_device(), context_length)
+    log.info("Loaded %s on %s in %s; %s", type(model).__name__, model.device, model.dtype, decoder.description)
+    prompts = _prompts(folder, model, context_length)
+    scheduler = Scheduler(decoder, kv_cache)
+    thread.submit(scheduler.run)
+    return Generator(prompts, scheduler, end_tokens(folder, model, prompts.tokenizer))
+
+
+def start_scorer(thread: Executor, folder: Path, context_length: int) -> Scorer:
+    model = load_model(folder, choose_device(), scorer=True)
+    log.info("Loaded %s on %s in %s", type(model).__name__, model.device, model.dtype)
+    scorer = Scorer(_prompts(folder, model, context_length), model, thread)
+    scorer.score(scorer.prompts.tokenizer.encode("Hello.")[:context_length])
+    return scorer
+
+
+@torch.no_grad()
+def load_decoder(folder: Path, device: torch.device, context_length: int) -> tuple[Model, Decoder[Any]]:
+    model = load_model(folder, device, scorer=False)
+    trial = Trial(model)
+    if can_pack(model):
+        pack(model)
+        if decoder := choose_decoder(model, context_length, trial):
+            return model, decoder
+        log.info("Loading again, because the model does not run with packed weights")
+        del model
+        gc.collect()
+        model = load_model(folder, device, scorer=False)
+    if decoder := choose_decoder(model, context_length, trial):
+        return model, decoder
+    raise CheckpointError("the model gives different logits each time it reads the same tokens")
+
+
+def _prompts(folder: Path, model: Model, context_length: int) -> Prompts:
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    # Rotary positions can be scaled past that figure; a table of learned ones just ends.
+    if 0 < positions < context_length and not getattr(config, "rope_parameters", None):
+        raise CheckpointError(f"the context length is {context_length}, but the model has only {positions} positions")
+    return Prompts(load_tokenizer(folder), model.get_input_embeddings().weight.shape[0], context_length)

@@ -1,0 +1,77 @@
+"""Picks the fastest decoder that gives this model's own logits, by trying each on a few tokens.
+
+transformers has hundreds of architectures and gains more every month; a list of the suitable ones would go stale.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from modelyard_engine.decoders import CacheDecoder, Decoder, Feed, PlainDecoder, Size
+from modelyard_engine.loading import Model
+from modelyard_engine.shared_attention import SharedDecoder, UnsuitedError
+from modelyard_engine.weights import CheckpointError
+
+log = logging.getLogger(__name__)
+
+# Relative to the spread of the logits. Rounding stays well below these, and a token in the wrong place well above.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+class Trial:
+    """Two requests at once, one of them with two candidates, of which the first ends early."""
+
+    def __init__(self, model: Model) -> None:
+        self._tolerance = _TOLERANCE[model.dtype]
+        # From the middle of the vocabulary, away from special tokens.
+        middle = model.get_input_embeddings().weight.shape[0] // 4
+        self._tokens = [middle + offset for offset in range(13)]
+        self._expected = self._run(PlainDecoder(model))
+        if not self._expected.isfinite().all():
+            raise CheckpointError("the model's output is not finite, so its weights hold NaN or overflow")
+
+    def objection_to(self, decoder: Decoder[Any]) -> str | None:
+        try:
+            logits = self._run(decoder)
+        except Exception as error:
+            return _reason(error)
+        spread = self._expected.std(dim=-1)
+        distance = float(((logits - self._expected).std(dim=-1) / spread.clamp(min=1e-6)).max())
+        return None if distance <= self._tolerance else f"its logits are off by {distance:.1%}"
+
+    def _run(self, decoder: Decoder[Any]) -> torch.Tensor:
+        tokens = self._tokens
+        first, first_logits = decoder.prefill(tokens[:5], Size(5, 2, 3))
+        second, second_logits = decoder.prefill(tokens[5:8], Size(3, 1, 3))
+        logits = [first_logits, second_logits]
+        logits += decoder.step([Feed(first, [0, 1], tokens[8:10]), Feed(second, [0], tokens[10:11])])
+        logits += decoder.step([Feed(first, [1], tokens[11:12]), Feed(second, [0], tokens[12:13])])
+        return torch.cat(logits).float()
+
+
+def choose_decoder(model: Model, context_length: int, trial: Trial) -> Decoder[Any] | None:
+    """None when the model no longer gives the logits that it gave when the trial was made."""
+    makers: dict[str, Callable[[], Decoder[Any]]] = {
+        SharedDecoder.description: lambda: SharedDecoder(model, context_length),
+        CacheDecoder.description: lambda: CacheDecoder(model),
+        PlainDecoder.description: lambda: PlainDecoder(model),
+    }
+    for description, make in makers.items():
+        try:
+            decoder = make()
+        except Exception as error:
+            objection: str | None = _reason(error)
+        else:
+            if (objection := trial.objection_to(decoder)) is None:
+                return decoder
+            if isinstance(decoder, SharedDecoder):
+                decoder.release()
+        log.info("Not decoding with %s: %s", description, objection)
+    return None
+
+
+def _reason(error: Exception) -> str:
+    text = " ".join(str(error).split())[:200]
+    return text if isinstance(error, UnsuitedError) else f"{type(error).__name__}: {text}"
