@@ -1,8 +1,11 @@
 """Events with plausible contents."""
 
+from datetime import UTC, datetime
+
 from modelyard.domain import events as ev
 from modelyard.domain.formatter import Formatter
 from modelyard.domain.sizing import ModelSize
+from modelyard.domain.state import Stored, fold
 from modelyard.domain.submission import GenerationParams
 
 SIZE = ModelSize(
@@ -37,3 +40,18 @@ def deployed():
 
 def checked():
     return ev.Checked(requests=5, failures=0, percentiles={"50": 1.0}, mean=1.0)
+
+
+MOMENT = datetime(2026, 3, 10, 0, 22, 3, tzinfo=UTC)
+
+
+def log_of(*events):
+    return [Stored(event.event_name, event.encode(), MOMENT, number) for number, event in enumerate(events, 1)]
+
+
+def state_of(*events, submission_id="a"):
+    return fold(submission_id, log_of(*events))
+
+
+def serving():
+    return [submitted(), uploaded(), deployed(), checked()]

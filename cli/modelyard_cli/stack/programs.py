@@ -21,6 +21,7 @@ class Program(NamedTuple):
     conda: str
     debian: str | None
     homebrew: str
+    version_argument: str = "--version"
 
 
 NATS = Program("nats-server", "nats_server", "nats-server >=2.9", "nats-server", "nats-server")
@@ -56,7 +57,8 @@ def obtain(program: Program, settings: Settings, say: Callable[[str], None] = la
                 prefix = Path(scratch, "prefix")
                 try:
                     fetch(program, prefix)
-                    subprocess.run([prefix / "bin" / program.name, "--version"], check=True, capture_output=True)
+                    trial = [str(prefix / "bin" / program.name), program.version_argument]
+                    subprocess.run(trial, check=True, capture_output=True)
                 except Exception as error:
                     causes.append(f"{source}: {' '.join(str(error).split())[:200]}")
                 else:

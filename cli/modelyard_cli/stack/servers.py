@@ -79,15 +79,15 @@ def minio_launch(program: Path, folder: Path, port: int) -> Launch:
         "minio",
         [*command, "--certs-dir", str(folder / "certs")],
         environment,
-        lambda: answers_http(port, "/minio/health/cluster"),
+        lambda: _minio_answers(port),
         settings,
     )
 
 
-def answers_http(port: int, path: str, host: str = "127.0.0.1") -> bool:
-    connection = HTTPConnection(host, port, timeout=2)
+def _minio_answers(port: int) -> bool:
+    connection = HTTPConnection("127.0.0.1", port, timeout=2)
     try:
-        connection.request("GET", path)
+        connection.request("GET", "/minio/health/cluster")
         return connection.getresponse().status == 200
     except (OSError, HTTPException):
         return False

@@ -1,1 +1,1 @@
-"""."""
+"""deployed -> checked."""

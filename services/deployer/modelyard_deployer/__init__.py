@@ -1,1 +1,1 @@
-"""."""
+"""uploaded -> deployed. Only the deployer creates or restarts engines."""

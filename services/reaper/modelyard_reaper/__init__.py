@@ -1,1 +1,1 @@
-"""."""
+"""teardown_requested -> torndown. It also cleans up after `failed`, and sweeps."""

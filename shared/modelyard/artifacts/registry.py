@@ -97,6 +97,11 @@ class Registry:
 
         return await self._table.change(address, condemn)
 
+    async def condemn_unknown(self, ref: ArtifactRef) -> None:
+        """For files that no row accounts for: whoever joins from now on builds beside them."""
+        condemned = ArtifactEntry(generation=ref.generation, state="deleting", users=[], idle_since=time.time())
+        await self._table.change(ref.address, lambda old: old or condemned)
+
     async def forget(self, address: str, seen: ArtifactEntry) -> None:
         """Drop the row of a deleted artifact, unless it has changed since."""
         await self._table.change(address, lambda old: None if old == seen else old)

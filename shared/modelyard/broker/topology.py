@@ -1,6 +1,6 @@
 """The streams and consumers, and their creation. Every process may do this, any number of times."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from nats.js import JetStreamContext
 from nats.js.api import AckPolicy, ConsumerConfig, DiscardPolicy, RetentionPolicy, StorageType, StreamConfig
@@ -61,10 +61,7 @@ FEEDS = (
     _on("check", ev.Deployed),
     _on("reap", ev.TeardownRequested),
     _on("reap", ev.Failed, "reap-failed"),
-    *(
-        Feed(stage, f"{stage}-wake", WORK, f"modelyard_work.{stage}.*")
-        for stage in ("upload", "deploy", "check", "reap")
-    ),
+    *(Feed(stage, f"{stage}-wake", WORK, f"modelyard_work.{stage}.*") for stage in get_args(StageName)),
 )
 
 

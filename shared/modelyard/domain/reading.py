@@ -12,6 +12,7 @@ import yaml
 from pydantic import Field, ValidationError
 
 from modelyard.domain.complaints import complaint
+from modelyard.domain.formatter import PRESETS
 from modelyard.domain.record import Record
 from modelyard.domain.submission import GenerationParams, Submission
 from modelyard.domain.text import decode
@@ -72,7 +73,10 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in changes.items():
         if isinstance(value, dict):
-            result[key] = merged(result[key] if isinstance(result.get(key), dict) else {}, value)
+            old = result.get(key)
+            if key == "formatter" and isinstance(old, str) and old in PRESETS:
+                old = PRESETS[old].model_dump()
+            result[key] = merged(old if isinstance(old, dict) else {}, value)
         elif value is None and key in result:
             del result[key]
         else:

@@ -14,7 +14,7 @@ from modelyard.domain.reading import MAX_BYTES
 from modelyard.errors import SubmissionError
 
 Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
-StageName = Literal["upload", "deploy", "check", "reap"]
+StageName = Literal["upload", "deploy", "restore", "check", "reap"]
 E = TypeVar("E", bound=ev.Event)
 
 # These count by being there: a bare client may publish them with an empty or mistaken body.
@@ -86,6 +86,12 @@ class State:
         if not self.live:
             return None
         return next((stage for stage, result in _PIPELINE.items() if not self.get(result)), None)
+
+    def wants(self, stage: StageName) -> bool:
+        if stage == "restore":
+            # Starting an engine again leaves no event, so it may be done at any time after `deployed`.
+            return self.live and self.due in ("check", None)
+        return self.due == stage
 
 
 def fold(submission_id: str, log: Iterable[Stored]) -> State:

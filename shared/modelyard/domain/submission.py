@@ -35,7 +35,7 @@ class GenerationParams(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    temperature: Number = Field(default=1.0, ge=0, le=10)
+    temperature: Number = Field(default=1.0, ge=0, le=2)
     top_p: Number = Field(default=1.0, gt=0, le=1)
     min_p: Number = Field(default=0.0, ge=0, le=1)
     top_k: Count = Field(default=40, ge=-1, le=1_000_000)

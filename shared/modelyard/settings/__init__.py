@@ -89,6 +89,7 @@ class Settings(BaseSettings, UploadSettings):
     )
     stress_rounds: int = Field(default=3, ge=1, description="Rounds with a failure before the submission fails.")
     chat_timeout: float = Field(default=300, gt=0, description="Seconds that the gateway waits for a model's reply.")
+    max_chats: int = Field(default=256, ge=1, description="Chats in flight on one gateway; the next gets a 429.")
 
     sweep_interval: float = Field(default=30, gt=0, description="Seconds between the reaper's sweeps.")
     deactivation_grace: float = Field(default=60, ge=0, description="Seconds from `deactivated` to the teardown.")

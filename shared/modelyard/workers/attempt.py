@@ -47,7 +47,7 @@ class Attempt:
         if state.live and state.defect:
             await self._publish(state.defect)
             return None
-        if state.due != self._stage.name:
+        if not state.wants(self._stage.name):
             await self._broker.claims.forget(self._stage.name, self._id)
             return None
         hold = await self._broker.claims.take(self._stage.name, self._id)
@@ -63,7 +63,7 @@ class Attempt:
     async def _run_claimed(self, hold: Hold) -> Redelivery:
         # Read again: the last holder may have finished between the first reading and the claim.
         state = await self._broker.events.state(self._id)
-        if state.due != self._stage.name:
+        if not state.wants(self._stage.name):
             return await self._finish(hold, None)
         claim, limit = hold.claim, self._settings.max_attempts
         if self._stage.gives_up and claim.attempts > limit and (cause := claim.last_cause):
@@ -76,7 +76,8 @@ class Attempt:
         try:
             await self._attend(work, hold)
         finally:
-            await self._stop(work)
+            if work.cancel():
+                await asyncio.wait([work])
         if not work.cancelled():
             if (failure := work.exception()) is None:
                 return await self._finish(hold, work.result())
@@ -102,12 +103,11 @@ class Attempt:
             # While NATS is away nobody else can take the job either, so the work goes on.
             with suppress(BrokerError):
                 await hold.renew()
-                if not cancelled and (await self._broker.events.state(self._id)).due != self._stage.name:
+                if not cancelled and not await self._is_wanted():
                     cancelled = work.cancel()
 
-    async def _stop(self, work: asyncio.Future[Event | None]) -> None:
-        if work.cancel():
-            await asyncio.wait([work])
+    async def _is_wanted(self) -> bool:
+        return (await self._broker.events.state(self._id)).wants(self._stage.name)
 
     async def _after_error(self, hold: Hold, failure: BaseException) -> Redelivery:
         if isinstance(failure, BrokerError):
@@ -140,11 +140,12 @@ class Attempt:
             job.log.warning(reason)
         job.report("waiting", reason)
 
-    async def _finish(self, hold: Hold, event: Event | None) -> None:
+    async def _finish(self, hold: Hold, event: Event | None) -> Redelivery:
         await hold.renew()
-        if event is not None and (await self._broker.events.state(self._id)).due == self._stage.name:
+        if event is not None and await self._is_wanted():
             await self._publish(event)
         await hold.finish()
+        return None
 
     async def _publish(self, event: Event) -> None:
         if isinstance(event, Failed):

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
+import aiohttp
 import structlog
 
 from modelyard.artifacts.s3 import S3Access
@@ -45,6 +46,11 @@ class Service:
         store = Store(S3Access.of(self.settings, connections), self.broker.installation)
         self.health.probes.append(lambda: asyncio.to_thread(store.probe, write=write))
         return store
+
+    async def open_http(self) -> aiohttp.ClientSession:
+        """For speaking to engines. Callers bound how many requests are in flight."""
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        return await self.cleanups.enter_async_context(session)
 
     async def add_stage(self, stage: Stage) -> None:
         loop = WorkerLoop(stage, self.broker, self.settings, self.health)

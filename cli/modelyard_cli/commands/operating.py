@@ -1,0 +1,123 @@
+"""up, down, serve, env, doctor and sweep."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from modelyard import Client, ModelyardError
+from modelyard_cli import extras
+from modelyard_cli.commands.options import AsJson
+from modelyard_cli.output import say, show, show_json, show_table
+
+_MAX_SCALE = 32
+
+
+def _counts(scales: list[str]) -> dict[str, int]:
+    counts = dict.fromkeys(extras.SERVICES, 1)
+    for scale in scales:
+        name, _, count = (part.strip() for part in scale.partition("="))
+        if name not in counts or name == "gateway" or not count.isdecimal() or int(count) > _MAX_SCALE:
+            names = ", ".join(extras.SERVICES[1:])
+            raise typer.BadParameter(
+                f"{scale!r} should be one of {names}, then =0 to ={_MAX_SCALE}", param_hint="--scale"
+            )
+        counts[name] = int(count)
+    return counts
+
+
+def up(
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The gateway's port.")] = None,
+    scale: Annotated[
+        list[str] | None, typer.Option(metavar="SERVICE=N", help="Processes of a service, such as uploader=2.")
+    ] = None,
+    borrowed: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Run NATS, MinIO and every service until Ctrl-C. Whatever dies is restarted, and everything is kept."""
+    counts = _counts(scale or [])
+    extras.require("local")
+    from modelyard.settings import load_settings
+    from modelyard_cli.stack.supervisor import Supervisor
+
+    Supervisor(load_settings(), counts, port, borrowed).run()
+
+
+def down() -> None:
+    """Stop the local stack and its engines. Its data is kept, and `up` brings the models back."""
+    extras.require("local")
+    from modelyard.settings import load_settings
+    from modelyard_cli.stack.leftovers import stop_stack
+
+    say("The stack is stopped." if stop_stack(load_settings().home) else "No stack was running.")
+
+
+def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES) + ".")]) -> None:
+    """Run one service against the NATS and S3 that the settings name, or else beside the local stack."""
+    if service not in extras.SERVICES:
+        raise typer.BadParameter(f"{service!r} is none of {', '.join(extras.SERVICES)}")
+    extras.require(service)
+    import asyncio
+    import importlib
+    import os
+
+    from modelyard.settings import load_settings
+    from modelyard.workers import service as hosting
+    from modelyard_cli.stack.files import StackFiles
+
+    settings = load_settings()
+    if settings.nats_url is None:
+        os.environ.update(StackFiles(settings.home).variables() or {})
+        settings = load_settings()
+    asyncio.run(hosting.serve(service, importlib.import_module(f"modelyard_{service}.service").setup, settings))
+
+
+def env() -> None:
+    """Print the local stack's addresses and credentials, for `eval "$(modelyard env)"`. They change at each start."""
+    from modelyard.settings import load_settings
+    from modelyard_cli.stack.files import StackFiles
+
+    files = StackFiles(load_settings().home)
+    variables = files.variables()
+    if variables is None:
+        raise ModelyardError("no_stack", f"No stack is running in {files.root}.", "Start one with `modelyard up`.")
+    for name, value in variables.items():
+        if name.startswith(("MODELYARD_NATS", "MODELYARD_S3")):
+            show(f"export {name}={shlex.quote(value)}")
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check each dependency, and name the fix for what is wrong. Exit 1 if something is."""
+    from modelyard_cli.doctor import examine
+
+    findings = examine()
+    if as_json:
+        show_json([finding._asdict() for finding in findings])
+    else:
+        rows = []
+        for finding in findings:
+            rows.append(("ok" if finding.ok else "FAIL", finding.check, finding.detail))
+            rows += [("", "", f"-> {finding.fix}")] if finding.fix else []
+        show_table(rows)
+    if not all(finding.ok for finding in findings):
+        raise typer.Exit(1)
+
+
+def sweep(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
+    remove_unknown: Annotated[
+        bool, typer.Option("--remove-unknown", help="Also remove what the log does not account for.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Have the reaper sweep now: remove what has ended or expired, and wake what is stuck."""
+    report = Client().request("POST", "/sweep", {"dry_run": dry_run, "remove_unknown": remove_unknown})
+    if as_json:
+        show_json(report)
+    else:
+        rows = [("would" if dry_run else "did", *chore.values()) for chore in report["chores"]]
+        rows += [("left", "unknown", chore["target"], chore["reason"]) for chore in report["unknown"]]
+        show_table(rows or [("Nothing to do.",)])
+    for problem in report["problems"]:
+        say(problem)
+    if report["problems"]:
+        raise typer.Exit(1)

@@ -1,0 +1,52 @@
+"""Arguments and options that several commands share."""
+
+import os
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import typer
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is deployed; exit 1 if it fails.")]
+Sets = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")
+]
+SendToken = Annotated[bool, typer.Option("--send-token", help="Send your HF_TOKEN along, for a private repo.")]
+
+Status = Annotated[str | None, typer.Option(help="pending, deployed, inactive, failed or torndown.")]
+ErrorCode = Annotated[str | None, typer.Option(help="Only those that failed with this code.")]
+Repo = Annotated[str | None, typer.Option(help="Only versions of this repo.")]
+Since = Annotated[str | None, typer.Option(help="Submitted at or after: an ISO date or time, or an age such as 2h.")]
+Until = Annotated[str | None, typer.Option(help="Submitted before.")]
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def filters_of(
+    status: str | None, error_code: str | None, repo: str | None, since: str | None, until: str | None
+) -> dict[str, str | None]:
+    return {
+        "status": status,
+        "error_code": error_code,
+        "model_repo": repo,
+        "since": since and _moment(since),
+        "until": until and _moment(until),
+    }
+
+
+def _moment(text: str) -> str:
+    """A time without a zone is local."""
+    try:
+        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):
+            return (datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})).isoformat()
+        return datetime.fromisoformat(text.strip()).astimezone(UTC).isoformat()
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(f"{text!r} is neither a time such as 2026-03-01T14:00 nor an age such as 2h") from None
+
+
+def own_token(send: bool) -> str | None:
+    if send and not os.environ.get("HF_TOKEN"):
+        raise typer.BadParameter("--send-token needs HF_TOKEN to be set")
+    return os.environ["HF_TOKEN"] if send else None

@@ -1,0 +1,75 @@
+"""status, list, logs and events."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from modelyard import Client
+from modelyard_cli.commands import options
+from modelyard_cli.commands.options import AsJson, Id
+from modelyard_cli.output import local_time, log_line, say, show, show_json, show_record, show_table
+
+
+def status(submission_id: Id, as_json: AsJson = False) -> None:
+    """Print a submission's record."""
+    (show_json if as_json else show_record)(Client().record(submission_id))
+
+
+def list_(
+    status: options.Status = None,
+    error_code: options.ErrorCode = None,
+    repo: options.Repo = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    limit: Annotated[int, typer.Option(min=0, help="At most this many; 0 for all.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List submissions, newest first."""
+    filters = options.filters_of(status, error_code, repo, since, until)
+    records = list(Client().records(limit=limit + 1 if limit else None, **filters))
+    if limit and len(records) > limit:
+        del records[limit:]
+        say(f"These are the newest {limit}; --limit 0 lists all.")
+    if as_json:
+        return show_json({record["submission_id"]: record for record in records})
+    rows = [
+        (
+            record["submission_id"],
+            record["status"],
+            record["stage"],
+            local_time(record["timestamp"]),
+            record["model_repo"],
+            record["error"] and record["error"]["code"],
+        )
+        for record in records
+    ]
+    return show_table([("ID", "STATUS", "STAGE", "SUBMITTED", "REPO", "ERROR"), *rows])
+
+
+def logs(
+    submission_id: Id,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until it is serving or has stopped.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON: a list, or with --follow a line each.")] = False,
+) -> None:
+    """Print a submission's own log."""
+    for record in Client().watch(submission_id) if follow else [Client().record(submission_id)]:
+        if as_json and not follow:
+            show_json(record["logs"])
+            break
+        for line in record["logs"]:
+            show(json.dumps(line) if as_json else log_line(line))
+        if record["stage"] in ("serving", "stopped"):
+            break
+
+
+def events(submission_id: Id, as_json: AsJson = False) -> None:
+    """Print a submission's events, in the log's order."""
+    found = Client().events(submission_id)
+    if as_json:
+        return show_json(found)
+    return show_table(
+        (local_time(one["timestamp"]), one["event"], json.dumps(one["body"], ensure_ascii=False)) for one in found
+    )

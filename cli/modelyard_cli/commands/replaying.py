@@ -1,0 +1,76 @@
+"""resubmit, for one submission or for many."""
+
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from modelyard import Client, ModelyardError
+from modelyard_cli.commands import options
+from modelyard_cli.commands.submitting import announce, wait_until_deployed
+from modelyard_cli.output import print_error, say, show, show_json
+
+
+def resubmit(
+    submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Or choose by the filters.")] = None,
+    sets: options.Sets = None,
+    same_revision: Annotated[
+        bool, typer.Option("--same-revision", help="The very commit that it used, not the branch's newest.")
+    ] = False,
+    send_token: options.SendToken = False,
+    status: options.Status = None,
+    error_code: options.ErrorCode = None,
+    repo: options.Repo = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    again: Annotated[bool, typer.Option("--again", help="In bulk, include those resubmitted before.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be resubmitted.")] = False,
+    wait: options.Wait = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Submit again under the next version number: one by its id, or all that match the filters."""
+    from modelyard_cli.sources import changes_from
+
+    filters = options.filters_of(status, error_code, repo, since, until)
+    if bool(submission_id) == any(filters.values()):
+        raise typer.BadParameter("give either an id or filters, such as --status failed --since 2h")
+    changes = changes_from(sets or [], hf_auth_token=options.own_token(send_token))
+    client = Client()
+    if submission_id and not dry_run:
+        return announce(client, client.resubmit(submission_id, changes, same_revision=same_revision), wait, as_json)
+    if submission_id:
+        chosen = [submission_id]
+    else:
+        records = client.records(limit=None, replayed=None if again else False, **filters)
+        chosen = [record["submission_id"] for record in records][::-1]
+    if not chosen:
+        say("Nothing matches." + ("" if again else " Those resubmitted before are left out without --again."))
+    return _replay_all(client, chosen, changes, f"same_revision={same_revision}&dry_run={dry_run}", wait, as_json)
+
+
+def _replay_all(
+    client: Client, chosen: list[str], changes: dict[str, Any], query: str, wait: bool, as_json: bool
+) -> None:
+    """One refusal does not stop the others."""
+    replays: dict[str, str | None] = {}
+    failures = 0
+    for old in chosen:
+        try:
+            path = f"/models/{quote(old, safe='')}/resubmit?{query}"
+            new = replays[old] = client.request("POST", path, changes)["submission_id"]
+        except ModelyardError as error:
+            failures += 1
+            print_error(error.code, f"{old}: {error.message}", error.hint)
+        else:
+            if not as_json:
+                show(f"{old} -> {new or '(dry run)'}")
+    if as_json:
+        show_json(replays)
+    for new in filter(None, replays.values() if wait else ()):
+        try:
+            wait_until_deployed(client, new)
+        except ModelyardError as error:
+            failures += 1
+            print_error(error.code, error.message, error.hint)
+    if failures:
+        raise typer.Exit(1)

@@ -1,0 +1,176 @@
+"""run, submit and inspect."""
+
+import signal
+from typing import Annotated, Any
+
+import typer
+
+from modelyard import Client, ModelyardError
+from modelyard_cli.commands.options import AsJson, SendToken, Sets, Wait, own_token
+from modelyard_cli.output import say, show, show_json, show_record, show_table
+
+Source = Annotated[
+    str,
+    typer.Argument(help="A Hub repo or URL, a model's folder, or a JSON, YAML or record file (- for standard input)."),
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit.")]
+Name = Annotated[str | None, typer.Option(help="A name of your own for it.")]
+Quantization = Annotated[str | None, typer.Option(help="auto, none, fp8, fp8_block, w8a8 or w4a16.")]
+FormatterName = Annotated[str | None, typer.Option(help="auto, plain, chatml, llama3, gemma or mistral.")]
+
+
+def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: str | None) -> dict[str, Any]:
+    from modelyard_cli.sources import changes_from, submission_from
+
+    return submission_from(source, changes_from(sets or [], hf_auth_token=own_token(send_token), **flags))
+
+
+def wait_until_deployed(client: Client, submission_id: str) -> dict[str, Any]:
+    """Raises the submission's own error if it fails."""
+    from modelyard_cli.progress import follow
+
+    record = follow(client, submission_id, lambda record: record["status"] != "pending")
+    if error := record["error"]:
+        raise ModelyardError(
+            error["code"], f"{submission_id} failed at {error['stage']}. {error['message']}", error["hint"]
+        )
+    if record["status"] != "deployed":
+        raise ModelyardError("not_serving", f"{submission_id} became {record['status']} before it was deployed.")
+    return record
+
+
+def announce(client: Client, submission_id: str, wait: bool, as_json: bool) -> None:
+    if not as_json:
+        show(submission_id)
+    try:
+        if wait:
+            wait_until_deployed(client, submission_id)
+    finally:
+        if as_json:
+            show_json(client.record(submission_id) if wait else {"submission_id": submission_id})
+
+
+def submit(
+    source: Source,
+    revision: Revision = None,
+    name: Name = None,
+    quantization: Quantization = None,
+    formatter: FormatterName = None,
+    sets: Sets = None,
+    send_token: SendToken = False,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a model to a running stack, and print its id."""
+    submission = _submission(
+        source,
+        sets,
+        send_token,
+        revision=revision,
+        model_name=name,
+        quantization_mode=quantization,
+        formatter=formatter,
+    )
+    client = Client()
+    announce(client, client.submit(submission), wait, as_json)
+
+
+def run(
+    source: Source,
+    revision: Revision = None,
+    name: Name = None,
+    quantization: Quantization = None,
+    formatter: FormatterName = None,
+    sets: Sets = None,
+    send_token: SendToken = False,
+    ask: Annotated[str, typer.Option(help="The question to ask it.")] = "What is the capital of France?",
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the model serving, and the stack running.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Take one model through the whole pipeline, ask it a question, and tear it down. Starts a stack if none runs."""
+    from modelyard_cli.progress import follow
+    from modelyard_cli.stack.borrowing import borrowed_stack
+
+    submission = _submission(
+        source,
+        sets,
+        send_token,
+        revision=revision,
+        model_name=name,
+        quantization_mode=quantization,
+        formatter=formatter,
+    )
+    # Being told to stop must not leave a model running any more than Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with borrowed_stack() as (client, keep_stack):
+        submission_id, reply, kept = client.submit(submission), None, False
+        say(f"Submitted {submission_id}")
+        try:
+            if wait_until_deployed(client, submission_id)["model_kind"] == "chat":
+                reply = client.chat(submission_id, {"chat_history": [{"sender": "user", "message": ask}]})
+            if kept := keep:
+                keep_stack()
+        finally:
+            record = client.record(submission_id)
+            if not kept and record["status"] != "failed":
+                client.teardown(submission_id, "the run is over")
+                seen = max((line["sequence"] for line in record["logs"]), default=0)
+                follow(client, submission_id, lambda record: record["status"] == "torndown", skip_logs=seen)
+                record = client.record(submission_id)
+            elif not kept:
+                # It stays `failed` for a resubmit to find. The sweep sees its clean-up through before the stack stops.
+                client.request("POST", "/sweep")
+            if as_json:
+                show_json({"reply": reply, "record": record})
+    if not as_json:
+        if reply:
+            show(f"\n> {ask}\n{reply['model_output']}\n")
+        show_record(record)
+    if kept:
+        say(f"\nIt is serving. Talk to it with `modelyard chat {submission_id}`; `modelyard down` stops the stack.")
+
+
+def inspect(
+    source: Source,
+    revision: Revision = None,
+    quantization: Quantization = None,
+    formatter: FormatterName = None,
+    sets: Sets = None,
+    send_token: SendToken = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a model would be accepted, and what it would take. No weights move; exit 1 on a refusal."""
+    from modelyard_cli.stack.borrowing import borrowed_stack
+
+    submission = _submission(
+        source, sets, send_token, revision=revision, quantization_mode=quantization, formatter=formatter
+    )
+    with borrowed_stack() as (client, _):
+        verdict = client.inspect(submission)
+    if as_json:
+        show_json(verdict)
+    if error := verdict["error"]:
+        raise ModelyardError(error["code"], error["message"], error["hint"])
+    if not as_json:
+        _show_plan(verdict["plan"])
+
+
+def _show_plan(plan: dict[str, Any]) -> None:
+    from modelyard.domain.sizing import in_units
+
+    gpus = {None: "unknown until a deployer has run", 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
+    rows = [
+        ("Verdict", "accepted"),
+        ("Commit", plan["commit"]),
+        ("Architecture", f"{plan['architecture']} ({plan['kind']})"),
+        ("Parameters", f"{plan['parameters']:,}"),
+        ("Quantization", plan["quantization"]),
+        ("Quantized copy", plan["quantized_copy"]),
+        ("Bytes to move", "none; it is stored already" if plan["reused"] else in_units(plan["download_bytes"])),
+        ("Weights", in_units(plan["weight_bytes"])),
+        ("KV cache", in_units(plan["kv_cache_bytes"])),
+        ("GPUs", gpus),
+        *(("Note", note) for note in plan["notes"]),
+    ]
+    show_table(row for row in rows if row[1] is not None)

@@ -1,0 +1,137 @@
+"""Checking each dependency of a stack. A check returns what it found, or raises the error that names the fix."""
+
+import asyncio
+import os
+import shutil
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from typing import NamedTuple
+
+from modelyard import Client, ModelyardError
+from modelyard.domain.sizing import GIB, in_units
+from modelyard.errors import OperatorError
+from modelyard.settings import Settings, load_settings
+from modelyard.settings.home import Home
+from modelyard_cli import extras
+from modelyard_cli.stack import programs
+from modelyard_cli.stack.servers import nats_version
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool
+    detail: str
+    fix: str = ""
+
+
+def examine() -> list[Finding]:
+    findings = [_try("settings", lambda: f"valid; the home is {load_settings().home}")]
+    if not findings[0].ok:
+        return findings
+    settings = load_settings()
+    if settings.url is None:
+        findings.append(_try("packages", _packages))
+        if findings[-1].ok:
+            checks = {"disk": _disk, "NATS": _nats, "S3": _s3, "engine": _engine, "Hub": _hub}
+            findings += [_try(name, check, settings) for name, check in checks.items()]
+    return [*findings, _try("stack", _stack, settings)]
+
+
+def _try(name: str, check: Callable[..., str], *arguments: Settings) -> Finding:
+    try:
+        return Finding(name, True, check(*arguments))
+    except ModelyardError as error:
+        return Finding(name, False, error.message, error.hint)
+
+
+def _packages() -> str:
+    extras.require("local")
+    return "modelyard[local] is installed"
+
+
+def _disk(settings: Settings) -> str:
+    folder = next(folder for folder in (settings.home, *settings.home.parents) if folder.exists())
+    free = shutil.disk_usage(folder).free
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise OperatorError("disk_full", f"{folder} cannot be written to.", "Set MODELYARD_HOME to a folder that can.")
+    if free < 2 * GIB:
+        raise OperatorError("disk_full", f"Only {in_units(free)} is free.", "Free space, or move MODELYARD_HOME.")
+    return f"{in_units(free)} free; a served model takes twice its stored size"
+
+
+def _nats(settings: Settings) -> str:
+    if settings.nats_url:
+        return asyncio.run(_ask_nats(settings.nats_url.get_secret_value()))
+    program = programs.obtain(programs.NATS, settings)
+    version = nats_version(program)
+    if version < (2, 9):
+        raise OperatorError("program_missing", f"{program} is older than 2.9.", programs.how_to_get(programs.NATS))
+    caveat = "; before 2.10 a power cut can lose the last two minutes of events" if version < (2, 10) else ""
+    return f"{program} {'.'.join(map(str, version))}{caveat}"
+
+
+async def _ask_nats(url: str) -> str:
+    import nats
+
+    causes: list[Exception] = []
+
+    async def note(error: Exception) -> None:
+        causes.append(error)
+
+    try:
+        connecting = nats.connect(url.split(","), max_reconnect_attempts=1, reconnect_time_wait=0.1, error_cb=note)
+        async with await asyncio.wait_for(connecting, 10) as client:
+            await client.jetstream().account_info()
+            version = client.connected_server_version
+            return f"answers, with JetStream; version {version.major}.{version.minor}.{version.patch}"
+    except (nats.errors.Error, OSError) as error:
+        hint = "Check MODELYARD_NATS_URL, and that the server runs with JetStream (-js)."
+        raise OperatorError("broker_unavailable", f"NATS does not answer: {(causes or [error])[0]!r}", hint) from None
+
+
+def _s3(settings: Settings) -> str:
+    from modelyard.artifacts.probe import probe
+    from modelyard.artifacts.s3 import S3Access
+
+    if settings.s3_endpoint is None:
+        return str(programs.obtain(programs.MINIO, settings))
+    access = probe(S3Access.of(settings), "doctor", write=True)
+    return f"put, get, list and delete work in {access.bucket!r}, with {access.addressing} addressing"
+
+
+def _engine(settings: Settings) -> str:
+    from modelyard.runtimes.devices import local_hardware
+
+    hardware = local_hardware(settings)
+    devices = ", ".join(f"{device.name} ({in_units(device.memory)})" for device in hardware.devices)
+    if hardware.engine == "builtin" and hardware.devices[0].is_gpu:
+        return f"builtin on {devices}; the `gpu` extra installs vLLM, which is much faster there"
+    return f"{hardware.engine} on {devices}"
+
+
+def _hub(_: Settings) -> str:
+    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    try:
+        urllib.request.urlopen(urllib.request.Request(endpoint, method="HEAD"), timeout=10).close()
+    except urllib.error.HTTPError as answer:
+        answer.close()
+    except (OSError, ValueError) as error:
+        hint = "Check the network, any proxy and HF_ENDPOINT. Local folders work without the Hub."
+        raise OperatorError("hub_unreachable", f"{endpoint} does not answer: {error}", hint) from None
+    return f"{endpoint} answers"
+
+
+def _stack(settings: Settings) -> str:
+    if settings.url is None and Home(settings.home).stack_url() is None:
+        return "not running; `modelyard up` starts it"
+    client = Client()
+    workers = client.workers()
+    for worker in workers:
+        if problem := worker["problem"]:
+            message = f"The {worker['service']} takes no work. {problem['message']}"
+            raise OperatorError(problem["code"], message, problem["hint"])
+    counts = {name: sum(worker["service"] == name for worker in workers) for name in extras.SERVICES}
+    for name in (name for name, count in counts.items() if not count):
+        raise OperatorError("service_unavailable", f"No {name} is running.", f"Run `modelyard serve {name}`.")
+    return f"{client.url}: " + ", ".join(f"{count} {name}" for name, count in counts.items())

@@ -1,0 +1,26 @@
+"""Which extras are installed, so that a missing one is named instead of showing as a traceback."""
+
+from importlib.util import find_spec
+
+from modelyard.errors import OperatorError
+
+SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper")
+
+_WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil")
+_MODULES = {
+    "gateway": (*_WORKER, "fastapi", "uvicorn", "tokenizers"),
+    "uploader": (*_WORKER, "huggingface_hub", "llmcompressor", "torch"),
+    "deployer": _WORKER,
+    "checker": (*_WORKER, "tokenizers"),
+    "reaper": _WORKER,
+}
+_MODULES["local"] = tuple({module: None for modules in _MODULES.values() for module in modules})
+
+
+def require(extra: str) -> None:
+    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
+        raise OperatorError(
+            "extra_missing",
+            f"This needs modelyard[{extra}], which is not installed (missing: {', '.join(missing)}).",
+            f'Install Modelyard again with that extra; in a clone: pip install ".[{extra}]"',
+        )

@@ -1,0 +1,95 @@
+"""Following a submission: a line for each stage with its bytes, rate and time, under its log."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from modelyard import Client
+from modelyard.domain.sizing import in_units
+from modelyard_cli.output import plain
+
+Record = dict[str, Any]
+_LINE_EVERY = 5
+
+
+@dataclass
+class _Step:
+    activity: str
+    started: float = field(default_factory=time.monotonic)
+    detail: str = ""
+    progress: Record = field(default_factory=dict)
+    """The last report that had a count."""
+    counted_from: float = 0
+    counted_until: float = 0
+    is_counting: bool = False
+
+    def update(self, progress: Record) -> None:
+        self.detail, self.is_counting = progress.get("detail", ""), bool(progress.get("total"))
+        if not self.is_counting:
+            if not self.progress:
+                self.counted_from = time.monotonic()
+        elif progress["done"] != self.progress.get("done"):
+            self.progress, self.counted_until = progress, time.monotonic()
+
+    @property
+    def amount(self) -> str:
+        if not self.progress:
+            return ""
+        done, total = self.progress["done"] or 0, self.progress["total"]
+        if self.progress["unit"] != "bytes":
+            return f"{done}/{total} {self.progress['unit']}"
+        seconds = self.counted_until - (self.counted_from or self.started)
+        return f"{in_units(done)} of {in_units(total)}" + (f", {in_units(done / seconds)}/s" if seconds > 0.2 else "")
+
+    def line(self, mark: str) -> str:
+        parts = (f"{mark} {self.activity:<10} {time.monotonic() - self.started:5.1f} s", self.amount, self.detail)
+        return plain("  ".join(filter(None, parts)))
+
+
+def follow(client: Client, submission_id: str, until: Callable[[Record], bool], *, skip_logs: int = 0) -> Record:
+    """Shows progress on standard error until the record satisfies `until`. Without a terminal it prints plain lines."""
+    console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+    spinner = Spinner("dots")
+    step: _Step | None = None
+    said, said_at = "", 0.0
+    with Live(console=console, transient=True, redirect_stdout=False, refresh_per_second=8) as live:
+        for record in client.watch(submission_id):
+            for line in record["logs"]:
+                # The cause of a failure is printed once, at the end.
+                if line["sequence"] > skip_logs and line["level"] != "ERROR":
+                    console.print(f"  {plain(line['entry'])}", style="dim" if line["level"] == "INFO" else "yellow")
+            is_over = until(record)
+            if step and (is_over or record["stage"] != step.activity):
+                failed = record["status"] == "failed"
+                if step.progress and not failed and record["stage"] != "waiting":
+                    step.progress["done"] = step.progress["total"]
+                step.detail = ""
+                if step.activity != "queued" or time.monotonic() - step.started > 1:
+                    console.print(step.line("✗" if failed else "✓"), style="red" if failed else "green")
+                step = None
+            if is_over:
+                return record
+            step = step or _Step(record["stage"])
+            step.update(record["progress"] or {})
+            if console.is_terminal:
+                live.update(_current(step, spinner))
+            elif step.detail != said or (step.is_counting and time.monotonic() - said_at > _LINE_EVERY):
+                if step.detail or step.is_counting:
+                    console.print(step.line("…"))
+                said, said_at = step.detail, time.monotonic()
+    raise AssertionError("a watch has no end")
+
+
+def _current(step: _Step, spinner: Spinner) -> Table:
+    row = Table.grid(padding=(0, 1))
+    bar = ProgressBar(step.progress["total"], step.progress["done"] or 0, width=20) if step.is_counting else ""
+    row.add_row(spinner, Text(step.line("").strip()), bar)
+    return row

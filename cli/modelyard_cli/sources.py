@@ -1,0 +1,84 @@
+"""A submission from what was typed: a repo, a URL, a folder or a file, with flags on top."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from modelyard.domain import reading
+from modelyard.domain.submission import GenerationParams
+from modelyard.errors import SubmissionError
+
+_DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
+
+
+def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """Validated here too, so that a mistake is named before any stack is started."""
+    path = Path(source).expanduser()
+    if source == "-":
+        fields, base = reading.read_fields(sys.stdin.buffer.read(reading.MAX_BYTES + 1)), Path()
+    elif _exists(path) and not path.is_dir():
+        fields, base = reading.read_fields(_read(path)), path.parent
+    elif source.lower().endswith(_DOCUMENTS) and "://" not in source and not _exists(path):
+        raise SubmissionError("no_such_file", f"There is no file {source}.", "Check the path.")
+    else:
+        fields, base = {"model_repo": source}, Path()
+    if isinstance(repo := fields.get("model_repo"), str):
+        fields["model_repo"] = resolve_folder(repo.strip(), base)
+    request = reading.validate(reading.merged(fields, changes))
+    return request.model_dump(mode="json", exclude_unset=True)
+
+
+def resolve_folder(repo: str, base: Path) -> str:
+    """A folder that exists wins over a Hub repo of the same name, as it does in transformers."""
+    for folder in (base / Path(repo).expanduser(), Path(repo).expanduser()):
+        if repo and _exists(folder) and folder.is_dir():
+            return str(folder.resolve())
+    if repo.startswith((".", "~")):
+        raise SubmissionError("no_such_file", f"There is no folder {repo}.", "Check the path.")
+    return repo
+
+
+def changes_from(assignments: list[str], **flags: object) -> dict[str, Any]:
+    """`a.b=c` as nested mappings. A generation parameter needs no prefix."""
+    changes: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise SubmissionError("invalid_submission", f"--set {key[:80]} has no value.", "Write --set key=value.")
+        *parents, last = key.strip().split(".")
+        if not parents and last in GenerationParams.model_fields:
+            parents = ["generation_params"]
+        place = changes
+        for parent in parents:
+            if not isinstance(place.get(parent), dict):
+                place[parent] = reading.merged(place, {parent: {}})[parent]
+            place = place[parent]
+        place[last] = _value(last, text)
+    return changes
+
+
+def _value(key: str, text: str) -> object:
+    if key.endswith("_template"):
+        # It starts with a brace but is no mapping, and a shell leaves \n as two characters.
+        return text.replace("\\n", "\n")
+    if key == "model_repo":
+        return resolve_folder(text.strip(), Path())
+    try:
+        return reading.read_value(text)
+    except ValueError as error:
+        raise SubmissionError("invalid_submission", f"Cannot read the value of {key}: {error}.") from None
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(reading.MAX_BYTES + 1)
+    except OSError as error:
+        raise SubmissionError("no_such_file", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None

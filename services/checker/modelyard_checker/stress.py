@@ -1,0 +1,77 @@
+"""The stress check: rounds of requests, one after another, until a round has no failure."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from modelyard.domain.chat import Chat
+from modelyard.domain.events import Checked, Deployed, Uploaded
+from modelyard.errors import SubmissionError, TransientError
+from modelyard.serving.engine_client import EngineError
+from modelyard.serving.models import ServedModels
+from modelyard.settings import Settings
+from modelyard.workers.stage import Job
+from modelyard_checker.conversations import conversations
+from modelyard_checker.report import Outcome, in_words, report_of
+
+
+class Load(NamedTuple):
+    requests: int
+    timeout: float
+
+
+def load_for(runtime: str, settings: Settings) -> Load:
+    usual = Load(5, 120) if runtime == "process" else Load(30, 20)
+    return Load(settings.stress_requests or usual.requests, settings.stress_timeout or usual.timeout)
+
+
+class StressCheck:
+    def __init__(self, models: ServedModels, settings: Settings) -> None:
+        self._models = models
+        self._settings = settings
+
+    async def run(self, job: Job) -> Checked:
+        load = load_for(job.state.require(Deployed).runtime, self._settings)
+        chats = conversations(load.requests, job.state.require(Uploaded).generation_params.max_input_tokens)
+        # Fetches the tokenizer, which is no part of a request's time.
+        await self._models.prepare(job.state, chats[0])
+        for number in range(1, self._settings.stress_rounds + 1):
+            await self._wait_for_engine(job)
+            outcomes: list[Outcome] = []
+            for chat in chats:
+                job.report("checking", f"round {number}", len(outcomes), len(chats), "requests")
+                outcomes.append(await self._ask(job, chat, load.timeout))
+            report = report_of(outcomes, number)
+            if not report.failures:
+                job.report("checking", f"round {number}", len(chats), len(chats), "requests")
+                job.log.info(f"Stress round {number}: {in_words(report)}")
+                return report
+            cause = next(outcome.error for outcome in outcomes if outcome.error)
+            job.log.warning(f"Stress round {number}: {in_words(report)}. {cause}")
+        raise SubmissionError(
+            "stress_failed",
+            f"All {number} stress rounds had failures; the last, {report.failures} of {report.requests}. {cause}",
+            "If requests timed out, lower best_of or max_output_tokens, or raise MODELYARD_STRESS_TIMEOUT.",
+        )
+
+    async def _ask(self, job: Job, chat: Chat, timeout: float) -> Outcome:
+        ask = self._models.score if job.state.require(Uploaded).kind == "scorer" else self._models.reply
+        started = time.perf_counter()
+        try:
+            await ask(job.state, chat, timeout)
+        except EngineError as error:
+            return Outcome(time.perf_counter() - started, error.message)
+        return Outcome(time.perf_counter() - started)
+
+    async def _wait_for_engine(self, job: Job) -> None:
+        """An engine that is being restarted would fail every round within a second."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.start_timeout):
+                while True:
+                    with suppress(EngineError):
+                        await (await self._models.engine(job.state)).version(timeout=10)
+                        return
+                    job.report("waiting", "Waiting for the engine to be started again.")
+                    await asyncio.sleep(0.2)
+        raise TransientError("engine_unreachable", "The engine is down.", "Check that a deployer is running.")

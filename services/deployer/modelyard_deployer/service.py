@@ -1,0 +1,22 @@
+"""uploaded -> reserve room -> start the engine -> get a real answer -> deployed. Then keep it running."""
+
+from modelyard.runtimes.choice import open_runtime
+from modelyard.workers.service import Service
+from modelyard.workers.stage import Stage
+from modelyard_deployer.capacity import Capacity
+from modelyard_deployer.engines import Engines
+from modelyard_deployer.reconcile import Reconciler
+
+# A deployment mostly waits for its engine. What bounds them is the ledger.
+_SLOTS = 8
+
+
+async def setup(service: Service) -> None:
+    broker, settings = service.broker, service.settings
+    runtime = open_runtime(settings, service.open_store(write=False))
+    capacity = Capacity(broker, runtime, settings)
+    service.health.probes.append(capacity.survey)
+    engines = Engines(broker, runtime, capacity, await service.open_http(), settings)
+    await service.add_stage(Stage("deploy", engines.deploy, _SLOTS))
+    await service.add_stage(Stage("restore", engines.restore, _SLOTS))
+    service.every(settings.reconcile_interval, Reconciler(broker, runtime, capacity).run)

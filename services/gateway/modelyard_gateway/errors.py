@@ -1,0 +1,62 @@
+"""Every error leaves as `{error: {code, message, hint}}`."""
+
+import structlog
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from modelyard.broker.connection import BrokerError
+from modelyard.domain.verdict import Problem
+from modelyard.errors import ModelyardError, SubmissionError
+
+
+class Refusal(ModelyardError):
+    """An error of the request itself."""
+
+
+_STATUS = {
+    "unauthorized": 401,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "not_serving": 409,
+    "not_a_chat_model": 409,
+    "not_replayable": 409,
+    "too_large": 413,
+    "too_many_chats": 429,
+    "internal_error": 500,
+    "engine_failed": 502,
+    "engine_refused": 502,
+    "engine_timeout": 504,
+}
+
+
+def _response(error: ModelyardError) -> JSONResponse:
+    status = _STATUS.get(error.code, 422 if isinstance(error, Refusal | SubmissionError) else 503)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    return JSONResponse({"error": Problem.of(error).model_dump()}, status, headers)
+
+
+def broker_away() -> ModelyardError:
+    return ModelyardError("broker_unavailable", "NATS is not answering.", "Try again shortly.")
+
+
+def install(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> JSONResponse:
+        if isinstance(error, ModelyardError):
+            return _response(error)
+        if isinstance(error, BrokerError):
+            return _response(broker_away())
+        if isinstance(error, RequestValidationError):
+            causes = " ".join(f"{details['loc'][-1]}: {details['msg']}." for details in error.errors())
+            return _response(Refusal("invalid_request", causes, "docs/api.md lists the parameters."))
+        if isinstance(error, HTTPException):
+            route = f"{request.method} {request.url.path[:200]}"
+            if error.status_code == 405:
+                return _response(Refusal("method_not_allowed", f"There is no route {route}.", "See docs/api.md."))
+            return _response(Refusal("not_found", f"There is no route {route}.", "See docs/api.md."))
+        structlog.get_logger().error("Unexpected error", path=request.url.path)
+        return _response(ModelyardError("internal_error", "Unexpected error.", "The gateway's log has the traceback."))
+
+    for kind in (ModelyardError, BrokerError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, handle)

@@ -1,0 +1,106 @@
+"""A submission's state as its record. Pure."""
+
+from collections.abc import Iterable
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from modelyard.broker.rows import Presence
+from modelyard.domain import events as ev
+from modelyard.domain.record import Activity, ArtifactUse, EventTime, Progress, Record
+from modelyard.domain.state import StageName, State
+
+_PACIFIC = ZoneInfo("America/Los_Angeles")
+_SERVICES = {"upload": "uploader", "deploy": "deployer", "restore": "deployer", "check": "checker", "reap": "reaper"}
+
+
+def awaited_stage(state: State, has_endpoint: bool) -> StageName | None:
+    if state.status == "failed" and not state.get(ev.TeardownRequested):
+        return None
+    return "restore" if state.wants("restore") and not has_endpoint else state.due
+
+
+def progress_of(stage: StageName, reported: Progress | None, workers: Iterable[Presence]) -> Progress:
+    """What the stage last said, unless no worker can run it: then that is the news."""
+    service = _SERVICES[stage]
+    problems = [worker.problem for worker in workers if worker.service == service]
+    if not problems:
+        return Progress(worker_stage=stage, activity="queued", detail=f"No {service} is running.")
+    if all(problems) and (problem := problems[0]):
+        detail = f"The {service} takes no work. {problem.message} {problem.hint}".strip()
+        return Progress(worker_stage=stage, activity="waiting", detail=detail)
+    if reported and reported.worker_stage == stage:
+        return reported
+    first: dict[str, Activity] = {"upload": "queued", "check": "checking", "reap": "stopping"}
+    return Progress(worker_stage=stage, activity=first.get(stage, "deploying"))
+
+
+def _activity(state: State, progress: Progress | None) -> Activity:
+    if state.live:
+        return progress.activity if progress else "serving"
+    return "stopping" if state.status == "inactive" or progress else "stopped"
+
+
+def model_size(parameters: int) -> str:
+    if parameters >= 999_500_000:
+        return f"{round(parameters / 1e9)}B"
+    return f"{round(parameters / 1e6)}M" if parameters >= 999_500 else f"{round(parameters / 1e3)}K"
+
+
+def record_of(state: State, progress: Progress | None) -> Record:
+    submitted_at = next(stored.timestamp for stored in state.history if stored.name == ev.Submitted.event_name)
+    return Record(
+        submission_id=state.submission_id,
+        status=state.status,
+        stage=_activity(state, progress),
+        progress=progress,
+        error=state.get(ev.Failed),
+        timestamp=submitted_at,
+        us_pacific_date=submitted_at.astimezone(_PACIFIC).date(),
+        stress=state.get(ev.Checked),
+        events=[EventTime(event=stored.name, timestamp=stored.timestamp) for stored in state.history],
+        **_asked_for(state),
+        **_found(state),
+    )
+
+
+def _asked_for(state: State) -> dict[str, Any]:
+    submitted = state.get(ev.Submitted)
+    if submitted is None:
+        return {}
+    # Once uploaded, presets are resolved and defaults fitted to the model.
+    in_effect = state.get(ev.Uploaded) or submitted
+    name = submitted.model_name or state.submission_id
+    copied = {"developer_uid", "replay_of", "model_repo", "revision", "reward_model", "replicas", "quantization_mode"}
+    return {
+        **submitted.model_dump(include=copied),
+        **in_effect.generation_params.model_dump(include={"best_of", "max_input_tokens", "max_output_tokens"}),
+        "generation_params": in_effect.generation_params,
+        "formatter": in_effect.formatter,
+        "is_internal_developer": submitted.developer_uid == ev.ADMIN,
+        "model_name": name,
+        "display_name": name,
+        "language_model": submitted.model_repo,
+        "model_group": submitted.model_repo[:24],
+    }
+
+
+def _found(state: State) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if uploaded := state.get(ev.Uploaded):
+        fields |= {
+            "commit": uploaded.commit,
+            "quantization": uploaded.quantization,
+            "model_kind": uploaded.kind,
+            "model_architecture": uploaded.architecture,
+            "model_num_parameters": uploaded.size.parameters,
+            "model_size": model_size(uploaded.size.parameters),
+            "artifact": ArtifactUse(
+                uri=uploaded.artifact_uri, reused=uploaded.reused, quantized_copy=uploaded.quantized_copy
+            ),
+        }
+    if deployed := state.get(ev.Deployed):
+        fields |= {"engine": f"{deployed.engine} {deployed.engine_version}", "gpu_counts": deployed.gpu_counts}
+    for measured in (state.get(ev.Profiled), state.get(ev.Scored)):
+        if measured:
+            fields |= measured.model_dump(exclude={"schema_version", "reason"})
+    return fields

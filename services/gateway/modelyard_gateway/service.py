@@ -1,0 +1,64 @@
+"""The HTTP API, served beside the same connection to NATS that the workers have."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from modelyard import __version__
+from modelyard.broker.projection import Projection
+from modelyard.errors import OperatorError
+from modelyard.serving.models import ServedModels
+from modelyard.settings.home import Home
+from modelyard.workers.service import Service
+from modelyard_gateway import errors, operator_routes, reading_routes, submission_routes
+from modelyard_gateway.context import Context
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The service handles them."""
+        yield
+
+
+def build_app(context: Context) -> FastAPI:
+    # The interactive pages would load scripts from a CDN.
+    app = FastAPI(title="Modelyard", version=__version__, docs_url=None, redoc_url=None)
+    app.state.context = context
+    errors.install(app)
+    for routes in (submission_routes, reading_routes, operator_routes):
+        app.include_router(routes.router)
+    return app
+
+
+async def setup(service: Service) -> None:
+    broker, settings = service.broker, service.settings
+    key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
+    projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
+    models = ServedModels(broker, service.open_store(write=False), await service.open_http())
+    app = build_app(Context(settings, broker, projection, models, key))
+    service.every(5, projection.catch_up, when_ready=False)
+
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        message = f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}."
+        raise OperatorError("port_in_use", message, "Choose another MODELYARD_PORT.") from error
+    # Inherited by each connection. Without it a response in two writes waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(
+        app, log_level="warning", lifespan="off", timeout_graceful_shutdown=int(settings.drain_timeout) + 1
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+
+    async def stop() -> None:
+        server.should_exit = True
+        await serving
+
+    service.cleanups.push_async_callback(stop)

@@ -1,0 +1,82 @@
+"""Routes that make a submission or change its course."""
+
+from fastapi import APIRouter, Request
+
+from modelyard.domain import reading
+from modelyard.domain.chat import Chat, Reply
+from modelyard.domain.events import ADMIN, Deactivated, Submitted, TeardownRequested, Uploaded
+from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, Verdict
+from modelyard.errors import ModelyardError
+from modelyard_gateway import intake
+from modelyard_gateway.context import Admitted, Context, read_bytes, read_json
+from modelyard_gateway.errors import Refusal
+
+router = APIRouter(prefix="/models")
+_INSPECT_TIMEOUT = 120
+_MAX_REASON = 1000
+
+
+async def _fields(request: Request) -> dict[str, object]:
+    return reading.read_fields(await read_bytes(request, reading.MAX_BYTES))
+
+
+async def _status(context: Context, submission_id: str) -> dict[str, str]:
+    return {"submission_id": submission_id, "status": (await context.state(submission_id)).status}
+
+
+@router.post("/submit")
+async def submit(context: Admitted, request: Request) -> dict[str, str]:
+    return {"submission_id": await intake.submit(context, reading.validate(await _fields(request)))}
+
+
+@router.post("/inspect")
+async def inspect(context: Admitted, request: Request) -> Verdict:
+    asked = reading.validate(await _fields(request))
+    question = InspectRequest(submission=Submitted(**asked.as_given()), hf_auth_token=asked.hf_auth_token)
+    answer = await context.ask("uploader", INSPECT_SUBJECT, question, _INSPECT_TIMEOUT)
+    verdict = Verdict.model_validate_json(answer.data)
+    if verdict.error and "Modelyard-Fault" in (answer.headers or {}):
+        raise ModelyardError(verdict.error.code, verdict.error.message, verdict.error.hint)
+    return verdict
+
+
+@router.post("/{submission_id}/resubmit")
+async def resubmit(
+    context: Admitted, submission_id: str, request: Request, same_revision: bool = False, dry_run: bool = False
+) -> dict[str, str | None]:
+    replay = await intake.replay_of(context, await context.state(submission_id), await _fields(request), same_revision)
+    return {"submission_id": None if dry_run else await intake.submit(context, replay, replay_of=submission_id)}
+
+
+@router.post("/{submission_id}/deactivate")
+@router.get("/{submission_id}/deactivate", include_in_schema=False)
+async def deactivate(context: Admitted, submission_id: str, reason: str = "") -> dict[str, str]:
+    if (await context.state(submission_id)).live:
+        await context.broker.events.append(submission_id, Deactivated(reason=reason[:_MAX_REASON]))
+    return await _status(context, submission_id)
+
+
+@router.post("/{submission_id}/teardown")
+@router.get("/{submission_id}/teardown", include_in_schema=False)
+async def teardown(context: Admitted, submission_id: str, reason: str = "") -> dict[str, str]:
+    if (await context.state(submission_id)).status != "torndown":
+        await context.broker.events.append(submission_id, TeardownRequested(by=ADMIN, reason=reason[:_MAX_REASON]))
+    return await _status(context, submission_id)
+
+
+@router.post("/{submission_id}/chat")
+async def chat(context: Admitted, submission_id: str, request: Request) -> Reply:
+    conversation = await read_json(request, Chat)
+    state = await context.state(submission_id)
+    if state.status != "deployed" or not state.wants("restore"):
+        hint = "Wait until it is deployed." if state.live else "Resubmit it."
+        raise Refusal("not_serving", f"{submission_id} is {state.status}, so it takes no chats.", hint)
+    if state.require(Uploaded).kind == "scorer":
+        raise Refusal("not_a_chat_model", f"{submission_id} is a scorer, and writes no text.", "Choose a chat model.")
+    if context.chats >= context.settings.max_chats:
+        raise Refusal("too_many_chats", f"This gateway has {context.chats} chats in flight.", "Try again shortly.")
+    context.chats += 1
+    try:
+        return await context.models.reply(state, conversation, context.settings.chat_timeout)
+    finally:
+        context.chats -= 1

@@ -1,0 +1,76 @@
+"""Listing what really exists."""
+
+import asyncio
+import time
+
+from nats.js.errors import NotFoundError
+
+from modelyard.artifacts.store import OpenUpload
+from modelyard.broker import topology
+from modelyard.broker.connection import ONLY, Broker
+from modelyard.broker.projection import Projection
+from modelyard.domain.events import ArtifactRef
+from modelyard.domain.state import State
+from modelyard.errors import ModelyardError
+from modelyard.runtimes.ledger import Ledger
+from modelyard.runtimes.runtime import Runtime
+from modelyard_reaper.plan import Inventory
+from modelyard_reaper.removal import Removal
+
+
+async def take_inventory(
+    broker: Broker, runtime: Runtime, removal: Removal, projection: Projection, problems: list[str]
+) -> Inventory:
+    # Things first, then the registry, then the log. Each is made after the next, so none looks unknown by being new.
+    cached = await runtime.cached()
+    stored: dict[ArtifactRef, int] | None = None
+    uploads: list[OpenUpload] = []
+    try:
+        store = await removal.store()
+        uploads, stored = await asyncio.to_thread(store.open_uploads), await asyncio.to_thread(store.sizes)
+    except ModelyardError as error:
+        problems.append(f"{error.message} {error.hint}")
+    engines = {*await runtime.submissions(), *await broker.endpoints.items()}
+    reserved = {entry.submission_id for entry in (await broker.ledger.get(ONLY) or Ledger()).reservations}
+    tokens = {request_id: row.stored_at for request_id, row in (await broker.tokens.items()).items()}
+    entries = await broker.artifacts.entries()
+    await projection.catch_up()
+    names = {*projection.unsettled(), *engines, *reserved, *(user for row in entries.values() for user in row.users)}
+    states = {name: await broker.events.state(name) for name in names}
+    delivered = await _delivered(broker)
+    return Inventory(
+        now=time.time(),
+        states=states,
+        engines=frozenset(engines),
+        reserved=frozenset(reserved),
+        stalled=frozenset([name for name, state in states.items() if await _is_stalled(broker, state, delivered)]),
+        tokens=tokens,
+        entries=entries,
+        stored=stored,
+        uploads=tuple(uploads),
+        cached=tuple(cached),
+    )
+
+
+async def _delivered(broker: Broker) -> dict[str, int]:
+    """How far into the log each stage's own consumer has got."""
+    positions = {}
+    for feed in (feed for feed in topology.FEEDS if feed.durable == feed.stage):
+        try:
+            delivered = (await broker.js.consumer_info(feed.stream, feed.durable)).delivered
+        except NotFoundError:
+            continue
+        positions[feed.durable] = delivered.stream_seq if delivered else 0
+    return positions
+
+
+async def _is_stalled(broker: Broker, state: State, delivered: dict[str, int]) -> bool:
+    """One that is still in its stage's queue is not: waking it would let it jump the queue."""
+    if state.due is None:
+        return False
+    feed = next(feed for feed in topology.FEEDS if feed.durable == state.due)
+    trigger = next((stored for stored in state.history if stored.name == feed.subject.split(".")[1]), None)
+    if trigger is None or trigger.sequence > delivered.get(state.due, 0):
+        return False
+    claim = await broker.claims.get(state.due, state.submission_id)
+    return claim is None or claim.until < time.time()

@@ -1,0 +1,105 @@
+"""From what exists and what the log says, to what the sweep should do. Pure."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from modelyard.artifacts.registry import ArtifactEntry
+from modelyard.artifacts.store import OpenUpload
+from modelyard.domain import events as ev
+from modelyard.domain.sizing import in_units
+from modelyard.domain.state import StageName, State
+from modelyard.domain.sweep import Chore, ChoreKind
+
+# A deleted artifact's row stays this long, so that what a stalled uploader still writes is known to be ours to delete.
+_ROW_KEPT = 7 * 86400
+# A token is stored just before its submission is published.
+_TOKEN_GRACE = 3600
+
+
+@dataclass(frozen=True)
+class Inventory:
+    now: float
+    states: Mapping[str, State] = field(default_factory=dict)
+    """Of every unsettled submission, and of every one that something below names."""
+    engines: frozenset[str] = frozenset()
+    """Submissions with an engine or an endpoint."""
+    reserved: frozenset[str] = frozenset()
+    stalled: frozenset[str] = frozenset()
+    """Submissions whose due stage has had its message, and has no worker on it."""
+    tokens: Mapping[str, float] = field(default_factory=dict)
+    entries: Mapping[str, ArtifactEntry] = field(default_factory=dict)
+    stored: Mapping[ev.ArtifactRef, int] | None = None
+    """None while the store does not answer."""
+    uploads: tuple[OpenUpload, ...] = ()
+    cached: tuple[ev.ArtifactRef, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: ChoreKind
+    target: str | ev.ArtifactRef | OpenUpload
+    reason: str
+    unknown: bool = False
+    stage: StageName | None = None
+
+    def as_chore(self) -> Chore:
+        target = self.target.key if isinstance(self.target, OpenUpload) else str(self.target)
+        return Chore(kind=self.kind, target=target, reason=self.reason)
+
+
+def plan_sweep(found: Inventory, grace: float, retention: float) -> list[Task]:
+    return [*_for_submissions(found, grace), *_for_tokens(found), *_for_artifacts(found, retention)]
+
+
+def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
+    users = {user for entry in found.entries.values() for user in entry.users}
+    for name, state in sorted(found.states.items()):
+        has_remains = name in found.engines or name in found.reserved or name in users
+        deactivated = state.stored(ev.Deactivated)
+        if not state.exists:
+            if has_remains:
+                yield Task("clean_up", name, "the log has no such submission", unknown=True)
+        elif state.ended and has_remains and not (state.due == "reap" and state.get(ev.TeardownRequested)):
+            yield Task("clean_up", name, f"it is {state.status}, and something of it is left")
+        elif state.status == "inactive" and deactivated and not state.ended:
+            if found.now >= deactivated.timestamp.timestamp() + grace:
+                yield Task("request_teardown", name, "it was deactivated, and its grace period is over")
+        elif state.due and name in found.stalled and not (state.due == "deploy" and name in found.reserved):
+            yield Task("wake", name, f"nobody is working on its {state.due} stage", stage=state.due)
+        elif state.wants("restore") and name not in found.reserved:
+            yield Task("wake", name, "it is deployed but holds no room", stage="restore")
+
+
+def _for_tokens(found: Inventory) -> Iterator[Task]:
+    submissions = (state.get(ev.Submitted) for state in found.states.values() if not state.ended)
+    needed = {submitted.request_id for submitted in submissions if submitted}
+    for request_id, stored_at in found.tokens.items():
+        if request_id not in needed and found.now > stored_at + _TOKEN_GRACE:
+            yield Task("drop_token", request_id, "no live submission came with it")
+
+
+def _for_artifacts(found: Inventory, retention: float) -> Iterator[Task]:
+    in_store = {*(found.stored or ()), *(upload.artifact for upload in found.uploads)}
+    registered = {ev.ArtifactRef(address=name, generation=entry.generation) for name, entry in found.entries.items()}
+    # The registry can be older than the log after a restore, and the log has the last word.
+    in_use = {up.artifact for state in found.states.values() if not state.ended and (up := state.get(ev.Uploaded))}
+    for ref in sorted({*in_store, *registered, *found.cached} - in_use, key=str):
+        entry = found.entries.get(ref.address)
+        if entry is None or ref.generation > entry.generation:
+            if ref in in_store:
+                size = in_units((found.stored or {}).get(ref, 0))
+                yield Task("delete_artifact", ref, f"the log does not account for it ({size})", unknown=True)
+            elif found.stored is not None:
+                yield Task("evict", ref, "it is no longer in the store")
+        elif entry.condemns(ref.generation):
+            if ref in in_store or ref in found.cached:
+                yield Task("delete_artifact", ref, "its deletion was not finished")
+            elif ref in registered and found.stored is not None and found.now > (entry.idle_since or 0) + _ROW_KEPT:
+                yield Task("forget_artifact", ref, "it was deleted long ago")
+        elif entry.is_expired(retention, found.now):
+            reason = "nobody is building it" if entry.state == "building" else "it is unused and past its retention"
+            yield Task("delete_artifact", ref, reason)
+    for upload in found.uploads:
+        entry = found.entries.get(upload.artifact.address)
+        if entry and entry.state == "ready" and entry.generation == upload.artifact.generation:
+            yield Task("abort_upload", upload, "its artifact was finished without it")

@@ -1,0 +1,67 @@
+"""Removing what a submission has left. Every step may be repeated, and finds nothing the second time."""
+
+import asyncio
+
+from modelyard.artifacts.store import Store
+from modelyard.broker.connection import ONLY, Broker
+from modelyard.domain.events import ArtifactRef, Submitted
+from modelyard.domain.ids import resource_name
+from modelyard.domain.state import StageName, State
+from modelyard.errors import ModelyardError
+from modelyard.runtimes.runtime import Runtime
+from modelyard.workers.logs import log_of
+
+EARLIER_STAGES: tuple[StageName, ...] = ("upload", "deploy", "restore", "check")
+
+
+class Removal:
+    def __init__(self, broker: Broker, runtime: Runtime, store: Store, retention: float) -> None:
+        self._broker = broker
+        self._runtime = runtime
+        self._store = store
+        self._retention = retention
+        self._store_answered = False
+
+    async def store(self) -> Store:
+        """Probed at first use, not for readiness: freeing a GPU must not wait for the store."""
+        if not self._store_answered:
+            await asyncio.to_thread(self._store.probe, write=True)
+            self._store_answered = True
+        return self._store
+
+    async def engines(self, submission_id: str) -> list[str]:
+        await self._broker.endpoints.delete(submission_id)
+        stopped = await self._runtime.stop(submission_id)
+        # Only now: the room is not free while the engine runs.
+        await self._broker.ledger.change(ONLY, lambda ledger: ledger and ledger.without(submission_id))
+        return [f"engine {resource_name(submission_id)}"] if stopped else []
+
+    async def everything(self, state: State) -> list[str]:
+        submission_id, submitted = state.submission_id, state.get(Submitted)
+        removed = await self.engines(submission_id)
+        if submitted and submitted.request_id and await self._broker.tokens.delete(submitted.request_id):
+            removed.append("Hub token")
+        # By the registry, because an upload that was cut off has published no address.
+        for address, entry in (await self._broker.artifacts.entries()).items():
+            if submission_id in entry.users:
+                await self._broker.artifacts.leave(address, submission_id)
+                ref = ArtifactRef(address=address, generation=entry.generation)
+                try:
+                    if await self.artifact(ref):
+                        removed.append(f"artifact {self._store.uri(ref)}")
+                except ModelyardError as error:
+                    log_of(submission_id).warning(f"The artifact is left for a later sweep. {error}")
+        for stage in EARLIER_STAGES:
+            await self._broker.claims.forget(stage, submission_id)
+        return removed
+
+    async def artifact(self, ref: ArtifactRef, *, unknown: bool = False) -> bool:
+        """Delete it and its cached copy, unless it has a user or is within its retention."""
+        if unknown:
+            await self._broker.artifacts.condemn_unknown(ref)
+        entry = await self._broker.artifacts.condemn_if_expired(ref.address, self._retention)
+        if entry is None or not (entry.condemns(ref.generation) or (unknown and ref.generation > entry.generation)):
+            return False
+        await self._runtime.evict(ref)
+        await asyncio.to_thread((await self.store()).delete, ref)
+        return True

@@ -1,0 +1,46 @@
+"""teardown_requested or failed -> stop the engine -> wait for other stages to let go -> remove the rest -> torndown."""
+
+import asyncio
+
+from nats.aio.msg import Msg
+
+from modelyard.artifacts.s3 import S3Access
+from modelyard.artifacts.store import Store
+from modelyard.broker.projection import Projection
+from modelyard.domain.events import TeardownRequested, TornDown
+from modelyard.domain.sweep import SWEEP_SUBJECT, SweepRequest
+from modelyard.runtimes.choice import open_runtime
+from modelyard.workers.service import Service
+from modelyard.workers.stage import Job, Stage
+from modelyard_reaper.removal import EARLIER_STAGES, Removal
+from modelyard_reaper.sweep import Sweep
+
+_SLOTS = 8
+
+
+async def setup(service: Service) -> None:
+    broker, settings = service.broker, service.settings
+    store = Store(S3Access.of(settings), broker.installation)
+    runtime = open_runtime(settings, store)
+    removal = Removal(broker, runtime, store, settings.artifact_retention)
+    projection = Projection(broker.js, settings.home / "projections" / "reaper.sqlite")
+    sweep = Sweep(broker, runtime, removal, projection, settings)
+
+    async def reap(job: Job) -> TornDown | None:
+        removed = await removal.engines(job.submission_id)
+        # A worker lets go as soon as it hears of the ending; a dead one's claim runs out.
+        for stage in EARLIER_STAGES:
+            while await broker.claims.is_held(stage, job.submission_id):
+                await asyncio.sleep(0.05)
+        removed = list(dict.fromkeys(removed + await removal.everything(job.state)))
+        if removed:
+            job.log.info(f"Removed {', '.join(removed)}")
+        return TornDown(removed=removed) if job.state.get(TeardownRequested) else None
+
+    async def answer(message: Msg) -> None:
+        report = await sweep.run(SweepRequest.model_validate_json(message.data))
+        await message.respond(report.model_dump_json().encode())
+
+    await service.add_stage(Stage("reap", reap, _SLOTS, gives_up=False))
+    await broker.client.subscribe(SWEEP_SUBJECT, queue="reaper", cb=answer)
+    service.every(settings.sweep_interval, sweep.routine)

@@ -1,0 +1,76 @@
+"""The sweep: take the inventory, plan, and carry the plan out."""
+
+import asyncio
+
+import structlog
+
+from modelyard.artifacts.store import OpenUpload
+from modelyard.broker.connection import Broker
+from modelyard.broker.projection import Projection
+from modelyard.domain.events import ArtifactRef, TeardownRequested
+from modelyard.domain.sweep import Chore, SweepReport, SweepRequest
+from modelyard.errors import ModelyardError
+from modelyard.runtimes.runtime import Runtime
+from modelyard.settings import Settings
+from modelyard_reaper.inventory import take_inventory
+from modelyard_reaper.plan import Inventory, Task, plan_sweep
+from modelyard_reaper.removal import Removal
+
+
+class Sweep:
+    def __init__(
+        self, broker: Broker, runtime: Runtime, removal: Removal, projection: Projection, settings: Settings
+    ) -> None:
+        self._broker = broker
+        self._runtime = runtime
+        self._removal = removal
+        self._projection = projection
+        self._settings = settings
+        self._one_at_a_time = asyncio.Lock()
+        self._said: set[str] = set()
+
+    async def run(self, request: SweepRequest) -> SweepReport:
+        chores: list[Chore] = []
+        unknown: list[Chore] = []
+        problems: list[str] = []
+        async with self._one_at_a_time:
+            found = await take_inventory(self._broker, self._runtime, self._removal, self._projection, problems)
+            for task in plan_sweep(found, self._settings.deactivation_grace, self._settings.artifact_retention):
+                chore = task.as_chore()
+                if task.unknown and not request.remove_unknown:
+                    unknown.append(chore)
+                    continue
+                try:
+                    if not request.dry_run:
+                        await self._carry_out(task, found)
+                        structlog.get_logger().info(f"Sweep: {chore.kind} {chore.target}, as {chore.reason}")
+                    chores.append(chore)
+                except ModelyardError as error:
+                    problems.append(f"Could not {chore.kind} {chore.target}: {error.message}")
+        return SweepReport(chores=chores, unknown=unknown, problems=problems)
+
+    async def routine(self) -> None:
+        report = await self.run(SweepRequest())
+        remarks = {*report.problems, *(f"Leaving {chore.target} alone: {chore.reason}" for chore in report.unknown)}
+        for remark in sorted(remarks - self._said):
+            structlog.get_logger().warning(remark)
+        self._said = remarks
+
+    async def _carry_out(self, task: Task, found: Inventory) -> None:
+        match task.kind, task.target:
+            case "clean_up", str(name):
+                await self._removal.everything(found.states[name])
+            case "request_teardown", str(name):
+                await self._broker.events.append(name, TeardownRequested(by="reaper", reason=task.reason))
+            case "wake", str(name) if task.stage:
+                await self._broker.events.wake(task.stage, name)
+            case "drop_token", str(request_id):
+                await self._broker.tokens.delete(request_id)
+            case "delete_artifact", ArtifactRef() as ref:
+                await self._removal.artifact(ref, unknown=task.unknown)
+            case "forget_artifact", ArtifactRef() as ref:
+                await self._broker.artifacts.forget(ref.address, found.entries[ref.address])
+            case "evict", ArtifactRef() as ref:
+                await self._runtime.evict(ref)
+            case "abort_upload", OpenUpload() as upload:
+                await asyncio.to_thread((await self._removal.store()).abort, upload)

@@ -1,0 +1,88 @@
+"""Copies of stored artifacts on this machine, for engines to load."""
+
+import asyncio
+import re
+import shutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from modelyard.artifacts.manifest import MANIFEST_NAME, StoredFile
+from modelyard.artifacts.store import Store
+from modelyard.domain.events import ArtifactRef
+from modelyard.runtimes.locks import locked
+
+_FILES_AT_ONCE = 4
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Cache:
+    def __init__(self, root: Path, store: Store) -> None:
+        self._root = root
+        self._store = store
+
+    def artifacts(self) -> list[ArtifactRef]:
+        names = (re.fullmatch(r"([0-9a-f]{16,64})-([1-9]\d*)", folder.name) for folder in self._root.glob("*"))
+        return [ArtifactRef(address=name[1], generation=int(name[2])) for name in names if name]
+
+    def evict(self, ref: ArtifactRef) -> None:
+        shutil.rmtree(self._folder(ref), ignore_errors=True)
+
+    async def fetch(self, ref: ArtifactRef, on_bytes: Callable[[int, int], None]) -> Path:
+        """The folder of a whole copy. Files that are there already are not fetched again."""
+        abandoned = threading.Event()
+        copying = asyncio.create_task(asyncio.to_thread(self._copy, ref, on_bytes, abandoned))
+        try:
+            return await asyncio.shield(copying)
+        finally:
+            abandoned.set()
+            await asyncio.gather(copying, return_exceptions=True)
+
+    def _folder(self, ref: ArtifactRef) -> Path:
+        return self._root / f"{ref.address}-{ref.generation}"
+
+    def _copy(self, ref: ArtifactRef, on_bytes: Callable[[int, int], None], abandoned: threading.Event) -> Path:
+        # Asked of the store even when every file is here: an artifact without its manifest is never served.
+        manifest = self._store.manifest(ref)
+        if manifest is None:
+            raise self._store.missing(ref, MANIFEST_NAME)
+        folder, counting, done = self._folder(ref), threading.Lock(), 0
+
+        def count(more: int) -> None:
+            nonlocal done
+            if abandoned.is_set():
+                raise _Abandoned
+            with counting:
+                done += more
+                on_bytes(done, manifest.size)
+
+        def copy(file: StoredFile) -> None:
+            target = folder / "files" / file.name
+            if target.exists() and target.stat().st_size == file.size:
+                return count(file.size)
+            count(0)
+            draft = folder / "drafts" / file.name
+            for path in (target, draft):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self._store.download(ref, file, draft, count)
+            draft.rename(target)
+            return None
+
+        with ExitStack() as held:
+            # Two submissions of one artifact share the copy.
+            while True:
+                try:
+                    held.enter_context(locked(folder / "lock", wait=False))
+                    break
+                except BlockingIOError:
+                    if abandoned.wait(0.1):
+                        raise _Abandoned from None
+            shutil.rmtree(folder / "drafts", ignore_errors=True)
+            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+                list(pool.map(copy, manifest.files))
+        return folder / "files"

@@ -1,0 +1,165 @@
+"""A checkpointed SQLite copy of the log, for lists. It can be deleted at any time, and is rebuilt."""
+
+import asyncio
+import sqlite3
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from nats.js import JetStreamContext
+from nats.js.api import RawStreamMsg
+from nats.js.errors import NotFoundError
+
+from modelyard.broker import topology
+from modelyard.broker.event_log import as_stored
+from modelyard.domain.events import Failed, Submitted, TeardownRequested
+from modelyard.domain.ids import version_of
+from modelyard.domain.state import State, Stored, fold
+
+_FORMAT = 1
+_BATCH = 500
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS events (
+    sequence INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT NOT NULL, timestamp TEXT NOT NULL, body BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS events_by_id ON events (id);
+CREATE TABLE IF NOT EXISTS submissions (
+    sequence INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, submitted_at REAL NOT NULL, status TEXT NOT NULL,
+    unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT
+);
+CREATE INDEX IF NOT EXISTS by_status ON submissions (status);
+CREATE INDEX IF NOT EXISTS by_repo ON submissions (model_repo, version);
+CREATE INDEX IF NOT EXISTS by_replay ON submissions (replay_of);
+CREATE INDEX IF NOT EXISTS by_unsettled ON submissions (unsettled) WHERE unsettled;
+"""
+
+
+@dataclass(frozen=True)
+class Selection:
+    status: str | None = None
+    error_code: str | None = None
+    model_repo: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    replayed: bool | None = None
+    before: int | None = None
+    """The log position of the last submission on the page before."""
+
+
+class Projection:
+    """Queries answer as of the last `catch_up`. Several processes may share one file."""
+
+    def __init__(self, js: JetStreamContext, path: Path) -> None:
+        self._js = js
+        self._catching_up = asyncio.Lock()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._db = _open(path)
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError:
+            for file in path.parent.glob(f"{path.name}*"):
+                file.unlink()
+            self._db = _open(path)
+
+    def close(self) -> None:
+        self._db.close()
+
+    async def catch_up(self) -> None:
+        """By gets rather than a consumer: there is nothing to resume after a reconnect, and a list sees every write."""
+        async with self._catching_up:
+            position = await self._checkpoint()
+            log = (await self._js.stream_info(topology.EVENTS)).state
+            for start in range(max(position + 1, log.first_seq, 1), log.last_seq + 1, _BATCH):
+                batch = await asyncio.gather(*map(self._get, range(start, min(start + _BATCH, log.last_seq + 1))))
+                self._apply([message for message in batch if message])
+
+    def select(self, selection: Selection, limit: int) -> list[State]:
+        """Newest first."""
+        conditions = {
+            "status = ?": selection.status,
+            "error_code = ?": selection.error_code,
+            "model_repo = ?": selection.model_repo,
+            "submitted_at >= ?": selection.since and selection.since.timestamp(),
+            "submitted_at < ?": selection.until and selection.until.timestamp(),
+            "EXISTS (SELECT 1 FROM submissions later WHERE later.replay_of = submissions.id) = ?": selection.replayed,
+            "sequence < ?": selection.before,
+        }
+        given = {condition: value for condition, value in conditions.items() if value is not None}
+        query = f"SELECT id FROM submissions WHERE {' AND '.join(given) or 1} ORDER BY sequence DESC LIMIT ?"
+        return [self._state(row[0]) for row in self._db.execute(query, [*given.values(), limit]).fetchall()]
+
+    def unsettled(self) -> list[str]:
+        """Submissions that are live, or still on their way to `torndown`."""
+        return [row[0] for row in self._db.execute("SELECT id FROM submissions WHERE unsettled")]
+
+    def highest_version(self, model_repo: str) -> int:
+        query = "SELECT max(version) FROM submissions WHERE model_repo = ?"
+        return int(self._db.execute(query, [model_repo]).fetchone()[0] or 0)
+
+    async def _checkpoint(self) -> int:
+        """The last event applied. If the log no longer has that very event it is another log, and we start over."""
+        last = self._db.execute("SELECT sequence, timestamp FROM events ORDER BY sequence DESC LIMIT 1").fetchone()
+        if last is None:
+            return 0
+        message = await self._get(last[0])
+        if message and as_stored(message).timestamp.isoformat() == last[1]:
+            return int(last[0])
+        with self._db:
+            self._db.execute("DELETE FROM events")
+            self._db.execute("DELETE FROM submissions")
+        return 0
+
+    async def _get(self, sequence: int) -> RawStreamMsg | None:
+        try:
+            return await self._js.get_msg(topology.EVENTS, seq=sequence)
+        except NotFoundError:
+            return None
+
+    def _apply(self, messages: list[RawStreamMsg]) -> None:
+        with self._db:
+            touched = set()
+            for message in messages:
+                submission_id, stored = str(message.subject).rpartition(".")[2], as_stored(message)
+                row = (stored.sequence, submission_id, stored.name, stored.timestamp.isoformat(), stored.body)
+                self._db.execute("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", row)
+                touched.add(submission_id)
+            for submission_id in touched:
+                self._summarise(self._state(submission_id))
+
+    def _summarise(self, state: State) -> None:
+        first, submitted, failed = state.stored(Submitted), state.get(Submitted), state.get(Failed)
+        if first is None:
+            return
+        settled = state.status == "torndown" or (failed and not state.get(TeardownRequested))
+        self._db.execute(
+            "INSERT OR REPLACE INTO submissions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                first.sequence,
+                state.submission_id,
+                first.timestamp.timestamp(),
+                state.status,
+                not settled,
+                submitted and submitted.model_repo,
+                submitted and version_of(state.submission_id, submitted.model_repo),
+                failed and failed.code,
+                submitted and submitted.replay_of,
+            ),
+        )
+
+    def _state(self, submission_id: str) -> State:
+        rows = self._db.execute("SELECT name, body, timestamp, sequence FROM events WHERE id = ?", [submission_id])
+        return fold(submission_id, (Stored(name, body, datetime.fromisoformat(at), n) for name, body, at, n in rows))
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=30)
+    try:
+        if db.execute("PRAGMA user_version").fetchone()[0] not in (0, _FORMAT):
+            raise sqlite3.DatabaseError("another version wrote it")
+        db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = {_FORMAT};")
+        db.executescript(_SCHEMA)
+    except sqlite3.DatabaseError:
+        db.close()
+        raise
+    return db
