@@ -1,0 +1,1 @@
+"""Streaming weights from their source, through quantization, into the store."""

@@ -1,0 +1,118 @@
+"""Building one artifact: its shards side by side, each in a child, and then its small files and its manifest."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modelyard.domain.events import ArtifactRef
+from modelyard.domain.sizing import in_units
+from modelyard.errors import ModelyardError
+from modelyard.workers.stage import Job
+from modelyard_uploader.building.orders import FinishedShard, ShardOrder
+from modelyard_uploader.building.uploads import Uploads
+from modelyard_uploader.children import tasks
+from modelyard_uploader.children.forks import Child
+from modelyard_uploader.findings import Contents, Description
+from modelyard_uploader.planning import layout as layouts
+from modelyard_uploader.planning.layout import ShardLayout
+from modelyard_uploader.planning.schemes import Scheme
+from modelyard_uploader.sources.files import File
+from modelyard_uploader.workshop import Workshop
+
+
+@dataclass
+class Build:
+    shop: Workshop
+    job: Job
+    ref: ArtifactRef
+    scheme: Scheme | None
+    description: Description
+    contents: Contents
+    adapter: File | None
+    _finished: dict[str, FinishedShard] = field(default_factory=dict)
+    _done: int = 0
+
+    def __post_init__(self) -> None:
+        self._uploads = Uploads(self.shop.store, self.ref)
+        sources = [shard.file for shard in self.contents.shards if shard.file != self.adapter]
+        self._total = sum(file.size for file in sources) + (self.adapter.size if self.adapter else 0)
+
+    async def run(self) -> None:
+        started = time.monotonic()
+        shards = await self.shop.in_thread(layouts.lay_out, self.contents.shards, self.scheme)
+        self._finished = await self.shop.in_store(self._uploads.resume, shards)
+        if self._finished:
+            self.job.log.info(f"{len(self._finished)} of {len(shards)} shards are stored from an earlier attempt")
+        kept = [shard.shard.file for shard in shards if shard.name in self._finished]
+        self._advance(sum(file.size for file in kept if file != self.adapter))
+        try:
+            await self._move([shard for shard in shards if shard.name not in self._finished])
+        finally:
+            # What cannot be aborted now, the reaper aborts later.
+            with suppress(ModelyardError):
+                await self.shop.in_store(self._uploads.abort)
+        await self._seal(shards)
+        stored, seconds = sum(shard.size for shard in shards), time.monotonic() - started
+        self.job.log.info(
+            f"Stored {in_units(stored)} of weights, made from {in_units(self._total)}, in {seconds:.1f} s"
+        )
+
+    async def _move(self, shards: list[ShardLayout]) -> None:
+        # The largest first, so that none is left to run alone at the end.
+        waiting = deque(sorted(shards, key=lambda shard: -shard.shard.file.size))
+        async with self.shop.scratch() as scratch:
+            adapter = scratch / "adapter" if self.adapter else None
+            if self.adapter and adapter:
+                async with self.shop.parent.child(self._advance) as child:
+                    await child.call(tasks.fetch_adapter, self.adapter, adapter)
+            try:
+                async with asyncio.TaskGroup() as lanes:
+                    for _ in range(min(self.shop.shards, len(waiting))):
+                        lanes.create_task(self._lane(waiting, scratch, adapter, len(shards)))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+
+    async def _lane(self, waiting: deque[ShardLayout], scratch: Path, adapter: Path | None, count: int) -> None:
+        """One child takes shard after shard, and so sets up its connections and libraries once."""
+        child: Child | None = None
+        async with AsyncExitStack() as stack:
+            while waiting:
+                shard = waiting.popleft()
+                # Taken anew for each shard, so that a small model is not kept waiting behind the whole of a large one.
+                async with self.shop.shard_slots:
+                    child = child or await stack.enter_async_context(self.shop.parent.child(self._advance))
+                    destination = await self.shop.in_store(self._uploads.begin, shard.name)
+                    method, is_adapter = self.shop.method(count), shard.shard.file == self.adapter
+                    order = ShardOrder(shard, self.scheme, method, destination, scratch, adapter, is_adapter)
+                    finished = await child.call(tasks.convert_shard, order)
+                await self.shop.in_store(self._uploads.complete, finished)
+                self._finished[shard.name] = finished
+                self._advance(0)
+
+    async def _seal(self, shards: list[ShardLayout]) -> None:
+        finished = list(self._finished.values())
+        quantized = sum(
+            await asyncio.gather(*(self.shop.in_store(self._uploads.verify, s, self.scheme) for s in shards))
+        )
+        if self.scheme:
+            expected = sum(kind.count for kind in self.description.matrices)
+            if quantized != expected:
+                raise RuntimeError(f"{quantized} matrices are stored quantized, but the model has {expected}")
+            devices = ", ".join(sorted({shard.device for shard in finished}))
+            self.job.log.info(f"Quantized {quantized} matrices to {self.scheme.name} on {devices}")
+        untie = len({digest for shard in finished for digest in shard.tied_digests}) > 1
+        if untie:
+            self.job.log.info("The head differs from the embeddings, so tie_word_embeddings is stored as false")
+        documents = await self.shop.in_thread(
+            layouts.documents, self.description, self.contents, shards, self.scheme, untie=untie
+        )
+        await self.shop.in_store(self._uploads.seal, [shard.file for shard in finished], documents)
+
+    def _advance(self, count: int) -> None:
+        self._done += count
+        what = f"quantizing to {self.scheme.name}" if self.scheme else "copying"
+        detail = f"{what}, {len(self._finished)} of {len(self.contents.shards)} shards stored"
+        self.job.report("uploading", detail, self._done, self._total)

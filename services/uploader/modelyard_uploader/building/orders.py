@@ -1,0 +1,53 @@
+"""What the service asks of a child for one shard, and what it gets back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from modelyard.artifacts.manifest import StoredFile
+from modelyard.artifacts.s3 import S3Access
+from modelyard_uploader.planning.layout import ShardLayout
+from modelyard_uploader.planning.schemes import Scheme
+
+PARTS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A multipart upload. The service opens and closes it, so that it can abort it after killing the child."""
+
+    access: S3Access
+    key: str
+    upload_id: str
+
+
+@dataclass(frozen=True)
+class Method:
+    """How the work is done. None of it is part of the artifact's address."""
+
+    fast_fp8: bool
+    may_use_gpu: bool
+    threads: int
+
+
+@dataclass(frozen=True)
+class ShardOrder:
+    layout: ShardLayout
+    scheme: Scheme | None
+    method: Method
+    destination: Destination
+    scratch: Path
+    adapter: Path | None
+    """The adapter's weights, fetched once for all shards."""
+    is_adapter: bool
+    """The shard's source is that file itself."""
+
+
+class FinishedShard(BaseModel, frozen=True):
+    """Also stored beside the shard until the manifest is written, so that another attempt need not make it again."""
+
+    file: StoredFile
+    etags: list[str]
+    tied_digests: list[str]
+    device: str

@@ -1,0 +1,61 @@
+"""Quantizing some rows of a matrix. Every scheme treats each 128 rows by themselves, so a matrix can come in pieces."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import torch
+
+from modelyard.domain.sizing import GIB
+from modelyard_uploader.planning.schemes import Scheme
+
+Quantizer = Callable[[torch.Tensor], list[torch.Tensor]]
+"""From rows to their values and their scales, on the same device."""
+
+_FP8_MAX = 448.0
+# Small enough for the intermediate results to stay in the processor's cache.
+_CACHED_VALUES = 2**18
+_GPU_MEMORY = 2 * GIB
+
+
+def fast_fp8(rows: torch.Tensor) -> list[torch.Tensor]:
+    """llmcompressor's arithmetic, in its order and dtype, without its modules, observers and copies."""
+    values = torch.empty(rows.shape, dtype=torch.float8_e4m3fn, device=rows.device)
+    scales = torch.empty((len(rows), 1), dtype=rows.dtype, device=rows.device)
+    step = len(rows) if rows.is_cuda else max(_CACHED_VALUES // rows.shape[1], 1)
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        scale = block.abs().amax(dim=1, keepdim=True) / _FP8_MAX
+        scale.masked_fill_(scale == 0, torch.finfo(rows.dtype).eps)
+        scales[start : start + step] = scale
+        values[start : start + step] = (block / scale).clamp_(-_FP8_MAX, _FP8_MAX)
+    return [values, scales]
+
+
+@cache
+def through_llmcompressor(scheme: Scheme) -> Quantizer:
+    from compressed_tensors.quantization import QuantizationConfig
+    from llmcompressor.entrypoints.model_free.converter import ModelFreePtqConverter
+    from llmcompressor.entrypoints.model_free.validate import validate_config
+
+    converter = ModelFreePtqConverter(validate_config(QuantizationConfig.model_validate(scheme.config([])), None, ()))
+    values = "linear.weight_packed" if scheme.name == "w4a16" else "linear.weight"
+
+    def quantize(rows: torch.Tensor) -> list[torch.Tensor]:
+        made = converter.process({"linear.weight": rows})
+        return [made[values], made["linear.weight_scale"]]
+
+    return quantize
+
+
+@cache
+def free_device() -> torch.device:
+    """A GPU that no other process has memory on, else the CPU. Engines reserve theirs up front, and keep it."""
+    with suppress(Exception):
+        for index in range(torch.cuda.device_count()):
+            # Asked through NVML: a CUDA context would itself take memory from an engine's GPU.
+            if torch.cuda.device_memory_used(index) < _GPU_MEMORY:
+                device = torch.device("cuda", index)
+                torch.ones(1, device=device).to(torch.float8_e4m3fn).cpu()
+                return device
+    return torch.device("cpu")

@@ -1,0 +1,68 @@
+"""All that a child can be asked to do. Each task imports what it needs, so that the service never loads torch."""
+
+import resource
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from modelyard_uploader.building.orders import FinishedShard, ShardOrder
+from modelyard_uploader.children import channel
+from modelyard_uploader.findings import ChatStyle, ChatTemplate, Findings
+from modelyard_uploader.sources.checkpoint import Checkpoint
+from modelyard_uploader.sources.files import File, digest_of
+
+EXAMINE_SECONDS = 120
+TEMPLATE_SECONDS = 2
+TEMPLATE_MEMORY = 256 * 2**20
+
+
+def warm_up() -> None:
+    """Not llmcompressor: it takes seconds more, and the default scheme does without it."""
+    import transformers.models.llama.modeling_llama  # noqa: F401
+
+    import modelyard_uploader.building.shard
+    import modelyard_uploader.inspection.chat_template
+    import modelyard_uploader.inspection.examine  # noqa: F401
+
+
+def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
+    from modelyard_uploader.inspection import examine
+
+    _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
+    return examine.examine(checkpoint, scratch)
+
+
+def read_chat_template(template: ChatTemplate) -> ChatStyle | str:
+    """The limits last, so this takes a child of its own. They count processor time: a busy machine changes nothing."""
+    from modelyard_uploader.inspection import chat_template
+
+    _limit(resource.RLIMIT_CPU, TEMPLATE_SECONDS)
+    _limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + TEMPLATE_MEMORY)
+    return chat_template.style_of(template)
+
+
+def hash_files(files: Sequence[File], threads: int) -> list[str]:
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(digest_of, files))
+
+
+def fetch_adapter(file: File, to: Path) -> None:
+    from modelyard_uploader.building import readers
+
+    readers.download(file, to, channel.report)
+
+
+def convert_shard(order: ShardOrder) -> FinishedShard:
+    from modelyard_uploader.building import shard
+
+    return shard.convert(order, channel.report)
+
+
+def _limit(kind: int, amount: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Refused where the hard limit is lower already, and by some versions of macOS for memory.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(kind, (amount, resource.getrlimit(kind)[1]))

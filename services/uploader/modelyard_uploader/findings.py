@@ -1,0 +1,143 @@
+"""What inspection learns about a checkpoint. Plain data: it crosses from a child into the service."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from modelyard.domain.events import ModelKind
+from modelyard.domain.formatter import Formatter
+from modelyard_uploader.sources.files import File
+
+DTYPE_BITS = {
+    **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
+    **dict.fromkeys(("F32", "I32", "U32"), 32),
+    **dict.fromkeys(("F16", "BF16", "I16", "U16"), 16),
+    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "I8", "U8", "BOOL"), 8),
+    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
+    "F4": 4,
+}
+"""By the names that safetensors gives them."""
+PLAIN_FLOATS = ("BF16", "F16", "F32")
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int = 0
+    """Its offset in a safetensors file. In a pickle, where tensors are found by name, the offset within the tensor."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+
+class Delta(NamedTuple):
+    """The names of the adapter's tensors that change one weight by `scale * B @ A`."""
+
+    a: str
+    b: str
+    scale: float
+    transposed: bool
+    magnitude: str | None = None
+    """DoRA's length of each row."""
+
+
+class Step(NamedTuple):
+    """How one tensor of the artifact is made."""
+
+    source: Tensor
+    name: str
+    quantizable: bool = False
+    finite: bool = True
+    """False for a buffer such as an attention mask, where infinity has a meaning."""
+    delta: Delta | None = None
+    tied: bool = False
+    """One of two tensors that the config calls the same. Whether they are is known once both have been read."""
+    pieces: tuple["Step", ...] = ()
+    """For experts fused into one tensor: the matrices that take its place when the model is quantized."""
+
+
+class Shard(NamedTuple):
+    file: File
+    steps: tuple[Step, ...]
+    header_digest: str | None
+    """Of the header that the steps were made from; None for a pickle."""
+
+
+class Matrices(BaseModel, frozen=True):
+    """Quantizable weights of one shape and role."""
+
+    example: str
+    rows: int
+    columns: int
+    dtype: str
+    split: Literal["rows", "kv_rows", "columns", "none"]
+    """Along what tensor parallelism divides them."""
+    count: int
+
+
+class ChatTemplate(NamedTuple):
+    source: str
+    variables: dict[str, str]
+    """`bos_token` and its like."""
+    added_tokens: dict[str, int]
+
+
+class ChatStyle(BaseModel, frozen=True):
+    formatter: Formatter
+    preamble: str
+    end_token: int | None
+    has_system_turn: bool
+
+
+class Quantized(BaseModel, frozen=True):
+    """How a checkpoint came quantized."""
+
+    method: str
+    scheme: str | None
+    """The one of ours that it amounts to, if any."""
+
+
+class Description(BaseModel, frozen=True):
+    """All that planning needs. It depends on the files alone, and is stored with the artifact for the next time."""
+
+    architecture: str
+    kind: ModelKind
+    is_decoder: bool
+    has_attention_backend: bool
+    parameters: int
+    context_limit: int | None
+    kv_bytes_per_token: int
+    attention_heads: int
+    kv_heads: int
+    weight_bytes: int
+    matrices: list[Matrices]
+    unquantizable: str | None = None
+    """Why no scheme applies."""
+    quantized: Quantized | None = None
+    chat: ChatStyle | None = None
+    no_chat_because: str = "it has none"
+    notes: list[str] = []
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that building needs."""
+
+    shards: list[Shard]
+    config: dict[str, Any]
+    token_ids: dict[str, Any]
+    """The start of generation_config.json."""
+    documents: dict[str, bytes]
+    """Small files, as they will be stored."""
+    left_alone: list[str]
+    """Linear modules that are not quantizable, by every name that an engine may know them by."""
+
+
+class Findings(NamedTuple):
+    description: Description
+    contents: Contents
+    template: ChatTemplate | None

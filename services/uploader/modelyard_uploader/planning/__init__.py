@@ -1,0 +1,1 @@
+"""From what inspection found to what will be stored. Pure."""

@@ -1,0 +1,58 @@
+"""What each engine can serve. The facts about vLLM were read from its version 0.32."""
+
+from collections.abc import Collection
+
+from modelyard.domain.sizing import Device, EngineName
+from modelyard.errors import SubmissionError
+from modelyard_uploader.findings import Description, Quantized
+from modelyard_uploader.planning.schemes import METHOD, SchemeName
+
+# vLLM runs any decoder that is written to transformers' attention interface. These it has code of its own for.
+_VLLM_DECODERS = (
+    "Bloom Falcon FalconH1 FalconMamba GPTJ Inkling Jamba KimiLinear Mamba Mamba2 MiniCPMV4_6 MiniCPMV4_7 NemotronH "
+    "NemotronH_Omni_Reasoning_V3 OlmoHybrid Qwen3Next Qwen3_5 Qwen3_5Moe Qwen4Exp StableLm Zamba2"
+)
+_VLLM_ENCODERS = "Bert ModernBert Roberta XLMRoberta"
+# It refuses these by name, having dropped them.
+_VLLM_DROPPED = "AyaVision Bamba Chameleon Dots1 Fuyu MiniMax Mllama Mpt MusicFlamingo Persimmon"
+_VLLM_METHODS = f"{METHOD} awq fbgemm_fp8 fp8 fp_quant gptq auto-round modelopt mxfp4 quark torchao"
+_LEAST_CAPABILITY = 7.5
+_BLACKWELL = 10.0
+
+
+def require_architecture(description: Description, engine: EngineName | None, extra: Collection[str]) -> None:
+    """The built-in engine runs whatever transformers has, which is all that inspection lets through."""
+    family = description.architecture.rpartition("For")[0] or description.architecture
+    if description.is_decoder:
+        served = description.has_attention_backend or family in _VLLM_DECODERS.split()
+    else:
+        served = family in _VLLM_ENCODERS.split()
+    if engine == "vllm" and (not served or family in _VLLM_DROPPED.split()) and description.architecture not in extra:
+        raise SubmissionError(
+            "unsupported_architecture",
+            f"config.json's architecture cannot be served: vLLM does not run {description.architecture}.",
+            "Use MODELYARD_ENGINE=builtin. If your vLLM does run it, add it to MODELYARD_EXTRA_ARCHITECTURES.",
+        )
+
+
+def require_method(quantized: Quantized, engine: EngineName | None) -> None:
+    if engine == "builtin":
+        served = quantized.method == METHOD and quantized.scheme is not None
+    else:
+        served = quantized.method in _VLLM_METHODS.split()
+    if not served:
+        loader = {"builtin": "the built-in engine does not load", "vllm": "vLLM does not load", None: "no engine loads"}
+        raise SubmissionError(
+            "unsupported_quantization",
+            f"config.json's quantization_config is of a kind ({quantized.method}) that {loader[engine]}.",
+            "Submit the model as it was before quantizing, and choose a quantization_mode.",
+        )
+
+
+def lacks_kernels(scheme: SchemeName, engine: EngineName | None, devices: list[Device]) -> str | None:
+    """Why the scheme would not run on these devices. The built-in engine dequantizes, and so needs no kernel."""
+    for device in devices if engine == "vllm" else ():
+        capability = device.compute_capability
+        if capability and (capability < _LEAST_CAPABILITY or (scheme == "w8a8" and capability >= _BLACKWELL)):
+            return f"vLLM has no {scheme} kernel for {device.name} (compute capability {capability})"
+    return None

@@ -1,0 +1,170 @@
+"""From a model's description, the submission and the operator's hardware to what will be stored, or to a refusal."""
+
+import hashlib
+from dataclasses import dataclass
+
+from modelyard.domain.formatter import PRESETS, Formatter
+from modelyard.domain.sizing import EngineName, Hardware, ModelSize, Need, in_units, kv_cache_for, need_of
+from modelyard.domain.submission import GenerationParams, QuantizationMode, Submission
+from modelyard.errors import SubmissionError
+from modelyard.settings import Settings
+from modelyard_uploader.findings import Description
+from modelyard_uploader.planning import engines
+from modelyard_uploader.planning.schemes import METHOD, Scheme, SchemeName, variants
+
+RECIPE_VERSION = 1
+"""Raise it with any change to what is stored for the same files and scheme, the description included."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    scheme: Scheme | None
+    """None leaves the weights as they are."""
+    quantization: str
+    size: ModelSize
+    formatter: Formatter
+    preamble: str | None
+    generation_params: GenerationParams
+    kv_cache_bytes: int
+    gpus: int | None
+    notes: list[str]
+
+
+def address_of(fingerprint: str, scheme: Scheme | None) -> str:
+    recipe = f"{scheme.name}/{scheme.group}" if scheme else "none"
+    return hashlib.sha256(f"{RECIPE_VERSION} {recipe} {fingerprint}".encode()).hexdigest()[:40]
+
+
+def possible_schemes(mode: QuantizationMode) -> list[Scheme | None]:
+    """All that a plan for this mode could come to."""
+    return [None] if mode == "none" else [*variants("fp8" if mode == "auto" else mode), None]
+
+
+def require_size(weight_bytes: int, settings: Settings) -> None:
+    if settings.max_model_size is not None and weight_bytes > settings.max_model_size:
+        limit = in_units(settings.max_model_size)
+        raise _over_limit(f"The weights take {in_units(weight_bytes)}, and MODELYARD_MAX_MODEL_SIZE is {limit}.")
+
+
+def make_plan(model: Description, submission: Submission, hardware: Hardware | None, settings: Settings) -> Plan:
+    engine = hardware.engine if hardware else None if settings.engine == "auto" else settings.engine
+    engines.require_architecture(model, engine, settings.extra_architectures)
+    if settings.max_parameters is not None and model.parameters > settings.max_parameters:
+        limit = f"MODELYARD_MAX_PARAMETERS is {settings.max_parameters:,}"
+        raise _over_limit(f"The model has {model.parameters:,} parameters, and {limit}.")
+    notes = list(model.notes)
+    formatter, preamble = _formatter(model, submission, notes)
+    params = fit_context(submission.generation_params, model.context_limit, notes)
+    if preamble is not None and "stopping_words" not in submission.generation_params.model_fields_set:
+        params = params.model_copy(update={"stopping_words": []})
+
+    scheme = _scheme(model, submission.quantization_mode, params, engine, hardware, notes)
+    size = _size(model, scheme)
+    need = need_of(size, params, hardware) if hardware else None
+    return Plan(
+        scheme=scheme,
+        quantization=_label(model, scheme),
+        size=size,
+        formatter=formatter,
+        preamble=preamble,
+        generation_params=params,
+        kv_cache_bytes=need.kv_cache * need.devices if need else kv_cache_for(size, params, 1),
+        gpus=_gpus(need, hardware),
+        notes=notes,
+    )
+
+
+def fit_context(params: GenerationParams, limit: int | None, notes: list[str]) -> GenerationParams:
+    """A default is lowered to fit; a choice is never changed."""
+    if limit is None or params.context_length <= limit:
+        return params
+    lengths = {"max_input_tokens": params.max_input_tokens, "max_output_tokens": params.max_output_tokens}
+    free = lengths.keys() - params.model_fields_set
+    if "max_output_tokens" in free:
+        room = limit // 2 if "max_input_tokens" in free else limit - params.max_input_tokens
+        lengths["max_output_tokens"] = min(params.max_output_tokens, room)
+    if "max_input_tokens" in free:
+        lengths["max_input_tokens"] = limit - lengths["max_output_tokens"]
+    if min(lengths.values()) < 1 or sum(lengths.values()) > limit:
+        raise SubmissionError(
+            "context_too_short",
+            f"max_input_tokens ({params.max_input_tokens}) and max_output_tokens ({params.max_output_tokens}) "
+            f"come to {params.context_length}, but the model's context holds {limit} tokens.",
+            "Lower them, or leave them out to have them fitted.",
+        )
+    lowered = {name: value for name, value in lengths.items() if value != getattr(params, name)}
+    notes += [f"{name} is lowered to {value}, to fit a context of {limit}." for name, value in lowered.items()]
+    return params.model_copy(update=lowered)
+
+
+def _formatter(model: Description, submission: Submission, notes: list[str]) -> tuple[Formatter, str | None]:
+    if isinstance(submission.formatter, Formatter):
+        return submission.formatter, None
+    if submission.formatter != "auto":
+        return PRESETS[submission.formatter], None
+    if model.chat is None:
+        if model.kind == "chat":
+            notes.append(f"The formatter is `plain`, not the model's chat template: {model.no_chat_because}.")
+        return PRESETS["plain"], None
+    if not model.chat.has_system_turn:
+        notes.append("The chat template has no system turn of its own, so the memory is sent as a user's turn.")
+    return model.chat.formatter, model.chat.preamble
+
+
+def _scheme(
+    model: Description,
+    mode: QuantizationMode,
+    params: GenerationParams,
+    engine: EngineName | None,
+    hardware: Hardware | None,
+    notes: list[str],
+) -> Scheme | None:
+    if model.quantized:
+        engines.require_method(model.quantized, engine)
+        if mode not in ("auto", "none", model.quantized.scheme):
+            raise _unsuited(mode, f"the checkpoint is quantized already, as {_label(model, None)}")
+        notes.append(f"The checkpoint is quantized already ({_label(model, None)}), and is stored as it is.")
+        return None
+    if mode == "none" or (mode == "auto" and model.kind == "scorer"):
+        return None
+    name: SchemeName = "fp8" if mode == "auto" else mode
+    obstacle = model.unquantizable or engines.lacks_kernels(name, engine, hardware.devices if hardware else [])
+    for scheme in () if obstacle else variants(name):
+        ranks = need_of(_size(model, scheme), params, hardware).devices if hardware else 1
+        if (obstacle := scheme.misfit(model.matrices, ranks, model.kv_heads)) is None:
+            return scheme
+    if mode != "auto":
+        raise _unsuited(mode, str(obstacle))
+    notes.append(f"The model is not quantized: {obstacle}.")
+    return None
+
+
+def _size(model: Description, scheme: Scheme | None) -> ModelSize:
+    return ModelSize(
+        parameters=model.parameters,
+        weight_bytes=model.weight_bytes - (scheme.bytes_saved(model.matrices) if scheme else 0),
+        kv_bytes_per_token=model.kv_bytes_per_token,
+        attention_heads=model.attention_heads,
+        kv_heads=model.kv_heads,
+    )
+
+
+def _label(model: Description, scheme: Scheme | None) -> str:
+    if model.quantized is None:
+        return scheme.name if scheme else "none"
+    return (model.quantized.scheme or METHOD) if model.quantized.method == METHOD else model.quantized.method
+
+
+def _gpus(need: Need | None, hardware: Hardware | None) -> int | None:
+    if need is None or hardware is None:
+        return None
+    return need.devices if any(device.is_gpu for device in hardware.devices) else 0
+
+
+def _unsuited(mode: str, cause: str) -> SubmissionError:
+    message = f"quantization_mode {mode} cannot be used: {cause}."
+    return SubmissionError("unsupported_scheme", message, "Choose another, or leave it out for `auto`.")
+
+
+def _over_limit(message: str) -> SubmissionError:
+    return SubmissionError("model_too_big", message, "Submit a smaller model, or ask the operator to raise the limit.")

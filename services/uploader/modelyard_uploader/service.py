@@ -1,0 +1,76 @@
+"""The uploader: `submitted` -> inspect, reuse or build -> `uploaded`."""
+
+from functools import partial
+
+from modelyard.domain.events import ArtifactRef, Submitted, Uploaded
+from modelyard.workers.service import Service
+from modelyard.workers.stage import Job, Stage
+from modelyard_uploader.building.builder import Build
+from modelyard_uploader.building.turns import obtain
+from modelyard_uploader.children.forks import WarmParent
+from modelyard_uploader.inspector import Inspection, Inspector
+from modelyard_uploader.responder import Responder
+from modelyard_uploader.workshop import Workshop, store_connections
+
+_SCRATCH_SWEEP = 60
+
+
+async def setup(service: Service, parent: WarmParent | None = None) -> None:
+    """`parent` is for a caller that keeps one warm across several services."""
+    settings = service.settings
+    if parent is None:
+        parent = WarmParent()
+        service.cleanups.callback(parent.close)
+    store = service.open_store(write=True, connections=store_connections(settings))
+    shop = Workshop(settings, service.broker, store, parent)
+    service.cleanups.callback(shop.close)
+    service.every(_SCRATCH_SWEEP, shop.clear_scratch, when_ready=False)
+
+    inspector = Inspector(shop)
+    responder = Responder(service.broker, inspector, settings.inspect_slots)
+    await responder.start()
+    service.cleanups.push_async_callback(responder.stop)
+    await service.add_stage(Stage("upload", partial(upload, shop, inspector), slots=settings.upload_slots))
+
+
+async def upload(shop: Workshop, inspector: Inspector, job: Job) -> Uploaded:
+    submitted = job.state.require(Submitted)
+    job.report("inspecting", submitted.model_repo)
+    own = await shop.broker.tokens.get(submitted.request_id) if submitted.request_id else None
+    found = await inspector.inspect(submitted, own.token if own else None)
+    _announce(job, found)
+
+    address = await inspector.address(found)
+    ref, reused = await obtain(shop, job, address, partial(_build, shop, inspector, job, found))
+    if reused:
+        job.log.info("The same files are stored already, so no weights move")
+    return Uploaded(
+        commit=found.commit,
+        artifact=ref,
+        artifact_uri=shop.store.uri(ref),
+        reused=reused,
+        quantized_copy=found.quantized_copy,
+        quantization=found.plan.quantization,
+        architecture=found.description.architecture,
+        kind=found.description.kind,
+        size=found.plan.size,
+        formatter=found.plan.formatter,
+        preamble=found.plan.preamble,
+        generation_params=found.plan.generation_params,
+    )
+
+
+async def _build(shop: Workshop, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:
+    contents = found.contents or (await inspector.examine(found.checkpoint))[1]
+    adapter = found.checkpoint.adapter.weights if found.checkpoint.adapter else None
+    await Build(shop, job, ref, found.plan.scheme, found.description, contents, adapter).run()
+
+
+def _announce(job: Job, found: Inspection) -> None:
+    model, at = found.description, f" at commit {found.commit}" if found.commit else ""
+    job.log.info(
+        f"Accepted {model.architecture}{at}, with {model.parameters:,} parameters; "
+        f"quantization is {found.plan.quantization}"
+    )
+    for note in found.notes:
+        job.log.info(note)

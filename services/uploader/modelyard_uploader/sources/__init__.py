@@ -1,0 +1,1 @@
+"""Where a model comes from, who may read it, and which of its files matter."""

@@ -1,0 +1,136 @@
+"""The files that make one model, found by listing its source. Every call blocks."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from modelyard.domain.submission import Submission
+from modelyard.errors import SubmissionError
+from modelyard_uploader.sources import selection
+from modelyard_uploader.sources.access import Access, Source
+from modelyard_uploader.sources.documents import MAX_DOCUMENT, read_json
+from modelyard_uploader.sources.files import File, read_range
+from modelyard_uploader.sources.selection import ADAPTER_CONFIG, CONFIG, Listing
+
+
+@dataclass(frozen=True)
+class Adapter:
+    config: dict[str, Any]
+    weights: File
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str
+    commit: str | None
+    documents: dict[str, File]
+    weights: list[File]
+    weight_map: dict[str, str]
+    """From tensor to file, where there is an index."""
+    adapter: Adapter | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def all_weights(self) -> list[File]:
+        return [*self.weights, self.adapter.weights] if self.adapter else self.weights
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.documents.values(), *self.all_weights]
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(file.size for file in self.all_weights)
+
+    def fingerprint(self, digests: Sequence[str]) -> str:
+        """From the digest of each of `files`. The repo's name and commit have no part in it."""
+        named = sorted(zip((file.name for file in self.files), digests, strict=True))
+        return hashlib.sha256(json.dumps(named).encode()).hexdigest()
+
+
+def locate(access: Access, name: str, revision: str = "main") -> Checkpoint:
+    source = access.open(name, revision)
+    listing = source.listing()
+    adapter = next((listing.files[name] for name in selection.ADAPTER_WEIGHTS if name in listing.files), None)
+    if adapter and ADAPTER_CONFIG in listing.files and not selection.weight_entry(listing.files):
+        checkpoint = _with_base(access, source, listing, adapter)
+    else:
+        checkpoint = _whole_model(source, listing)
+    if not selection.tokenizer_files(checkpoint.documents):
+        raise SubmissionError(
+            "no_tokenizer",
+            f"{name} has no tokenizer.json, vocab.json with merges.txt, vocab.txt or SentencePiece model.",
+            "Add the files that `tokenizer.save_pretrained` writes.",
+        )
+    return checkpoint
+
+
+def _whole_model(source: Source, listing: Listing) -> Checkpoint:
+    files = listing.files
+    names = selection.weight_entry(files)
+    if not names or CONFIG not in files:
+        raise selection.nothing_to_load(source.label, listing, bool(names))
+    documents = [CONFIG, "generation_config.json", *selection.PASSED_ON, *selection.tokenizer_files(files)]
+    weight_map: dict[str, str] = {}
+    if names[0].endswith(".index.json"):
+        index = names[0]
+        documents.append(index)
+        weight_map = selection.weight_map(index, read_json(files[index], MAX_DOCUMENT))
+        names = sorted(set(weight_map.values()))
+        for folder in {name.rpartition("/")[0] for name in names} & set(listing.folders):
+            files = files | source.listing(folder).files
+        if absent := [name for name in names if name not in files]:
+            message = f"{index} names {selection.some(absent)}, which {source.label} does not have."
+            raise SubmissionError("shard_missing", message, "An upload was probably cut short; finish it.")
+    else:
+        # Anyone can list a gated repo, and the listing is all that reuse needs. Reading proves the right to it.
+        read_range(files[CONFIG], 0, 1)
+    unused = selection.left_behind(listing, names)
+    return Checkpoint(
+        source.label,
+        source.commit,
+        {name: files[name] for name in documents if name in files},
+        [files[name] for name in names],
+        weight_map,
+        notes=(f"Not downloaded: {selection.some(unused, 8)}.",) if unused else (),
+    )
+
+
+def _with_base(access: Access, source: Source, listing: Listing, weights: File) -> Checkpoint:
+    config = read_json(listing.files[ADAPTER_CONFIG])
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    try:
+        wanted = Submission.model_validate({"model_repo": name, "revision": revision})
+    except ValidationError:
+        raise SubmissionError(
+            "adapter_base_unknown",
+            f"{ADAPTER_CONFIG}'s base_model_name_or_path is {str(name)[:200]!r}, which names no repo or folder.",
+            "Set it to the base model's repo on the Hub.",
+        ) from None
+    try:
+        base_source = access.open(wanted.model_repo, wanted.revision)
+        base = _whole_model(base_source, base_source.listing())
+    except SubmissionError as error:
+        message = f"{source.label} is an adapter, and its base_model_name_or_path cannot be used. {error.message}"
+        raise SubmissionError(error.code, message, error.hint) from None
+
+    documents = dict(base.documents)
+    if tokenizer := selection.tokenizer_files(listing.files):
+        for replaced in selection.tokenizer_files(documents):
+            del documents[replaced]
+    for own in (ADAPTER_CONFIG, "generation_config.json", *selection.CHAT_TEMPLATES, *tokenizer):
+        if own in listing.files:
+            documents[own] = listing.files[own]
+    merged = f"The adapter is merged into {base.label}{f' at {base.commit}' if base.commit else ''}."
+    return replace(
+        base,
+        label=source.label,
+        commit=source.commit,
+        documents=documents,
+        adapter=Adapter(config, weights),
+        notes=(merged, *base.notes),
+    )

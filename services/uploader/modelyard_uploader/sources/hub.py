@@ -1,0 +1,208 @@
+"""A repo on the Hub at one commit, and what the Hub's refusals mean.
+
+Not through `HfApi` and `hf_hub_download`: they sleep through a 429 where an inspection has to answer, and write to disk
+what we only want to stream.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
+from functools import cache
+from http.cookiejar import DefaultCookiePolicy
+from typing import Any
+from urllib.parse import quote
+
+import requests
+from huggingface_hub import hf_hub_url
+from huggingface_hub.utils._http import parse_ratelimit_headers
+from requests.adapters import HTTPAdapter
+
+from modelyard import __version__
+from modelyard.errors import ModelyardError, OperatorError, SubmissionError, TransientError
+from modelyard_uploader.sources.files import CHUNK, File
+from modelyard_uploader.sources.selection import MAX_FILES, Listing, too_many_files
+
+CONNECTIONS = 16
+_TIMEOUTS = (10, 60)
+_RESUMES = 4
+# A longer wait goes back to the worker loop, which frees the slot meanwhile.
+_LONGEST_WAIT = 30
+_LONGEST_RETRY_AFTER = 3600
+
+
+@dataclass(frozen=True)
+class Token:
+    secret: str = field(repr=False)
+    origin: str
+    """How messages name it."""
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    label: str
+    commit: str
+    endpoint: str
+    token: Token | None
+
+    @classmethod
+    def open(cls, name: str, revision: str, token: Token | None) -> "HubRepo":
+        """Pins the revision."""
+        repo = cls(name, revision, os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co", token)
+        with repo.get(f"{repo._api}/revision/{quote(revision, safe='')}", "revision") as response, repo._unexpected():
+            return replace(repo, commit=str(response.json()["sha"]))
+
+    def listing(self, inside: str = "") -> Listing:
+        files: dict[str, File] = {}
+        folders: list[str] = []
+        url: str | None = f"{self._api}/tree/{self.commit}/{quote(inside)}".rstrip("/")
+        while url:
+            with self.get(url, "file list") as response, self._unexpected():
+                for entry in response.json():
+                    if entry["type"] == "directory":
+                        folders.append(entry["path"])
+                    else:
+                        files[entry["path"]] = self._file(entry)
+                url = response.links.get("next", {}).get("url")
+            if len(files) + len(folders) > MAX_FILES:
+                raise too_many_files(self.label)
+        return Listing(files, folders)
+
+    @contextmanager
+    def get(self, url: str, what: str, headers: dict[str, str] | None = None) -> Iterator[requests.Response]:
+        if self.token and url.startswith(f"{self.endpoint}/"):
+            headers = (headers or {}) | {"Authorization": f"Bearer {self.token.secret}"}
+        try:
+            with _session(os.getpid()).get(url, headers=headers, stream=True, timeout=_TIMEOUTS) as response:
+                if not response.ok:
+                    raise self._refusal(response, what)
+                yield response
+        except (requests.exceptions.MissingSchema, requests.exceptions.InvalidSchema):
+            raise OperatorError("invalid_setting", "HF_ENDPOINT is not a URL.", "Start it with https://.") from None
+        except requests.RequestException as error:
+            raise self.unreachable(what, _first_cause(error)) from None
+
+    def unreachable(self, what: str, cause: str) -> TransientError:
+        message = f"Reading {self.label}'s {what} from the Hub failed: {cause}."
+        return TransientError("hub_unreachable", message, "Check the uploader's network, and HF_ENDPOINT if it is set.")
+
+    @property
+    def _api(self) -> str:
+        return f"{self.endpoint}/api/models/{self.label}"
+
+    def _file(self, entry: dict[str, Any]) -> "HubFile":
+        lfs = entry.get("lfs")
+        digest = f"sha256:{lfs['oid']}" if lfs else f"git:{entry['oid']}"
+        return HubFile(self, entry["path"], int((lfs or entry)["size"]), digest)
+
+    @contextmanager
+    def _unexpected(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError):
+            raise self.unreachable("file list", "the answer is not that of the Hub's API") from None
+
+    def _refusal(self, response: requests.Response, what: str) -> ModelyardError:
+        status, code = response.status_code, response.headers.get("X-Error-Code")
+        asked = f"with {self.token.origin}" if self.token else "without a token"
+        bring = "submit with an hf_auth_token that can read it, or ask the operator to store a credential."
+        if status in (408, 429) or status >= 500:
+            message = f"The Hub answered {status} for {self.label}'s {what}."
+            busy = TransientError("hub_busy", message, "It usually passes. A token raises the Hub's rate limit.")
+            busy.retry_after = _retry_after(response)
+            return busy
+        if response.history and not response.url.startswith(f"{self.endpoint}/"):
+            return self.unreachable(what, f"its file server answered {status}")
+        if code == "GatedRepo":
+            message = f"{self.label} is gated, and cannot be read {asked}."
+            return SubmissionError("repo_gated", message, f"Accept its terms on the Hub, then {bring}")
+        if status == 401 and self.token and "invalid" in response.headers.get("X-Error-Message", "").lower():
+            message = f"The Hub does not accept {self.token.origin}."
+            return SubmissionError("token_refused", message, "It is mistyped, expired or revoked; replace it.")
+        if code == "RevisionNotFound" or (status == 404 and not code and what == "revision" and self.commit != "main"):
+            message = f"{self.label} has no branch, tag or commit {self.commit!r}."
+            return SubmissionError("revision_not_found", message, "Correct `revision`, or leave it out for `main`.")
+        if code == "EntryNotFound" or status == 416:
+            message = f"The Hub lists {self.label}'s {what}, but does not have it whole."
+            return SubmissionError("file_missing", message, "Upload the file again.")
+        message = f"{self.label} does not exist or is private: the Hub answered {status} when asked {asked}."
+        return SubmissionError("repo_not_found", message, f"Check the name. If the repo is private, {bring}")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: HubRepo
+    name: str
+    size: int
+    digest: str
+
+    def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
+        failures = 0
+        while start < (self.size if end is None else end):
+            try:
+                for chunk in self._request(start, end):
+                    start, failures = start + len(chunk), 0
+                    yield chunk
+            except TransientError as error:
+                failures += 1
+                if not patient or failures > _RESUMES or error.retry_after > _LONGEST_WAIT:
+                    raise
+                time.sleep(max(error.retry_after, 0.1 * 3 ** (failures - 1)))
+
+    def _request(self, start: int, end: int | None) -> Iterator[bytes]:
+        url = hf_hub_url(self.repo.label, self.name, revision=self.repo.commit, endpoint=self.repo.endpoint)
+        headers = {"Accept-Encoding": "identity"}
+        if start or end is not None:
+            headers["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
+        end = self.size if end is None else end
+        with self.repo.get(url, self.name, headers) as response:
+            # A mirror may ignore the range and start from the beginning.
+            position = start if response.status_code == 206 else 0
+            for chunk in response.iter_content(min(CHUNK, end - position)):
+                if wanted := chunk[max(start - position, 0) : end - position]:
+                    yield wanted
+                position += len(chunk)
+                if position >= end:
+                    return
+        raise self.repo.unreachable(self.name, f"it ended at byte {position} of {self.size}")
+
+
+class _Session(requests.Session):
+    """It serves every submitter, so it adds no credentials of its own from cookies or ~/.netrc."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.auth = lambda request: request
+        self.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))
+        self.headers["User-Agent"] = f"modelyard/{__version__}"
+        self.verify = os.environ.get("SSL_CERT_FILE") or True
+        for scheme in ("http://", "https://"):
+            self.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS))
+
+    def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
+        if self.should_strip_auth(response.url, prepared_request.url or ""):
+            prepared_request.headers.pop("Authorization", None)
+
+
+@cache
+def _session(pid: int) -> _Session:
+    """One for each process: connections do not survive a fork."""
+    return _Session()
+
+
+def _retry_after(response: requests.Response) -> float:
+    stated = response.headers.get("Retry-After", "").strip()
+    limit = parse_ratelimit_headers(response.headers)
+    seconds: float = limit.reset_in_seconds if limit and limit.remaining == 0 else 0
+    with suppress(ValueError):
+        seconds = int(stated) if stated.isdigit() else parsedate_to_datetime(stated).timestamp() - time.time()
+    return min(max(seconds, 0), _LONGEST_RETRY_AFTER)
+
+
+def _first_cause(error: BaseException) -> str:
+    """The outer errors quote the URL, which at the Hub's file server is signed and so a secret."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return type(error).__name__ if "?" in str(error) else f"{type(error).__name__}: {error}"

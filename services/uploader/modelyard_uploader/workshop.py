@@ -1,0 +1,95 @@
+"""What all of one uploader's jobs share: the store, the warm parent, threads, scratch space and the shard slots."""
+
+import asyncio
+import os
+import shutil
+import uuid
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from modelyard.artifacts.store import Store
+from modelyard.broker.connection import Broker
+from modelyard.runtimes.locks import locked
+from modelyard.settings import Settings
+from modelyard_uploader.building.orders import Method
+from modelyard_uploader.children.forks import WarmParent
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def cores() -> int:
+    """Those that this process may use, which in a container is its quota and not the node's count."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count
+
+
+def shards_in_flight(settings: Settings) -> int:
+    return settings.upload_shards or min(max(cores(), 2), 32)
+
+
+def store_connections(settings: Settings) -> int:
+    """The service's own. Each child has a pool for its parts."""
+    return shards_in_flight(settings) + settings.upload_slots + settings.inspect_slots
+
+
+class Workshop:
+    def __init__(self, settings: Settings, broker: Broker, store: Store, parent: WarmParent) -> None:
+        self.settings = settings
+        self.broker = broker
+        self.store = store
+        self.parent = parent
+        self.shards = shards_in_flight(settings)
+        self.shard_slots = asyncio.Semaphore(self.shards)
+        self._scratch = (settings.scratch_dir or settings.home / "scratch").expanduser().absolute()
+        # Not the loop's own few threads, which a slow Hub would take from the health probe.
+        self._threads = ThreadPoolExecutor(2 * store_connections(settings))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def method(self, shards: int) -> Method:
+        """For a model of that many shards: the fewer move at once, the more cores each has."""
+        threads = max(cores() // min(shards, self.shards) - 1, 1)
+        return Method(self.settings.fast_fp8, self.settings.quantize_on == "auto", min(threads, 8))
+
+    async def in_thread(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.wrap_future(self._threads.submit(call, *args, **kwargs))
+
+    async def in_store(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """A cancel waits for the call to end: nothing may reach the store after its job has stopped."""
+        running = asyncio.wrap_future(self._threads.submit(call, *args, **kwargs))
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            await asyncio.gather(running, return_exceptions=True)
+            raise
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        """A folder of one job's own. Its lock tells `clear_scratch`, in any uploader, that its owner still lives."""
+        folder = self._scratch / f"job-{uuid.uuid4().hex}"
+        with locked(folder.with_suffix(".lock")):
+            try:
+                folder.mkdir(mode=0o700)
+                yield folder
+            finally:
+                await self.in_store(partial(_remove, folder))
+
+    async def clear_scratch(self) -> None:
+        """Remove what crashed uploaders left."""
+        for folder in self._scratch.glob("job-" + "?" * 32):
+            with suppress(BlockingIOError), locked(folder.with_suffix(".lock"), wait=False):
+                await self.in_thread(_remove, folder)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.with_suffix(".lock").unlink(missing_ok=True)

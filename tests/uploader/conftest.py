@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+
+from modelyard_uploader.children.forks import WarmParent
+from tests.support.hub import FakeHub
+from tests.support.models import tiny_llama
+from tests.uploader.driver import Driver
+
+
+@pytest.fixture(scope="package")
+def parent():
+    warm = WarmParent()
+    yield warm
+    warm.close()
+
+
+@pytest.fixture(scope="package")
+def _llama(tmp_path_factory, parent):
+    return tiny_llama(tmp_path_factory.mktemp("llama"), shards=3)
+
+
+@pytest.fixture
+def llama(_llama, tmp_path):
+    """Three shards, and the test's own to edit."""
+    return shutil.copytree(_llama, tmp_path / "llama")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with FakeHub() as fake:
+        monkeypatch.setenv("HF_ENDPOINT", fake.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "saved-login"))
+        yield fake
+
+
+@pytest.fixture
+def driver(settings, broker, store, hub, parent, tmp_path):
+    """For a test that starts the uploader itself, with `driver.running(**settings)`."""
+    return Driver(settings.model_copy(update={"upload_shards": 2}), broker, store, hub, parent, tmp_path)
+
+
+@pytest.fixture
+async def uploader(driver):
+    async with driver.running():
+        yield driver
