@@ -75,6 +75,9 @@ class _WithoutData(Unpickler):
 
 def list_tensors(file: File, *, is_zip: bool) -> tuple[list[Tensor], dict[str, str]]:
     """The tensors, and for each that is the same memory as an earlier one, that one's name."""
+    # torch's archives have no comment, so their last record has a fixed place. zipfile would search 64 KiB for it.
+    if is_zip and not read_range(file, max(file.size - 22, 0), file.size).startswith(b"PK\x05\x06"):
+        raise _truncated(file)
     # Small reads for a small file, so that even there the weights stay where they are.
     with io.BufferedReader(_Seekable(file), min(max(file.size // 4096, 256), 2**16)) as remote:
         try:
@@ -82,8 +85,6 @@ def list_tensors(file: File, *, is_zip: bool) -> tuple[list[Tensor], dict[str, s
                 state = _from_zip(remote) if is_zip else _from_legacy(file, remote)
         except ModelyardError:
             raise
-        except zipfile.BadZipFile:
-            raise _truncated(file) from None
         except Exception as error:
             raise unloadable(file, error) from None
     if not isinstance(state, dict) or not all(_is_plain(name, tensor) for name, tensor in state.items()):
