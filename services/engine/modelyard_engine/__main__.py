@@ -17,7 +17,13 @@ _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "USE
 _DEFAULTS = {
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # Loading threads would each keep OpenMP workers and freed memory.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
+    # oneDNN keeps a kernel for every prompt length that it has seen: hundreds of megabytes, at its own limit of 1,024.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
+    # Engines share the cores, and a worker that spins for long holds up the one that it waits for.
+    "GOMP_SPINCOUNT": "10000",
 }
 
 

@@ -21,7 +21,9 @@ class Generator:
         self._special = {token for token, entry in added.items() if entry.special}
 
     async def complete(self, request: CompletionRequest) -> dict[str, Any]:
-        prompt = self.prompts.read(request.prompt, request.add_special_tokens, request.max_tokens)
+        prompt = self.prompts.read(request.prompt, request.add_special_tokens, room_for_reply=True)
+        room = self.prompts.context_length - len(prompt)
+        request = request.model_copy(update={"max_tokens": min(request.max_tokens, room)})
         self.prompts.check(request.stop_token_ids, "stop_token_ids")
         stop_tokens = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._end_tokens)
         context = [token for token in prompt if token not in self._special]

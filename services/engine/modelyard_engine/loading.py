@@ -27,25 +27,19 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 def load_model(folder: Path, device: torch.device, *, scorer: bool) -> Model:
     config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
     tensors = open_tensors(folder)
-    compressed = False
-    for owner in (config, config.get_text_config()):
-        quantization = getattr(owner, "quantization_config", None) or {}
-        if quantization.get("quant_method") == "compressed-tensors":
-            del owner.quantization_config
-            tensors = tensors if compressed else dequantized(tensors, quantization)
-            compressed = True
+    quantization = _take_quantization(config)
+    if quantization:
+        tensors = dequantized(tensors, quantization)
     model_class = _model_class(config, scorer)
     if isinstance(config.get_text_config(), model_class.config_class):
         # Some multimodal checkpoints load as their text model alone.
-        foreign, config = getattr(config, "quantization_config", None), config.get_text_config()
-        if foreign:
-            config.quantization_config = foreign
+        config = config.get_text_config()
     model, report = model_class.from_pretrained(
         None,
         config=config,
         state_dict=tensors,
         # Scores are compared with each other, so a scorer keeps all the precision that the device has.
-        dtype=choose_dtype(device, config.dtype, quantized=compressed and not scorer),
+        dtype=choose_dtype(device, config.dtype, quantized=bool(quantization) and not scorer),
         device_map=None if device.type == "cpu" else device,
         # None is transformers' own choice, in place of one from the config, which may name code on the Hub.
         attn_implementation=None,
@@ -68,6 +62,15 @@ def end_tokens(folder: Path, model: Model, tokenizer: Tokenizer) -> frozenset[in
     named = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else model.generation_config.eos_token_id
     tokens = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
     return frozenset(token for token in tokens if token is not None)
+
+
+def _take_quantization(config: Any) -> dict[str, Any] | None:
+    """Out of the config, so that transformers sees a plain model."""
+    found = [vars(owner).pop("quantization_config", None) for owner in (config, config.get_text_config())]
+    quantization: dict[str, Any] | None = found[0] or found[1]
+    if quantization and (method := quantization.get("quant_method")) != "compressed-tensors":
+        raise CheckpointError(f"the built-in engine loads compressed-tensors checkpoints, but this one is {method}")
+    return quantization
 
 
 def _model_class(config: Any, scorer: bool) -> Any:

@@ -15,7 +15,7 @@ class Prompts:
     vocabulary: int
     context_length: int
 
-    def read(self, given: str | list[int], add_special_tokens: bool, reply_tokens: int = 0) -> list[int]:
+    def read(self, given: str | list[int], add_special_tokens: bool, *, room_for_reply: bool = False) -> list[int]:
         limit = f"This model's maximum context length is {self.context_length} tokens"
         if isinstance(given, str):
             if len(given) > _CHARACTERS_PER_TOKEN * self.context_length:
@@ -25,8 +25,8 @@ class Prompts:
             tokens = given
         if not tokens:
             raise RequestError("The prompt is empty.")
-        if len(tokens) + reply_tokens > self.context_length:
-            reply = f" and max_tokens is {reply_tokens}" if reply_tokens else ""
+        if len(tokens) + room_for_reply > self.context_length:
+            reply = ", which leaves no room for a reply" if room_for_reply else ""
             raise RequestError(f"{limit}, but the prompt has {len(tokens)}{reply}.")
         self.check(tokens, "the prompt")
         return tokens

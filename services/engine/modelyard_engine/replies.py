@@ -56,11 +56,8 @@ class Reply:
         text = self._decode(self._context + self._pending)
         if len(text) <= len(self._context_text) or text.endswith(_UNFINISHED):
             return ""
-        if text.startswith(self._context_text):
-            new = text[len(self._context_text) :]
-        else:
-            # The context ended, or began, inside a character.
-            new = self._decode(self._pending)
+        # The context's own text changes if it ended, or began, inside a character.
+        new = text[len(self._context_text) :] if text.startswith(self._context_text) else self._decode(self._pending)
         self._context, self._pending = self._pending, []
         self._context_text = self._decode(self._context)
         return new

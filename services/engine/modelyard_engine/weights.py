@@ -29,7 +29,7 @@ class CheckpointError(Exception):
 def open_tensors(folder: Path) -> dict[str, Stored]:
     index = folder / "model.safetensors.index.json"
     names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for name in sorted(names):
         if Path(name).name != name or not (folder / name).is_file():
             raise CheckpointError(f"the checkpoint lacks the file {name}")
@@ -68,6 +68,8 @@ class _Compressed:
     """Dequantized only when it is asked for, so that a load never holds the model twice."""
 
     def __init__(self, module: str, parts: dict[str, Stored], config: QuantizationConfig) -> None:
+        if not parts.keys() & {"weight", "weight_packed"}:
+            raise CheckpointError(f"the checkpoint lacks {module}.weight, and has only its scale")
         if "weight_g_idx" in parts:
             raise CheckpointError(f"the built-in engine cannot undo the reordered groups of {module}")
         self._parts = parts

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from modelyard.domain.sizing import Device
 from modelyard.runtimes.spec import EngineSpec
 
-# What `vllm serve` runs, but from this interpreter: its scripts need not be on PATH.
-_VLLM_SERVE = ["-m", "vllm.entrypoints.cli.main", "serve"]
+# Its better-known name, `vllm.entrypoints.openai.api_server`, is deprecated and goes away in vLLM 0.37.
+VLLM_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 _ALIASES = {"-tp": "--tensor-parallel-size", "--device-memory-utilization": "--gpu-memory-utilization"}
 # Tokens in one step. vLLM's default grows with the GPU, and its activations would outgrow a small share.
 _STEP_TOKENS = 2048
@@ -45,7 +45,7 @@ def engine_command(
     }
     if spec.engine == "builtin":
         return Command(_with_flags([sys.executable, "-m", "modelyard_engine"], flags), environment)
-    start = shlex.split(vllm_command or "") or [sys.executable, *_VLLM_SERVE]
+    start = shlex.split(vllm_command or "") or [sys.executable, "-m", VLLM_MODULE]
     if "serve" in start:
         # `vllm serve` wants the model as its first argument.
         start.insert(start.index("serve") + 1, flags.pop("--model")[0])
@@ -81,6 +81,8 @@ def _vllm_environment(devices: list[Device]) -> dict[str, str]:
     if not any(device.is_gpu for device in devices):
         # Every engine would pin its threads to the same cores, and a forked worker can hang in OpenMP.
         environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        # Or a CPU build starts a worker process even when it is told not to.
+        environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return environment
 
 

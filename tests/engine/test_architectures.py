@@ -1,0 +1,75 @@
+"""Each kind of architecture gets the decoder that suits it, and with it the logits of transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+from modelyard_engine.api import ClassifyRequest
+from modelyard_engine.decoders import CacheDecoder, Feed, PlainDecoder, Size
+from modelyard_engine.shared_attention import SharedDecoder
+from modelyard_engine.startup import load_decoder, start_scorer
+from tests.engine.checkpoints import EXPERTS, GEMMA3, LLAVA, PROMPT, SMALL, Reference
+from tests.support.models import tiny_model
+
+WINDOW = {"sliding_window": 8}
+GPT2 = {"vocab_size": 512, "n_embd": 64, "n_layer": 2, "n_head": 2, "initializer_range": 0.15}
+LONG_ROPE = {
+    "original_max_position_embeddings": 32,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16},
+}
+HYBRID = {"layer_types": ["conv", "full_attention"]}
+CASES = {
+    "tied head": ("LlamaForCausalLM", SMALL | {"tie_word_embeddings": True}, SharedDecoder),
+    "sliding window": ("MistralForCausalLM", SMALL | WINDOW, SharedDecoder),
+    "experts": ("MixtralForCausalLM", SMALL | EXPERTS, SharedDecoder),
+    "conv1d, learned positions": ("GPT2LMHeadModel", GPT2, SharedDecoder),
+    "multimodal, some layers sliding": ("Gemma3ForConditionalGeneration", GEMMA3, SharedDecoder),
+    "multimodal only": ("LlavaForConditionalGeneration", LLAVA, SharedDecoder),
+    "capped attention": ("Gemma2ForCausalLM", SMALL | WINDOW | {"head_dim": 32}, CacheDecoder),
+    "window only in the mask": ("PhimoeForCausalLM", SMALL | EXPERTS | WINDOW, CacheDecoder),
+    "positions by length": ("Phi3ForCausalLM", SMALL | LONG_ROPE, CacheDecoder),
+    "alibi": ("BloomForCausalLM", {"vocab_size": 512, "initializer_range": 0.15}, CacheDecoder),
+    "hybrid": ("Lfm2ForCausalLM", SMALL | HYBRID, CacheDecoder),
+    "reads its own weights": ("MambaForCausalLM", SMALL, CacheDecoder),
+    "no cache": ("OpenAIGPTLMHeadModel", GPT2, PlainDecoder),
+}
+
+
+@pytest.mark.parametrize(("architecture", "config", "kind"), CASES.values(), ids=CASES)
+@torch.no_grad()
+def test_two_requests_at_once_get_the_logits_of_transformers(tmp_path, architecture, config, kind):
+    tiny_model(tmp_path, architecture, **config)
+    reference = Reference(tmp_path, getattr(transformers, architecture))
+    _, decoder = load_decoder(tmp_path, torch.device("cpu"), 100)
+    assert type(decoder) is kind
+
+    def check(rows, texts):
+        expected = torch.stack([reference.logits(text)[-1] for text in texts])
+        torch.testing.assert_close(rows, expected, atol=2e-3 * float(expected.std()), rtol=0)
+
+    prompts = [PROMPT, PROMPT[:3]]
+    states, rows = zip(*(decoder.prefill(prompt, Size(len(prompt), 3, 6)) for prompt in prompts), strict=True)
+    check(torch.cat(rows), prompts)
+    texts = [[list(prompt) for _ in range(3)] for prompt in prompts]
+    for step, live in enumerate([[0, 1, 2], [0, 1, 2], [0, 2], [2]]):
+        tokens = [100 + 10 * step + candidate for candidate in live]
+        steps = decoder.step([Feed(state, live, tokens) for state in states])
+        for rows, candidates in zip(steps, texts, strict=True):
+            for candidate, token in zip(live, tokens, strict=True):
+                candidates[candidate].append(token)
+            check(rows, [candidates[candidate] for candidate in live])
+
+
+@pytest.mark.parametrize(
+    ("problem", "activation"),
+    [(None, lambda raw: raw.softmax(-1)), ("multi_label_classification", torch.sigmoid), ("regression", torch.clone)],
+)
+async def test_an_encoder_scores_with_the_activation_that_it_was_trained_for(tmp_path, problem, activation):
+    tiny_model(tmp_path, "BertForSequenceClassification", **SMALL, num_labels=3, problem_type=problem)
+    raw = Reference(tmp_path, transformers.AutoModelForSequenceClassification).logits(PROMPT)
+    with ThreadPoolExecutor(1) as thread:
+        [scores] = (await start_scorer(thread, tmp_path, 100).classify(ClassifyRequest(input=PROMPT)))["data"]
+    assert scores["probs"] == pytest.approx(activation(raw).tolist(), abs=1e-4)
+    assert scores["label"] == f"LABEL_{raw.argmax()}"

@@ -1,0 +1,304 @@
+"""What Modelyard relies on from an engine, shown on the built-in one and on real vLLM."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from modelyard.domain.submission import GenerationParams
+from modelyard.serving.engine_client import EngineClient, EngineError
+from tests.engine.checkpoints import ENDING_PROMPT, PROMPT, Reference, end_tokens_of, quantize, text_of, tokens_of
+from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
+from tests.support.models import tiny_scorer
+from tests.support.vllm import vllm_command
+
+TIMEOUT = 120
+PLAIN = {"top_k": 0, "stopping_words": [], "best_of": 1, "max_output_tokens": 12}
+
+
+@pytest.fixture(scope="module")
+def scorer_folder(tmp_path_factory):
+    return tiny_scorer(tmp_path_factory.mktemp("scorer"))
+
+
+@pytest.fixture(scope="module", params=["builtin", pytest.param("vllm", marks=pytest.mark.slow)])
+def engines(request, tmp_path_factory, words, scorer_folder):
+    """Three engines that start at the same moment, as they may under the deployer."""
+    command = vllm_command() if request.param == "vllm" else None
+    home = tmp_path_factory.mktemp(request.param)
+    with contextlib.ExitStack() as stack:
+
+        def start(name, folder, **fields):
+            spec = engine_spec(engine=request.param, **fields)
+            return stack.enter_context(Engine(spec, folder, home / f"{name}.log", command))
+
+        chat, scorer = start("chat", words), start("scorer", scorer_folder, kind="scorer")
+        fp8 = start("fp8", quantize(words, home / "fp8", "FP8_DYNAMIC"), quantization="fp8")
+        yield SimpleNamespace(chat=chat.ready(), scorer=scorer.ready(), fp8=fp8.ready())
+
+
+@pytest.fixture
+def complete(engines, session):
+    async def complete(prompt=PROMPT, *, engine=engines.chat, model=NAME, seed=1, stop_token_ids=(), **params):
+        return await EngineClient(session, engine.url, model).complete(
+            prompt, GenerationParams(**PLAIN | params), timeout=TIMEOUT, seed=seed, stop_token_ids=stop_token_ids
+        )
+
+    return complete
+
+
+@pytest.fixture
+def first_tokens(complete):
+    """How often each text comes first, in 256 draws."""
+
+    async def first_tokens(**params):
+        rounds = [await complete(best_of=64, max_output_tokens=1, seed=1000 * seed, **params) for seed in range(4)]
+        return Counter(candidate.text for candidates in rounds for candidate in candidates)
+
+    return first_tokens
+
+
+def likeliest(probabilities, count):
+    return {text_of([token]) for token in probabilities.topk(count).indices.tolist()}
+
+
+async def test_it_is_healthy_and_names_its_model_and_version(engines, session):
+    async with session.get(f"{engines.chat.url}/health") as health:
+        assert health.status == 200
+    async with session.get(f"{engines.chat.url}/v1/models") as models:
+        [card] = (await models.json())["data"]
+    assert (card["id"], card["max_model_len"]) == (NAME, CONTEXT_LENGTH)
+    assert (await EngineClient(session, engines.chat.url, NAME).version(timeout=TIMEOUT))[0].isdigit()
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, [5], [3 + step * 7 % 500 for step in range(700)]], ids=len)
+async def test_greedy_text_and_logprobs_are_those_of_transformers(complete, reference, prompt):
+    expected = reference.greedy(prompt, 12)
+    [candidate] = await complete(prompt, temperature=0)
+    assert (candidate.text, candidate.finish_reason) == (text_of(expected), "length")
+    assert candidate.token_logprobs == pytest.approx(reference.logprobs(prompt, expected), abs=2e-3)
+
+
+async def test_a_text_prompt_is_its_tokens_and_the_repos_sampling_settings_are_ignored(engines, session, reference):
+    request = {"model": NAME, "prompt": text_of(PROMPT), "temperature": 0}
+    async with session.post(f"{engines.chat.url}/v1/completions", json=request) as response:
+        answer = await response.json()
+    assert answer["choices"][0]["text"] == text_of(reference.greedy(PROMPT, 16))
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (len(PROMPT), 16)
+
+
+async def test_each_of_n_candidates_continues_its_own_text_with_raw_logprobs(complete, reference):
+    candidates = await complete(best_of=8, temperature=0.7, top_k=5, presence_penalty=1)
+    assert len({candidate.text for candidate in candidates}) == 8
+    for candidate in candidates:
+        reply = tokens_of(candidate.text)
+        assert candidate.token_logprobs[: len(reply)] == pytest.approx(reference.logprobs(PROMPT, reply), abs=2e-3)
+
+
+async def test_temperature_zero_still_gives_best_of_candidates(complete, reference):
+    candidates = await complete(best_of=3, temperature=0)
+    assert [candidate.text for candidate in candidates] == [text_of(reference.greedy(PROMPT, 12))] * 3
+
+
+async def test_a_seed_repeats_its_candidates_and_nothing_else_does(complete):
+    async def texts(seed):
+        return [candidate.text for candidate in await complete(best_of=4, seed=seed)]
+
+    assert await texts(7) == await texts(7) != await texts(70)
+    assert await texts(None) != await texts(None)
+
+
+async def test_requests_at_once_get_what_each_gets_alone(complete):
+    def ask(number):
+        return complete(PROMPT[number:], best_of=1 + number, max_output_tokens=40 - 5 * number, seed=number, top_k=3)
+
+    alone = [await ask(number) for number in range(5)]
+    together = await asyncio.gather(*map(ask, range(5)))
+    assert [[one.text for one in many] for many in together] == [[one.text for one in many] for many in alone]
+
+
+@pytest.mark.parametrize("temperature", [0.4, 1, 2])
+async def test_tokens_are_drawn_at_the_given_temperature(first_tokens, reference, temperature):
+    probabilities = reference.next_probabilities(PROMPT, temperature)
+    drawn = await first_tokens(temperature=temperature)
+    share = sum(drawn[text] for text in likeliest(probabilities, 10)) / drawn.total()
+    # Three standard errors at most.
+    assert share == pytest.approx(float(probabilities.topk(10).values.sum()), abs=0.095)
+
+
+async def test_top_k_keeps_the_k_likeliest_tokens(first_tokens, reference):
+    assert set(await first_tokens(top_k=4)) == likeliest(reference.next_probabilities(PROMPT), 4)
+
+
+@pytest.mark.parametrize("off", [0, -1])
+async def test_top_k_can_be_off(first_tokens, off):
+    assert len(await first_tokens(top_k=off, temperature=2)) > 100
+
+
+async def test_top_p_keeps_the_fewest_tokens_that_reach_it_after_temperature(first_tokens, reference):
+    probabilities = reference.next_probabilities(PROMPT, 0.7)
+    top = probabilities.topk(4).values
+    top_p = float(top[:3].sum() + top[3] / 2)
+    assert set(await first_tokens(top_p=top_p, temperature=0.7)) == likeliest(probabilities, 4)
+
+
+async def test_min_p_is_relative_to_the_likeliest_token_after_temperature(first_tokens, reference):
+    probabilities = reference.next_probabilities(PROMPT, 2)
+    top = probabilities.topk(6).values
+    min_p = float(top[4:].mean() / top[0])
+    assert set(await first_tokens(min_p=min_p, temperature=2)) == likeliest(probabilities, 5)
+
+
+@pytest.mark.parametrize("first", ["top_k", "min_p"])
+async def test_top_p_applies_to_what_the_other_filters_leave(first_tokens, reference, first):
+    probabilities = reference.next_probabilities(PROMPT)
+    top = probabilities.topk(7).values
+    six_left = {"top_k": 6, "min_p": float(top[5:].mean() / top[0])}[first]
+    top_p = float((top[:2].sum() + top[2] / 2) / top[:6].sum())
+    assert set(await first_tokens(top_p=top_p, **{first: six_left})) == likeliest(probabilities, 3)
+
+
+@pytest.mark.parametrize(
+    "penalties",
+    [
+        {"presence_penalty": 2},
+        {"presence_penalty": -1.5},
+        {"frequency_penalty": 2},
+        {"frequency_penalty": -1.5},
+        {"repetition_penalty": 2},
+        {"repetition_penalty": 0.6},
+        {"repetition_penalty": 0.5, "frequency_penalty": 1.5, "presence_penalty": 0.5},
+    ],
+    ids=str,
+)
+async def test_penalties_change_the_greedy_reply_by_their_formulas(complete, reference, words, penalties):
+    params = GenerationParams(**penalties)
+
+    def penalized(logits, reply):
+        for token in set(PROMPT + reply):
+            logits[token] *= params.repetition_penalty ** (-1 if logits[token] > 0 else 1)
+        for token, count in Counter(reply).items():
+            logits[token] -= params.presence_penalty + params.frequency_penalty * count
+        return logits
+
+    expected = reference.greedy(PROMPT, 40, penalized)
+    length = min([expected.index(end) for end in end_tokens_of(words) if end in expected], default=40)
+    assert expected[:length] != reference.greedy(PROMPT, length)
+    [candidate] = await complete(temperature=0, max_output_tokens=40, **penalties)
+    assert candidate.text == text_of(expected[:length])
+
+
+async def test_a_stopping_word_across_two_tokens_cuts_the_text_before_it(complete, reference):
+    tokens = reference.greedy(PROMPT, 12)
+    word = text_of(tokens[3:5])[2:-1]
+    never = [f"never {number}" for number in range(30)]
+    [candidate] = await complete(temperature=0, stopping_words=[text_of(tokens[8:9]), word, *never])
+    assert (candidate.text, candidate.finish_reason) == (text_of(tokens[:3]) + " w", "stop")
+    assert len(candidate.token_logprobs) == 5
+
+
+async def test_a_stopping_word_in_the_prompt_stops_nothing(complete):
+    [candidate] = await complete(temperature=0, stopping_words=[text_of(PROMPT[-2:])])
+    assert candidate.finish_reason == "length"
+
+
+async def test_a_stop_token_ends_the_reply_and_is_not_in_its_text(complete, reference):
+    tokens = reference.greedy(PROMPT, 5)
+    [candidate] = await complete(temperature=0, stop_token_ids=[tokens[4]])
+    assert (candidate.text, candidate.finish_reason) == (text_of(tokens[:4]), "stop")
+    assert len(candidate.token_logprobs) == 5
+
+
+async def test_an_end_token_of_generation_config_ends_the_reply(complete, reference):
+    [candidate] = await complete(ENDING_PROMPT, temperature=0)
+    assert (candidate.text, candidate.finish_reason) == (text_of(reference.greedy(ENDING_PROMPT, 3)), "stop")
+
+
+async def test_a_reply_ends_where_the_context_does(complete):
+    [candidate] = await complete([9] * (CONTEXT_LENGTH - 3), temperature=0)
+    assert (len(candidate.token_logprobs), candidate.finish_reason) == (3, "length")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": [9] * (CONTEXT_LENGTH + 1)}, f"400.*maximum context length is {CONTEXT_LENGTH}"),
+        ({"prompt": [9] * CONTEXT_LENGTH}, "400"),
+        ({"prompt": [9, 512]}, "400.*512.*out of vocabulary"),
+        ({"prompt": [9, -1]}, "400"),
+        ({"prompt": []}, "400"),
+        ({"model": "another_v1"}, "404.*another_v1"),
+    ],
+    ids=["too long", "no room", "id too high", "id below zero", "empty", "another model"],
+)
+async def test_a_bad_request_is_refused_and_the_engine_serves_on(complete, fields, cause):
+    with pytest.raises(EngineError, match=cause) as refusal:
+        await complete(**fields)
+    assert refusal.value.code == "engine_refused"
+    assert await complete()
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("temperature", -1),
+        ("top_p", 0),
+        ("top_k", -2),
+        ("min_p", 2),
+        ("presence_penalty", 3),
+        ("frequency_penalty", -3),
+        ("repetition_penalty", 0),
+        ("max_tokens", -1),
+        ("n", 0),
+        ("stop", [""]),
+    ],
+)
+async def test_a_bad_value_is_refused_by_name(engines, session, field, value):
+    request = {"model": NAME, "prompt": PROMPT, field: value}
+    async with session.post(f"{engines.chat.url}/v1/completions", json=request) as response:
+        assert response.status == 400
+        assert field in (await response.json())["error"]["message"]
+
+
+async def test_an_fp8_checkpoint_stays_close_to_its_source(complete, engines, reference):
+    candidates = await complete(engine=engines.fp8, best_of=4, top_k=3, max_output_tokens=6)
+    errors = [
+        abs(given - exact)
+        for candidate in candidates
+        for given, exact in zip(
+            candidate.token_logprobs, reference.logprobs(PROMPT, tokens_of(candidate.text)), strict=False
+        )
+    ]
+    assert len(errors) > 12
+    # Rounding shows; with a scale misapplied, its likeliest tokens would be ordinary ones to the source.
+    assert 0.005 < sum(errors) / len(errors) < 0.6
+
+
+@pytest.mark.parametrize("tokens", [PROMPT, [1, *PROMPT * 60, 2]], ids=len)
+async def test_classify_gives_the_raw_scores_of_transformers(engines, session, scorer_folder, tokens):
+    expected = Reference(scorer_folder, transformers.AutoModelForSequenceClassification).logits(tokens)
+    scores = await EngineClient(session, engines.scorer.url, NAME).classify(tokens, timeout=TIMEOUT)
+    assert scores == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+async def test_classify_takes_a_list_of_texts_and_activates_by_default(engines, session, scorer_folder):
+    texts = ["The lighthouse keeper", "wrote every week."]
+    async with session.post(f"{engines.scorer.url}/classify", json={"model": NAME, "input": texts}) as response:
+        data = (await response.json())["data"]
+    scorer = Reference(scorer_folder, transformers.AutoModelForSequenceClassification)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(scorer_folder)
+    for entry, text in zip(data, texts, strict=True):
+        assert entry["probs"] == pytest.approx(torch.sigmoid(scorer.logits(tokenizer.encode(text))).tolist(), abs=1e-4)
+        assert (entry["label"], entry["num_classes"]) == ("LABEL_0", 1)
+
+
+async def test_a_scorer_refuses_too_many_tokens_and_completions(engines, session, complete):
+    scorer = EngineClient(session, engines.scorer.url, NAME)
+    for call in (scorer.classify([9] * (CONTEXT_LENGTH + 1), timeout=TIMEOUT), complete(engine=engines.scorer)):
+        with pytest.raises(EngineError) as refusal:
+            await call
+        assert refusal.value.code == "engine_refused"
