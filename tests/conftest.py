@@ -11,6 +11,8 @@ from modelyard.broker.connection import connect
 from modelyard.settings import Settings
 from tests.support.servers import minio_server, nats_server
 
+pytest_plugins = ["tests.support.installation"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -13,6 +13,7 @@ from modelyard.domain.verdict import Problem
 from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.settings import Settings
 from modelyard.workers import retry
+from modelyard.workers.cancelling import cancel_until_done
 from modelyard.workers.health import Health
 from modelyard.workers.logs import log_of
 from modelyard.workers.stage import Job, Stage
@@ -23,6 +24,8 @@ Redelivery = float | None
 # A job that another worker holds is looked at this often, in case that worker finishes with more left to do.
 _BUSY_DELAY = 1.0
 _PAUSE_DELAY = 1.0
+# Cancelled work has this long to undo what it did before it is cancelled again; the reaper removes the rest.
+_TIME_TO_UNDO = 5.0
 
 
 class Attempt:
@@ -73,11 +76,7 @@ class Attempt:
             self._log.warning(f"The last worker stopped answering; {self._stage.name} starts attempt {claim.attempts}")
 
         work = asyncio.ensure_future(self._stage.run(Job(self._stage.name, state, self._broker.journal)))
-        try:
-            await self._attend(work, hold)
-        finally:
-            if work.cancel():
-                await asyncio.wait([work])
+        await self._attend(work, hold)
         if not work.cancelled():
             if (failure := work.exception()) is None:
                 return await self._finish(hold, work.result())
@@ -91,20 +90,24 @@ class Attempt:
     async def _attend(self, work: asyncio.Future[Event | None], hold: Hold) -> None:
         """Keep the claim until the work has ended, and cancel the work once it is not wanted."""
         work.add_done_callback(lambda _: self._look_again.set())
-        cancelled = False
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._look_again.wait(), self._settings.lease / 4)
-            self._look_again.clear()
-            if work.done():
-                return
-            if self._handing_back and not cancelled:
-                cancelled = work.cancel()
-            # While NATS is away nobody else can take the job either, so the work goes on.
-            with suppress(BrokerError):
-                await hold.renew()
-                if not cancelled and not await self._is_wanted():
-                    cancelled = work.cancel()
+        stopping: asyncio.Task[None] | None = None
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._settings.lease / 4):
+                        await self._look_again.wait()
+                self._look_again.clear()
+                if work.done():
+                    return
+                is_wanted = not self._handing_back
+                # While NATS is away nobody else can take the job either, so the work goes on.
+                with suppress(BrokerError):
+                    await hold.renew()
+                    is_wanted = is_wanted and await self._is_wanted()
+                if not is_wanted and stopping is None:
+                    stopping = asyncio.create_task(cancel_until_done(work, _TIME_TO_UNDO))
+        finally:
+            await (stopping or cancel_until_done(work, _TIME_TO_UNDO))
 
     async def _is_wanted(self) -> bool:
         return (await self._broker.events.state(self._id)).wants(self._stage.name)

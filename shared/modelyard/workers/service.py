@@ -18,6 +18,7 @@ from modelyard.broker.rows import PRESENCE_TTL, Presence
 from modelyard.domain.verdict import Problem
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
+from modelyard.workers.cancelling import cancel_until_done
 from modelyard.workers.health import Health
 from modelyard.workers.logs import configure_logs
 from modelyard.workers.loop import WorkerLoop
@@ -91,8 +92,7 @@ class Service:
     async def _stop(self) -> None:
         await asyncio.gather(*(loop.drain() for loop in self._loops))
         await self.cleanups.aclose()
-        for task in self._tasks:
-            task.cancel()
+        await asyncio.gather(*(cancel_until_done(task, 0.1) for task in self._tasks))
         if self.broker.client.is_connected:
             with suppress(BrokerError):
                 await self.broker.journal.flush()
@@ -126,19 +126,24 @@ async def running(name: str, setup: Setup, settings: Settings) -> AsyncIterator[
 
 async def serve(name: str, setup: Setup, settings: Settings) -> None:
     """Run a service until SIGTERM or SIGINT, which also end the wait for a NATS that is not there."""
-    main = asyncio.current_task()
-    assert main is not None
+    stop, is_up = asyncio.Event(), False
 
-    def stop() -> None:
-        if not main.cancelling():
-            main.cancel()
+    async def host() -> None:
+        nonlocal is_up
+        async with running(name, setup, settings):
+            is_up = True
+            await stop.wait()
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    hosting = asyncio.create_task(host())
+    hosting.add_done_callback(lambda _: stop.set())
+    await stop.wait()
+    if not is_up:
+        await cancel_until_done(hosting, 1)
     try:
-        async with running(name, setup, settings):
-            await asyncio.Event().wait()
-    except asyncio.CancelledError:
-        structlog.get_logger().info("Stopped")
+        with suppress(asyncio.CancelledError):
+            await hosting
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors
+    structlog.get_logger().info("Stopped")

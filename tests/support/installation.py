@@ -1,0 +1,101 @@
+"""Real services inside the test's own event loop, with a scripted engine and artifacts that the test stores."""
+
+import asyncio
+import hashlib
+import importlib
+from contextlib import asynccontextmanager
+
+import pytest
+
+from modelyard.artifacts.manifest import Manifest
+from modelyard.broker.connection import ONLY
+from modelyard.domain import events as ev
+from modelyard.runtimes.ports import free_port
+from modelyard.runtimes.process import stop_every_engine
+from modelyard.workers.service import running
+from tests.support import samples
+from tests.support.models import save_tokenizer
+from tests.support.scripted_engine import Orders
+from tests.support.waiting import eventually
+
+KEY = "test-key"
+
+
+class Installation:
+    def __init__(self, settings, broker, store, folder):
+        self.broker, self.store, self.orders = broker, store, Orders(folder / "orders")
+        quick = {"reconcile_interval": 0.1, "sweep_interval": 3600, "artifact_retention": 0, "port": free_port()}
+        chosen = {"engine": "vllm", "vllm_command": self.orders.command, "admin_key": KEY, "engine_memory": "64GiB"}
+        self.settings = type(settings)(**dict(settings) | quick | chosen)
+        save_tokenizer(folder)
+        self._tokenizer = (folder / "tokenizer.json").read_bytes()
+
+    @asynccontextmanager
+    async def services(self, *names, **changes):
+        """Each in a task of its own, so that a test's failure is not wrapped in their task groups."""
+        settings, stop = self.settings.model_copy(update=changes), asyncio.Event()
+        started = []
+
+        async def host(name):
+            async with running(name, importlib.import_module(f"modelyard_{name}.service").setup, settings) as service:
+                started.append(service)
+                await stop.wait()
+
+        hosts = [asyncio.create_task(host(name)) for name in names]
+        try:
+            await eventually(lambda: len(started) == len(names) or any(task.done() for task in hosts))
+            yield started
+        finally:
+            stop.set()
+            await asyncio.gather(*hosts)
+
+    async def upload(self, name, artifact=None, replicas=1, **fields):
+        """As an uploader would leave it."""
+        address = hashlib.sha256((artifact or name).encode()).hexdigest()[:32]
+        await self.broker.events.append(name, samples.submitted(replicas=replicas))
+        ref = ev.ArtifactRef(address=address, generation=(await self.broker.artifacts.join(address, name)).generation)
+        file = await asyncio.to_thread(self.store.put, ref, "tokenizer.json", self._tokenizer)
+        await asyncio.to_thread(self.store.put_manifest, ref, Manifest(files=[file]))
+        await self.broker.artifacts.mark_ready(ref)
+        await self.broker.events.append(name, samples.uploaded(artifact=ref, **fields))
+        return ref
+
+    async def event(self, name, kind):
+        async def found():
+            state = await self.broker.events.state(name)
+            assert kind in (ev.Failed, ev.TornDown) or not state.get(ev.Failed), state.get(ev.Failed)
+            return state.get(kind)
+
+        return await eventually(found, what=f"{kind.event_name} of {name}")
+
+    async def tear_down(self, name):
+        await self.broker.events.append(name, ev.TeardownRequested())
+        return await self.event(name, ev.TornDown)
+
+    async def remains(self):
+        """Everything that exists for any submission."""
+        ledger, home = await self.broker.ledger.get(ONLY), self.settings.home
+        return [
+            *(pid for file in self.orders.folder.glob("*.starts") for pid in self.orders.running(file.stem)),
+            *(ledger.reservations if ledger else []),
+            *await self.broker.endpoints.items(),
+            *await self.broker.tokens.items(),
+            *await asyncio.to_thread(self.store.sizes),
+            *await asyncio.to_thread(self.store.open_uploads),
+            *home.glob("cache/*/*"),
+            *home.glob("engines/*/m-*"),
+        ]
+
+    async def nothing_remains(self):
+        async def nothing():
+            return not await self.remains()
+
+        await eventually(nothing)
+
+
+@pytest.fixture
+def installation(settings, broker, store, tmp_path, monkeypatch):
+    # The machine's own GPUs stay out of it.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    yield Installation(settings, broker, store, tmp_path)
+    stop_every_engine(settings.home)

@@ -1,0 +1,106 @@
+"""Stands in for vLLM where a test needs an engine to misbehave. Files named `<submission id>.<order>` give orders.
+
+slow: do not listen yet.  crash: print the file and exit.  fail: answer that many chats with a 500.
+hang: do not answer chats.  broken: answer everything with a 500.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+
+class Orders:
+    """The test's side."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+        self.command = shlex.join([sys.executable, __file__, "--orders", str(folder)])
+
+    def give(self, submission_id, order, text=""):
+        (self.folder / f"{submission_id}.{order}").write_text(text)
+
+    def lift(self, submission_id, order):
+        (self.folder / f"{submission_id}.{order}").unlink()
+
+    def starts(self, submission_id):
+        return self._lines(f"{submission_id}.starts")
+
+    def requests(self, submission_id):
+        return self._lines(f"{submission_id}.requests")
+
+    def running(self, submission_id):
+        from tests.support.processes import is_alive
+
+        return [start["pid"] for start in self.starts(submission_id) if is_alive(start["pid"])]
+
+    def _lines(self, name):
+        file = self.folder / name
+        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def main():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in ("--orders", "--served-model-name", "--port"):
+        parser.add_argument(flag)
+    given, _ = parser.parse_known_args()
+
+    def order(name):
+        return Path(given.orders, f"{given.served_model_name}.{name}")
+
+    def note(name, value):
+        with order(name).open("a") as file:
+            file.write(json.dumps(value) + "\n")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(200, {"version": "0.0"})
+
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            note("requests", request)
+            is_chat = len(request.get("prompt") or request["input"]) > 1
+            while is_chat and order("hang").exists():
+                time.sleep(0.02)
+            failures = int(order("fail").read_text()) if is_chat and order("fail").exists() else 0
+            if failures:
+                order("fail").write_text(str(failures - 1))
+            if failures or order("broken").exists():
+                return self.answer(500, {"error": {"message": "scripted failure"}})
+            choices = [
+                {
+                    "index": n,
+                    "text": f" reply {n}",
+                    "finish_reason": "stop",
+                    "logprobs": {"token_logprobs": [-abs(n - 1)]},
+                }
+                for n in range(request.get("n", 0))
+            ]
+            return self.answer(200, {"choices": choices, "data": [{"probs": [0.5]}]})
+
+        def answer(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    seen = ("CUDA_", "MODELYARD_", "HF_TOKEN", "AWS_SECRET")
+    environment = {name: value for name, value in os.environ.items() if name.startswith(seen)}
+    note("starts", {"pid": os.getpid(), "arguments": sys.argv, "environment": environment})
+    print("loading weights", flush=True)
+    while order("slow").exists():
+        time.sleep(0.02)
+    if order("crash").exists():
+        sys.exit(order("crash").read_text())
+    ThreadingHTTPServer(("127.0.0.1", int(given.port)), Handler).serve_forever()
+
+
+if __name__ == "__main__":
+    main()
