@@ -49,6 +49,8 @@ class Removal:
                 try:
                     if await self.artifact(ref):
                         removed.append(f"artifact {self._store.uri(ref)}")
+                    elif entry.users == [submission_id] and entry.state == "ready":
+                        log_of(submission_id).info(f"The artifact is kept for reuse for {self._retention / 3600:.3g} h")
                 except ModelyardError as error:
                     log_of(submission_id).warning(f"The artifact is left for a later sweep. {error}")
         for stage in EARLIER_STAGES:

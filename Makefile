@@ -1,0 +1,56 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# vLLM has pins of its own, torch among them, so ours apply only without it.
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU'),0)
+EXTRA := local
+PINS := --constraint constraints.txt
+else
+EXTRA := gpu
+endif
+
+.PHONY: demo install test test-all lint format docs clean
+
+demo: install
+	$(BIN)/modelyard run $(MODEL)
+
+install: $(VENV)/.$(EXTRA)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -m "not slow"
+
+# The slow tier alone: the Hub's models, real vLLM on the CPU, SeaweedFS, and installing into new environments.
+.PHONY: test-slow
+test-slow: $(VENV)/.dev
+	infra/install-test-vllm.sh $(VENV)-vllm
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest -m slow
+
+test-all: test test-slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.support.settings_page > docs/settings.md
+
+clean:
+	rm -rf $(VENV) $(VENV)-vllm
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Modelyard needs Python 3.11 or later; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+$(VENV)/.local $(VENV)/.gpu $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing modelyard[$*] into $(VENV); the first time takes a few minutes"
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,108 @@
+"""The `modelyard` command as a user runs it, and the stack that it starts."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from modelyard import Client
+from modelyard.artifacts.s3 import S3Access
+from modelyard.settings import Settings
+from modelyard_cli.stack.files import StackFiles
+from modelyard_cli.stack.leftovers import noted_processes, stop_stack
+from tests.support.waiting import wait_for
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+class Shell:
+    """One user's terminal, with a home of its own."""
+
+    def __init__(self, home, programs=Path(sys.executable).parent, **variables):
+        self.files = StackFiles(home)
+        self.program = str(programs / "modelyard")
+        path = f"{programs}{os.pathsep}{os.environ['PATH']}"
+        self.environment = os.environ | {"MODELYARD_HOME": str(home), "PATH": path} | variables
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.terminate()
+        stop_stack(self.files.root)
+        for process in self._started:
+            process.communicate()
+
+    def __call__(self, *arguments, status=0, **options):
+        return self.run(self.program, *arguments, status=status, **options)
+
+    def run(self, *command, status=0, **options):
+        done = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=230, **options)
+        assert done.returncode == status, f"{done.stdout}\n{done.stderr}"
+        assert "Traceback" not in done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+    def start(self, *command):
+        process = subprocess.Popen(
+            command, env=self.environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        self._started.append(process)
+        return process
+
+    def up(self, *arguments):
+        supervisor = self.start(self.program, "up", *arguments)
+        wait_for(lambda: self.files.stack_url() or supervisor.poll() is not None, what="the stack")
+        assert supervisor.poll() is None, supervisor.stdout.read()
+        return supervisor
+
+    @property
+    def client(self):
+        return Client(self.files.stack_url(), self.files.admin_key())
+
+    def pids(self):
+        return {name: process.pid for name, process in noted_processes(self.files).items()}
+
+    def kill(self, name):
+        """kill -9, and wait for the supervisor to have started another."""
+        old = self.pids()[name]
+        os.kill(old, signal.SIGKILL)
+        wait_for(lambda: self.pids().get(name, old) != old)
+
+    def until(self, submission_id, **expected):
+        """The record once it has these values."""
+        watch = self.client.watch(submission_id)
+
+        def reached():
+            record = next(watch)
+            if all(record[key] == value for key, value in expected.items()):
+                return record
+            assert record["status"] != "failed" or expected.get("status") in ("failed", "torndown"), record["error"]
+            return None
+
+        return wait_for(reached, what=f"{expected} of {submission_id}")
+
+    def stored(self):
+        """Every object and open upload in the bucket."""
+        variables = self.files.variables()
+        access = S3Access.of(Settings(**{key[10:].lower(): variables[key] for key in variables if "_S3_" in key}))
+        s3 = access.client()
+        objects = s3.list_objects_v2(Bucket=access.bucket).get("Contents", [])
+        uploads = s3.list_multipart_uploads(Bucket=access.bucket).get("Uploads", [])
+        return [found["Key"] for found in (*objects, *uploads) if "/probe/" not in found["Key"]]
+
+    def remains(self):
+        """What exists for any submission, in the bucket and on disk."""
+        root = self.files.root
+        return [
+            *self.stored(),
+            *root.glob("engines/*/m-*"),
+            *root.glob("cache/*/*"),
+            *root.glob("scratch/**/*.safetensors"),
+        ]
