@@ -82,7 +82,9 @@ def build(config: dict[str, Any]) -> Any:
     architecture = config["architectures"][0]
     fields = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
     try:
-        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(fields)
+        config_class = transformers.CONFIG_MAPPING[config["model_type"]]
+        # transformers 5 saves infinity as {"__float__": "Infinity"}, and undoes that only when it reads a file.
+        parsed = config_class.from_dict(config_class._decode_special_floats(fields))
         model_class = getattr(transformers, architecture)
         if model_class.config_class is not type(parsed) and parsed.sub_configs.get("text_config"):
             parsed = parsed.get_text_config()
@@ -155,6 +157,9 @@ def _refuse_absurd_depth(config: dict[str, Any]) -> None:
 
 
 def _whole(config: Any, key: str) -> int:
+    """0 if it is not stated, and the largest where layers differ."""
+    if key in (config.per_layer_attributes or ()):
+        return max(_whole(layer, key) for layer in config.per_layer_config)
     value = getattr(config, key, None)
     return value if isinstance(value, int) and value > 0 else 0
 

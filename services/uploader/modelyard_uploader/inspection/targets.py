@@ -36,7 +36,7 @@ class Targets:
         if tensor.dtype not in PLAIN_FLOATS or not self._is_in_reach(place.key):
             return step
         if isinstance(owner, Conv1D):
-            self.obstacle = f"{step.name} belongs to a Conv1D layer, and the engines quantize only linear ones"
+            self.obstacle = "its layers are Conv1D, and the engines quantize only linear ones"
             return step
         is_experts = skeleton.parameters[place.key].ndim == 3 and not isinstance(owner, torch.nn.modules.conv._ConvNd)
         if is_experts and len(tensor.shape) == 3 and re.search(r"expert|moe", place.key):

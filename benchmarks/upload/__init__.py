@@ -1,0 +1,1 @@
+"""Preparing a model: the uploader beside the usual script, on loopback. Run `python -m benchmarks.upload`."""

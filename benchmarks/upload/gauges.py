@@ -1,0 +1,65 @@
+"""Measuring a process tree's memory and a folder's size, and slowing a link."""
+
+import socket
+import socketserver
+import threading
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+class Peaks:
+    """Sampled while the block runs. Memory is the tree's PSS, which counts a page once however many share it."""
+
+    def __init__(self, pid, folder):
+        self.memory = self.disk = 0
+        self._process = psutil.Process(pid)
+        self._folder = folder
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._sample)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._thread.join()
+
+    def _sample(self):
+        while not self._stop.wait(0.25):
+            with suppress(psutil.Error, OSError):
+                found = [process.memory_full_info() for process in (self._process, *self._process.children(True))]
+                # Only Linux has PSS.
+                self.memory = max(self.memory, sum(getattr(info, "pss", info.rss) for info in found))
+                self.disk = max(self.disk, sum(file.stat().st_size for file in self._folder.rglob("*")))
+
+
+@contextmanager
+def throttled(port, link):
+    """The URL of a proxy for that loopback port. What is sent through it goes at the link's rate."""
+
+    def pump(source, target, carry):
+        with suppress(OSError):
+            while data := source.recv(2**20):
+                carry(len(data))
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as store:
+                for end in (store, self.request):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                back = threading.Thread(target=pump, args=(store, self.request, lambda _: None), daemon=True)
+                back.start()
+                pump(self.request, store, link.carry)
+                back.join()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()
