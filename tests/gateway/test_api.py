@@ -54,7 +54,7 @@ async def test_every_route_but_the_probes_needs_the_key(api):
         for path in paths
         for method in paths[path]
     ]
-    assert len(routes) > 15
+    assert len(routes) > 10
     for method, path in [*routes, ("get", "/models/a/teardown"), ("get", "/models/a/deactivate")]:
         for header in ("", "Bearer wrong", KEY):
             status, _ = await api.call(method, path, headers={"Authorization": header})

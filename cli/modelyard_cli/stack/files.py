@@ -12,6 +12,7 @@ class StackFiles(Home):
         super().__init__(root)
         self.logs = root / "logs"
         self.port_file = root / "port"
+        self.stack_lock = root / "run" / "stack.lock"
         self.processes_file = root / "run" / "processes.json"
         self.variables_file = root / "run" / "variables.json"
         # A stack that `run` started lives while some command holds the first, or for good once the second exists.

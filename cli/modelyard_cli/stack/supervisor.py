@@ -46,7 +46,9 @@ class Supervisor:
             self._take_the_home(held)
             leftovers.end_leftovers(self._files)
             try:
-                self._start()
+                url = self._start()
+                if not self._stopping:
+                    self._announce(url, held)
                 while not self._stopping and self._is_wanted():
                     self._revive()
                     time.sleep(0.1)
@@ -57,7 +59,7 @@ class Supervisor:
         self._stopping = True
 
     def _take_the_home(self, held: ExitStack) -> None:
-        # A client that looks for the stack holds the lock for an instant.
+        # A command that looks for the stack holds the lock for an instant.
         for _ in range(10):
             with suppress(BlockingIOError):
                 held.enter_context(locked(self._files.stack_lock, wait=False))
@@ -82,7 +84,7 @@ class Supervisor:
         except BlockingIOError:
             return True
 
-    def _start(self) -> None:
+    def _start(self) -> str:
         settings, files = self._settings, self._files
         files.logs.mkdir(exist_ok=True)
         self._note()
@@ -121,11 +123,13 @@ class Supervisor:
         host = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "::1": "[::1]"}.get(settings.host, settings.host)
         client = Client(f"http://{host}:{port}", files.admin_key(), timeout=5)
         self._await("The services", lambda: self._have_reported(client))
-        if not self._stopping:
-            write_private(files.url_file, client.url)
-            say(
-                f"Modelyard is up at {client.url}\nThe admin's key is in {files.key_file}, and logs are in {files.logs}"
-            )
+        return client.url
+
+    def _announce(self, url: str, held: ExitStack) -> None:
+        files = self._files
+        write_private(files.url_file, url)
+        held.enter_context(locked(files.url_file))
+        say(f"Modelyard is up at {url}\nThe admin's key is in {files.key_file}, and logs are in {files.logs}")
 
     def _choose_port(self) -> int:
         """The one asked for, else the last one while it is free, so that clients find a restarted stack."""

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from modelyard.broker.projection import Selection
 from modelyard.broker.rows import Presence
-from modelyard.domain.record import LogLine, Record
+from modelyard.domain.record import Record
 from modelyard.domain.state import State, Status
 from modelyard_gateway.context import Admitted, Context
 from modelyard_gateway.records import awaited_stage, progress_of, record_of
@@ -62,12 +62,6 @@ async def read_record(context: Admitted, submission_id: str, logs_after: Positio
     [record] = await _records(context, [await context.state(submission_id)])
     record.logs = await context.broker.journal.lines(submission_id, logs_after)
     return record
-
-
-@router.get("/{submission_id}/logs")
-async def read_logs(context: Admitted, submission_id: str, after: Position = 0) -> list[LogLine]:
-    await context.state(submission_id)
-    return await context.broker.journal.lines(submission_id, after)
 
 
 @router.get("/{submission_id}/events")

@@ -1,9 +1,11 @@
 """A boto3 client that suits any S3 server, and what its errors mean for us."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Literal
 
 import boto3
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 Addressing = Literal["path", "virtual"]
 
+_SESSION_LOCK = threading.Lock()
 _DENIED = {"AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "403"}
 _PASSING = {"SlowDown", "RequestTimeout", "NoSuchUpload", "IncompleteBody", "BadDigest", "InvalidPart"}
 
@@ -50,21 +53,31 @@ class S3Access:
         )
 
     def client(self, attempts: int = 3) -> "S3Client":
-        session = boto3.Session(self.access_key, self.secret_key)
-        return session.client(
-            "s3",
-            endpoint_url=self.endpoint,
-            region_name=self.region or session.region_name or "us-east-1",
-            config=Config(
-                s3={"addressing_style": self.addressing or "auto"},
-                max_pool_connections=self.connections,
-                connect_timeout=5,
-                retries={"mode": "standard", "total_max_attempts": attempts},
-                # boto3's default checksums break many S3-compatible stores. The manifest has each file's SHA-256.
-                request_checksum_calculation="when_required",
-                response_checksum_validation="when_required",
-            ),
+        config = Config(
+            s3={"addressing_style": self.addressing or "auto"},
+            max_pool_connections=self.connections,
+            connect_timeout=5,
+            retries={"mode": "standard", "total_max_attempts": attempts},
+            # boto3's default checksums break many S3-compatible stores. The manifest has each file's SHA-256.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
         )
+        with _SESSION_LOCK:
+            session = _session()
+            return session.client(
+                "s3",
+                endpoint_url=self.endpoint,
+                region_name=self.region or session.region_name or "us-east-1",
+                aws_access_key_id=self.access_key,
+                aws_secret_access_key=self.secret_key,
+                config=config,
+            )
+
+
+@cache
+def _session() -> boto3.Session:
+    """Shared, because each takes 0.1 s to read S3's description. Unlike its clients, it is not thread-safe."""
+    return boto3.Session()
 
 
 def error_code(error: exceptions.ClientError) -> str:

@@ -27,7 +27,6 @@ class Home:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.key_file = root / "admin.key"
-        self.stack_lock = root / "run" / "stack.lock"
         self.url_file = root / "run" / "url"
 
     def admin_key(self) -> str:
@@ -39,6 +38,7 @@ class Home:
     def stack_url(self) -> str | None:
         """The gateway of the stack that runs from this home, if one does."""
         with suppress(FileNotFoundError):
-            if is_locked(self.stack_lock):
+            # The supervisor holds a lock on the file, so one that a killed supervisor left does not count.
+            if is_locked(self.url_file):
                 return self.url_file.read_text().strip()
         return None
