@@ -15,6 +15,7 @@ from modelyard_engine.api import MAX_CANDIDATES, CompletionRequest
 from modelyard_engine.decoders import Decoder, Feed, Size
 from modelyard_engine.replies import Reply
 from modelyard_engine.sampling import penalize, sample
+from modelyard_engine.threads import Threads
 
 log = logging.getLogger(__name__)
 
@@ -112,9 +113,11 @@ class Scheduler:
                 _settle(job, error.with_traceback(None))
 
     def run(self) -> NoReturn:
+        threads = Threads()
         while True:
             if not (self._waiting or self._running):
                 self._waiting.append(self._arrivals.get())
+            threads.adjust()
             self.turn()
 
     def _fits(self, job: Job) -> bool:
