@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from tests.support.models import edit_json, load_weights, save_weights, tiny_llama, tiny_model, tiny_scorer
+from modelyard_uploader.inspection import architecture
+from tests.support.models import TINY, edit_json, load_weights, save_weights, tiny_llama, tiny_model, tiny_scorer
 
 IDS = torch.tensor([[5, 300, 17, 41, 399]])
 
@@ -192,6 +193,26 @@ async def test_gpt2s_conv1d_layers_are_stored_unquantized(uploader, tmp_path):
     assert (uploaded.quantization, "Conv1D" in await uploader.log()) == ("none", True)
     assert torch.equal(logits(await uploader.fetch(uploaded)), expected)
     assert (await uploader.refusal("owner/model", quantization_mode="fp8")).code == "unsupported_scheme"
+
+
+async def test_a_state_space_model_with_infinity_in_its_config_is_stored_unquantized(uploader, tmp_path):
+    sizes = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 1, "num_heads": 8, "head_dim": 8}
+    folder = tiny_model(tmp_path / "mamba", "Mamba2ForCausalLM", **sizes)
+    assert "__float__" in (folder / "config.json").read_text()
+    plan = await uploader.plan(uploader.publish(folder))
+    assert (plan.quantization, plan.kv_cache_bytes) == ("none", 0)
+
+
+def test_the_kv_cache_is_sized_for_the_widest_layer_where_layers_differ():
+    text = {"num_hidden_layers": 6, "num_key_value_heads": 2, "head_dim": 16, "global_head_dim": 32}
+    model = architecture.build(architecture.settle({"model_type": "gemma4_text", **text}))
+    assert architecture.attention_sizes(model)[2] == 6 * 2 * 2 * 32 * 2
+
+
+async def test_experts_fused_the_other_way_round_are_not_quantized(uploader, tmp_path):
+    folder = tiny_model(tmp_path / "moe", "GptOssForCausalLM", **TINY, num_local_experts=4, head_dim=32)
+    assert (await uploader.plan(uploader.publish(folder))).quantization == "none"
+    assert "fused" in (await uploader.refusal("owner/model", quantization_mode="fp8")).message
 
 
 async def test_a_multimodal_model_keeps_its_processor_and_its_vision_tower(uploader, tmp_path):

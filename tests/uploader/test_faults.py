@@ -5,18 +5,19 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from email.utils import formatdate
 
 import psutil
 import pytest
 
 from modelyard.domain import events as ev
-from modelyard.errors import TransientError
+from modelyard.errors import OperatorError, TransientError
 from modelyard_uploader.children.forks import WarmParent
 from modelyard_uploader.sources.folder import Folder
 from modelyard_uploader.sources.hub import HubRepo
 from tests.support.models import load_weights
+from tests.support.processes import is_alive
 from tests.support.waiting import eventually
 from tests.uploader.test_checkpoints import same_weights
 
@@ -32,13 +33,6 @@ asyncio.run(serve("uploader", setup, Settings()))
 
 def children(parent):
     return psutil.Process(parent.pid).children()
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def markers(store):
@@ -153,15 +147,22 @@ async def test_children_end_with_the_warm_parent_and_it_is_started_again():
     parent = WarmParent()
     try:
         async with parent.child() as child:
-            process = psutil.Process(await child.call(os.getpid))
+            process = await child.call(os.getpid)
             call = asyncio.ensure_future(child.call(time.sleep, 600))
             psutil.Process(parent.pid).kill()
             with pytest.raises(TransientError, match="with its parent"):
                 await call
-        await eventually(lambda: is_gone(process) and is_gone(psutil.Process(parent.pid)))
+        await eventually(lambda: not is_alive(process) and not is_alive(parent.pid))
         assert await parent.run(os.getppid) == parent.pid
     finally:
         parent.close()
+
+
+async def test_libraries_that_do_not_import_are_the_operators_fault(monkeypatch, tmp_path):
+    (tmp_path / "transformers.py").write_text("raise ImportError('broken')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with closing(WarmParent()) as parent, pytest.raises(OperatorError, match="cannot load"):
+        await parent.run(os.getpid)
 
 
 @contextmanager
@@ -184,7 +185,7 @@ async def test_after_kill_9_nothing_runs_on_and_finished_shards_are_not_done_aga
         await eventually(lambda: driver.hub.held and len(markers(driver.store)) == 2, timeout=120)
         descendants = process.children(recursive=True)
     assert len(descendants) >= 2
-    await eventually(lambda: all(map(is_gone, descendants)))
+    await eventually(lambda: not any(is_alive(descendant.pid) for descendant in descendants))
     scratch = driver.settings.home / "scratch"
     assert driver.store.open_uploads()
     assert list(scratch.iterdir())

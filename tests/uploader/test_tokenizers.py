@@ -42,7 +42,8 @@ async def test_vocab_and_merges_are_enough(uploader, llama):
     original = tokenizer_in(llama)
     original.model.save(str(llama))
     (llama / "tokenizer.json").unlink()
-    (llama / "merges.txt").write_text((llama / "merges.txt").read_text(), encoding="utf-8-sig", newline="\r\n")
+    edited = (llama / "merges.txt").read_text().replace("\n", " \n") + "\n"
+    (llama / "merges.txt").write_text(edited, encoding="utf-8-sig", newline="\r\n")
     edit_json(llama / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     text = f"{TEXT}<|im_end|> naïve"
     assert ids_from(await uploader.artifact(llama), text) == original.encode(text).ids

@@ -1,11 +1,14 @@
 """From a submission to its plan or its refusal. An upload and `modelyard inspect` both start here."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+
+from pydantic import ValidationError
 
 from modelyard.broker.connection import ONLY
 from modelyard.domain.events import ArtifactRef, Submitted
 from modelyard.domain.submission import QuantizationMode
-from modelyard.errors import SubmissionError, TransientError
+from modelyard.errors import SubmissionError
 from modelyard_uploader.building.uploads import is_whole
 from modelyard_uploader.children import tasks
 from modelyard_uploader.children.forks import OutOfTime
@@ -115,7 +118,8 @@ class Inspector:
         for scheme in possible_schemes(mode):
             ref = await self._ready(address_of(fingerprint, scheme)) if fingerprint else None
             if ref and (body := await self._shop.in_thread(self._shop.store.get, ref, DESCRIPTION_NAME)):
-                return Description.model_validate_json(body)
+                with suppress(ValidationError):
+                    return Description.model_validate_json(body)
         return None
 
     async def _style_of(self, template: ChatTemplate) -> ChatStyle | str:
@@ -123,8 +127,6 @@ class Inspector:
             return await self._shop.parent.run(tasks.read_chat_template, template)
         except OutOfTime:
             return f"rendering it takes more than {tasks.TEMPLATE_SECONDS} s"
-        except TransientError as error:
-            raise TransientError(error.code, f"While rendering the chat template: {error}", error.hint) from None
 
     async def _ready(self, address: str) -> ArtifactRef | None:
         entry = await self._shop.broker.artifacts.get(address)

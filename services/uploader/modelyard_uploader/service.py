@@ -40,6 +40,8 @@ async def upload(shop: Workshop, inspector: Inspector, job: Job) -> Uploaded:
     found = await inspector.inspect(submitted, own.token if own else None)
     _announce(job, found)
 
+    if submitted.is_folder:
+        job.report("inspecting", "hashing the folder's files")
     address = await inspector.address(found)
     ref, reused = await obtain(shop, job, address, partial(_build, shop, inspector, job, found))
     if reused:

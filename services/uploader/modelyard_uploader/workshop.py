@@ -36,8 +36,8 @@ def shards_in_flight(settings: Settings) -> int:
 
 
 def store_connections(settings: Settings) -> int:
-    """The service's own. Each child has a pool for its parts."""
-    return shards_in_flight(settings) + settings.upload_slots + settings.inspect_slots
+    """The service's own, one for each of its threads. A child has a pool for its parts."""
+    return 2 * (shards_in_flight(settings) + settings.upload_slots + settings.inspect_slots)
 
 
 class Workshop:
@@ -50,7 +50,7 @@ class Workshop:
         self.shard_slots = asyncio.Semaphore(self.shards)
         self._scratch = (settings.scratch_dir or settings.home / "scratch").expanduser().absolute()
         # Not the loop's own few threads, which a slow Hub would take from the health probe.
-        self._threads = ThreadPoolExecutor(2 * store_connections(settings))
+        self._threads = ThreadPoolExecutor(store_connections(settings))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

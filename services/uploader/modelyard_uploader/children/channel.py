@@ -12,7 +12,10 @@ from modelyard.errors import ModelyardError
 LENGTH = struct.Struct("!Q")
 Kind = Literal["progress", "result", "error"]
 
+_REPORT_EVERY = 8 * 2**20
+
 _service: socket.socket | None = None
+_unreported = 0
 
 
 def frame(message: Any) -> bytes:
@@ -22,7 +25,10 @@ def frame(message: Any) -> bytes:
 
 def report(count: int) -> None:
     """In a child's main thread: this many more bytes are done."""
-    _send("progress", count)
+    global _unreported
+    _unreported += count
+    if _unreported >= _REPORT_EVERY:
+        _flush()
 
 
 def serve(calls: socket.socket) -> None:
@@ -37,7 +43,15 @@ def serve(calls: socket.socket) -> None:
             except Exception as error:
                 _send("error", _portable(error))
             else:
+                _flush()
                 _send("result", result)
+
+
+def _flush() -> None:
+    global _unreported
+    if _unreported:
+        _send("progress", _unreported)
+    _unreported = 0
 
 
 def _send(kind: Kind, value: Any) -> None:

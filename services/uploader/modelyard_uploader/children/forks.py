@@ -13,12 +13,13 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar, cast
 
-from modelyard.errors import TransientError
+from modelyard.errors import OperatorError, TransientError
 from modelyard_uploader.children import channel
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_KILL_WAIT = 5
 _SAFE_TO_FORK = {
     # A thread pool made before the fork would hang the children. They set their own thread count.
     "OMP_NUM_THREADS": "1",
@@ -69,9 +70,8 @@ class Child:
         """Returns once the child is gone, so that it writes nothing after its job has cleaned up."""
         with suppress(OSError):
             self._leash.shutdown(socket.SHUT_WR)
-        # A parent that is still warming up has forked nothing, and is not waited for.
         with suppress(TimeoutError):
-            async with asyncio.timeout(2):
+            async with asyncio.timeout(_KILL_WAIT):
                 await self._exit_code()
 
     async def _receive(self, count: int) -> bytearray:
@@ -106,10 +106,13 @@ class WarmParent:
             self._start()
         (calls, their_calls), (leash, their_leash) = socket.socketpair(), socket.socketpair()
         with calls, leash:
-            with their_calls, their_leash, suppress(ConnectionError):
-                socket.send_fds(self._control, [b"f"], [their_calls.fileno(), their_leash.fileno()])
             calls.setblocking(False)
             leash.setblocking(False)
+            # Our copies stay open until the parent has its own: macOS drops a descriptor that is closed on its way.
+            with their_calls, their_leash:
+                with suppress(ConnectionError):
+                    socket.send_fds(self._control, [b"f"], [their_calls.fileno(), their_leash.fileno()])
+                await _forked(self._process, leash)
             child = Child(calls, leash, on_progress)
             try:
                 yield child
@@ -137,6 +140,24 @@ class WarmParent:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
+
+
+async def _forked(parent: "subprocess.Popen[bytes]", leash: socket.socket) -> None:
+    answer = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(leash, 1))
+    try:
+        while not (await asyncio.wait([answer], timeout=0.2))[0]:
+            if (exit_code := parent.poll()) is not None and exit_code > 0:
+                raise OperatorError(
+                    "uploader_broken",
+                    "The uploader cannot load torch and transformers; its own log has the traceback.",
+                    "Install it again with `pip install 'modelyard[uploader]'`.",
+                )
+            if exit_code is not None:
+                raise _cause_of_death(exit_code)
+    finally:
+        answer.cancel()
+        # The loop has to let go of the socket before it is closed.
+        await asyncio.wait([answer])
 
 
 def _proxies() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The warm parent: it imports torch and transformers once, and forks a child for whoever asks.
 
-Each request brings two sockets. The child serves calls on the first. The second is its leash: when the service lets go
-of it the child is killed, and however the child ends, its exit code is written there.
+Each request brings two sockets. The child serves calls on the first. The second is its leash: one byte on it says that
+the child is there; when the service lets go of it the child is killed; and however it ends, its exit code follows.
 
 multiprocessing's fork server does not do here: it imports `__main__` again, and its children outlive a killed service.
 """
@@ -48,6 +48,8 @@ def main(control: socket.socket) -> NoReturn:
             if (pid := os.fork()) == 0:
                 _be_child(calls, lifeline, [control, woken, wake, held, leash, *leashes.values()])
             calls.close()
+            with suppress(OSError):
+                leash.sendall(b"+")
             leashes[pid] = leash
             selector.register(leash, selectors.EVENT_READ, pid)
         else:

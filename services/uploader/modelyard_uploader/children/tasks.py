@@ -21,7 +21,8 @@ TEMPLATE_MEMORY = 256 * 2**20
 
 def warm_up() -> None:
     """Not llmcompressor: it takes seconds more, and the default scheme does without it."""
-    import transformers.models.llama.modeling_llama  # noqa: F401
+    import transformers.models.llama.modeling_llama
+    import transformers.tokenization_utils_tokenizers  # noqa: F401
 
     import modelyard_uploader.building.shard
     import modelyard_uploader.inspection.chat_template

@@ -40,6 +40,7 @@ class Skeleton:
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._places: dict[str, Place | None] = {}
+        self._combined: dict[tuple[object, ...], tuple[int, ...]] = {}
 
     @property
     def has_tied_head(self) -> bool:
@@ -67,6 +68,10 @@ class Skeleton:
         pattern = places[tensors[0].name].converter
         if pattern is None:
             return {key: tensors[0].shape}
+        # Layers are alike, and a large mixture of experts has some 100,000 tensors.
+        alike = (pattern, *sorted((places[tensor.name].converter, tensor.shape) for tensor in tensors))
+        if alike in self._combined:
+            return {key: self._combined[alike]}
         converter = copy.deepcopy(next(rule for rule in self._converters if pattern in rule.source_patterns))
         for tensor in sorted(tensors, key=lambda tensor: loading.dot_natural_key(tensor.name)):
             converter.add_tensor(key, tensor.name, places[tensor.name].converter, _meta(tensor.shape))
@@ -74,7 +79,10 @@ class Skeleton:
             made = converter.convert(key, model=self.model, config=self.model.config)
         except (RuntimeError, ValueError, KeyError, IndexError):
             raise _mismatch(f"{some([tensor.name for tensor in tensors])} do not combine into {key}") from None
-        return {name: tuple((value[0] if isinstance(value, list) else value).shape) for name, value in made.items()}
+        shapes = {name: tuple((value[0] if isinstance(value, list) else value).shape) for name, value in made.items()}
+        if list(shapes) == [key]:
+            self._combined[alike] = shapes[key]
+        return shapes
 
     def _weight_of(self, module: Any) -> str | None:
         return next((f"{name}.weight" for name, found in self.modules.items() if found is module), None)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -24,6 +25,7 @@ class Targets:
         model = skeleton.model
         decoder = model.get_decoder()
         self._body = {id(module) for module in (model.base_model if decoder is model else decoder).modules()}
+        self._is_in_reach = cache(self._reaches)
         self.obstacle: str | None = None
         """Why quantizing the marked weights would leave most of the model as it is."""
 
@@ -44,7 +46,7 @@ class Targets:
             if not pieces:
                 self.obstacle = f"{step.name} holds experts in a fused layout that cannot be taken apart"
             return step._replace(pieces=pieces)
-        is_matrix = len(tensor.shape) == 2 and step.name.endswith(".weight")
+        is_matrix = len(tensor.shape) == 2 and tensor.size > 0 and step.name.endswith(".weight")
         return step._replace(quantizable=is_matrix and (is_experts or isinstance(owner, torch.nn.Linear)))
 
     def left_alone(self, steps: list[Step]) -> list[str]:
@@ -63,7 +65,7 @@ class Targets:
                     names.add(step.name.removesuffix(".weight"))
         return sorted(names | {"lm_head"})
 
-    def _is_in_reach(self, key: str) -> bool:
+    def _reaches(self, key: str) -> bool:
         path = key.rpartition(".")[0]
         # The engines' kernels for state-space and linear-attention mixers take plain weights.
         in_mixer = hasattr(self._skeleton.owner(path), "conv1d")

@@ -54,9 +54,10 @@ def prepare(files: dict[str, File], folder: Path, model: Any, *, is_chat: bool) 
 
     text_config = model.config.get_text_config()
     roles = {role: str(token) for role, token in loaded.special_tokens_map.items() if not isinstance(token, list)}
-    for role in _ROLES:
+    # Older files leave these to their class's defaults. A null in tokenizer_config.json is a choice, and stands.
+    for role in (role for role in _ROLES if role not in roles and role not in settings):
         stated = getattr(text_config, f"{role}_id", None)
-        if role not in roles and type(stated) is int and 0 <= stated < 2**31 and backend.id_to_token(stated):
+        if type(stated) is int and 0 <= stated < 2**31 and backend.id_to_token(stated):
             roles[role] = backend.id_to_token(stated)
     _settle_bos(backend, roles.get("bos_token"), settings.get("add_bos_token"), is_chat=is_chat)
 
@@ -91,6 +92,8 @@ def _copy_for_loading(files: dict[str, File], settings: dict[str, Any], folder: 
             )
         elif name.endswith(".model"):
             content = read_bytes(file)
+        elif name == "merges.txt":
+            content = _merges(file)
         elif name in selection.CHAT_TEMPLATES:
             continue
         else:
@@ -98,8 +101,16 @@ def _copy_for_loading(files: dict[str, File], settings: dict[str, Any], folder: 
         (folder / name).write_bytes(content)
 
 
+def _merges(file: File) -> bytes:
+    """Without the blank lines and closing spaces that an editor adds. Other white space may be part of a token."""
+    lines = [line.rstrip(" \t") for line in read_text(file).split("\n")]
+    if not any(lines):
+        raise SubmissionError("invalid_tokenizer", "merges.txt is empty.", "Copy it from the base model.")
+    return "".join(f"{line}\n" for line in lines if line).encode()
+
+
 def _names_a_token(key: str, value: object) -> bool:
-    return key.endswith("_token") and isinstance(value, str | dict)
+    return key.endswith("_token") and not key.startswith(("add_", "use_")) and isinstance(value, str | dict)
 
 
 def _load(folder: Path, vocabulary: str, settings: dict[str, Any], config: Any) -> Any:

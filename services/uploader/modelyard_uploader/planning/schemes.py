@@ -92,11 +92,16 @@ def recognize(config: dict[str, Any]) -> Quantized | None:
         return Quantized(method=method, scheme="fp8_block" if stated.get("weight_block_size") else "fp8")
     groups = stated.get("config_groups")
     found = {_scheme_of(group) for group in groups.values()} if method == METHOD and isinstance(groups, dict) else set()
-    return Quantized(method=method, scheme=found.pop() if len(found) == 1 else None)
+    # Rotated or sparse weights are none of our schemes, whatever their number of bits.
+    extras = (stated.get(key) for key in ("transform_config", "sparsity_config"))
+    is_plain = not any(isinstance(extra, dict) and extra and extra.get("format") != "dense" for extra in extras)
+    return Quantized(method=method, scheme=found.pop() if len(found) == 1 and is_plain else None)
 
 
 def _scheme_of(group: object) -> SchemeName | None:
     match group:
+        case {"weights": {"actorder": "group" | "dynamic" | True}}:
+            return None
         case {"weights": {"num_bits": 8, "type": "float", "strategy": "block"}}:
             return "fp8_block"
         case {"weights": {"num_bits": 8, "type": "float", "strategy": "channel" | "tensor"}}:
