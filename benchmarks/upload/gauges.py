@@ -3,6 +3,7 @@
 import socket
 import socketserver
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -27,12 +28,16 @@ class Peaks:
         self._thread.join()
 
     def _sample(self):
-        while not self._stop.wait(0.25):
+        cost = 0
+        # Reading PSS costs more the larger the process; no side is to lose more than a thirtieth of a core to it.
+        while not self._stop.wait(max(0.15, 30 * cost)):
+            started = time.thread_time()
             with suppress(psutil.Error, OSError):
                 found = [process.memory_full_info() for process in (self._process, *self._process.children(True))]
                 # Only Linux has PSS.
                 self.memory = max(self.memory, sum(getattr(info, "pss", info.rss) for info in found))
                 self.disk = max(self.disk, sum(file.stat().st_size for file in self._folder.rglob("*")))
+            cost = time.thread_time() - started
 
 
 @contextmanager

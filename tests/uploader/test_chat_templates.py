@@ -86,6 +86,7 @@ def test_without_a_system_turn_the_memory_is_a_users_turn(source):
         ("{{ messages[-1].content }}", "each message once"),
         (turns("{{loop.index}}. {{m.content}}", ""), "its place in the chat"),
         (turns("{{'x' * 9000}}{{m.content}}", ""), "longer than"),
+        ("\ud800" + CHATML, "UnicodeEncodeError"),
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
     ],
 )

@@ -165,6 +165,12 @@ async def test_libraries_that_do_not_import_are_the_operators_fault(monkeypatch,
         await parent.run(os.getpid)
 
 
+async def test_scratch_space_that_cannot_be_written_is_the_operators_fault(driver, llama):
+    async with driver.running(scratch_dir=llama / "config.json"):
+        reply = await driver.ask(driver.publish(llama))
+    assert (b"MODELYARD_SCRATCH_DIR" in reply.data, reply.headers) == (True, {"Modelyard-Fault": "1"})
+
+
 @contextmanager
 def uploader_process(settings, *servers):
     own = {"HOME": settings.home, "S3_BUCKET": settings.s3_bucket, "LEASE": 2, "UPLOAD_SHARDS": 3}

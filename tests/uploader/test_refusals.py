@@ -93,6 +93,7 @@ DOOMED = {
     "absent shard": ([remove(SHARD)], "shard_missing", SHARD),
     "absent shard, no index": ([remove(SHARD, INDEX)], "shard_missing", "where 3 should"),
     "absent tensor": ([index(ghost=SHARD)], "tensor_missing", "ghost"),
+    "half a character": ([index(**{"\ud800": SHARD})], "tensor_missing", "\\ud800"),
     "index leaves": ([index(ghost="../other/model.safetensors")], "unsafe_file_name", "../other"),
     "index is absolute": ([index(ghost="/model.safetensors")], "unsafe_file_name", "/model.safetensors"),
     "shard pointer": ([write(SHARD, POINTER)], "lfs_pointer", SHARD),

@@ -6,13 +6,14 @@ import shutil
 import uuid
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import Broker
+from modelyard.errors import OperatorError
 from modelyard.runtimes.locks import locked
 from modelyard.settings import Settings
 from modelyard_uploader.building.orders import Method
@@ -76,7 +77,12 @@ class Workshop:
     async def scratch(self) -> AsyncIterator[Path]:
         """A folder of one job's own. Its lock tells `clear_scratch`, in any uploader, that its owner still lives."""
         folder = self._scratch / f"job-{uuid.uuid4().hex}"
-        with locked(folder.with_suffix(".lock")):
+        with ExitStack() as held:
+            try:
+                held.enter_context(locked(folder.with_suffix(".lock")))
+            except (PermissionError, NotADirectoryError, FileExistsError) as error:
+                hint = "Set MODELYARD_SCRATCH_DIR to a folder that the uploader can write to."
+                raise OperatorError("invalid_setting", f"There is no scratch space: {error}", hint) from None
             try:
                 folder.mkdir(mode=0o700)
                 yield folder

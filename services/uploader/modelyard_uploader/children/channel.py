@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, Literal
 
-from modelyard.errors import ModelyardError
+from modelyard.errors import ModelyardError, SubmissionError
 
 LENGTH = struct.Struct("!Q")
 Kind = Literal["progress", "result", "error"]
@@ -61,6 +61,9 @@ def _send(kind: Kind, value: Any) -> None:
 
 def _portable(error: Exception) -> Exception:
     """Unpickling a library's own exception would import that library into the service."""
+    if isinstance(error, SubmissionError):
+        # It quotes a model's files, and JSON can hold half of a surrogate pair, which no event could.
+        return SubmissionError(error.code, error.message.encode(errors="backslashreplace").decode(), error.hint)
     if isinstance(error, ModelyardError):
         return error
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error):

@@ -43,10 +43,12 @@ def _gaps_of(template: ChatTemplate, content: Callable[[str], Any]) -> Gaps:
             rendered, _ = render_jinja_template(
                 [chat], chat_template=template.source, add_generation_prompt=reply, **template.variables
             )
+            length = len(rendered[0].encode())
         except Exception as error:
-            raise _Unusable(f"rendering it fails with {type(error).__name__}: {str(error)[:200]}") from None
-        if len(rendered[0]) > _MAX_RENDERED:
-            raise _Unusable(f"it renders more than {_MAX_RENDERED} characters for a short chat")
+            cause = str(error)[:200].encode(errors="backslashreplace").decode()
+            raise _Unusable(f"rendering it fails with {type(error).__name__}: {cause}") from None
+        if length > _MAX_RENDERED:
+            raise _Unusable(f"it renders more than {_MAX_RENDERED} bytes for a short chat")
         pieces: list[str] = _MARKER.split(rendered[0])
         if pieces[1::2] != [str(number) for number in range(len(roles))]:
             raise _Unusable("it does not render each message once and in order")

@@ -88,6 +88,7 @@ def recognize(config: dict[str, Any]) -> Quantized | None:
         raise SubmissionError("invalid_config", message, "Correct it, or save the model again.")
     older = "bitsandbytes" if stated.get("load_in_4bit") or stated.get("load_in_8bit") else "unknown"
     method = str(stated.get("quant_method") or ("mlx" if "quantization" in config else older)).lower()[:50]
+    method = method if method.isprintable() else "unknown"
     if method == "fp8":
         return Quantized(method=method, scheme="fp8_block" if stated.get("weight_block_size") else "fp8")
     groups = stated.get("config_groups")
