@@ -40,6 +40,9 @@ def _options(
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["serve"]:
+        # Without credentials boto3 would ask the instance metadata address. Only a service run on its own may.
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     try:
         app(prog_name="modelyard")
     except ModelyardError as error:

@@ -44,6 +44,7 @@ SAVINGS = {
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
     "Windows-1252": lambda text: text.encode("cp1252"),
+    "fenced": lambda text: f"```yaml\n{text}\n```\n".encode(),
     "indented": lambda text: ("\n\n" + "".join(f"  {line}  \n" for line in text.split("\n"))).encode(),
 }
 
@@ -68,6 +69,12 @@ def test_every_form_however_saved_is_the_same_submission(document, saving):
 def test_stray_spaces_in_a_record_make_no_difference():
     lines = [" \t\u00a0"[n % 3] * (n % 4) + line.replace(": ", " :  ", 1) for n, line in enumerate(RECORD.split("\n"))]
     assert read("\n".join(lines)) == FIELDS
+
+
+@pytest.mark.parametrize("space", ["\t", "\u00a0"])
+def test_pasted_yaml_may_have_other_spaces_and_nulls(space):
+    text = f"model_repo:{space}a/b\nmodel_name: 👩\u200d💻\u00a0x\ngeneration_params:\n{space}top_k: 3\n{space}top_p:\n"
+    assert read(text) == {"model_repo": "a/b", "model_name": "👩\u200d💻\u00a0x", "generation_params": {"top_k": 3}}
 
 
 def test_records_of_the_old_system(outside_data):
@@ -131,6 +138,8 @@ def test_a_python_list_inside_yaml_has_its_newline():
         ("model_repo: hf.co/a/b/tree/v1\nrevision: v2", ["'v1'", "'v2'"]),
         ("model_repo: https://huggingface.co/datasets/a/b", ["not that of a model"]),
         ("model_repo: a/../b", ["model_repo should be a Hub repo"]),
+        ("model_repo: a/b\nformatter: {'user_template': '" + "{message}" * 17 + "'}", ["more than 16 placeholders"]),
+        ('{"model_repo": "a/b", "model_name": "a\\nb"}', ["model_name should be one line"]),
         ("revision: main", ["model_repo is required"]),
         ("", ["model_repo is required"]),
         ("owner/model", ["mapping"]),
@@ -150,6 +159,20 @@ def test_a_mistake_is_refused_by_name(text, named):
 )
 def test_nesting_is_limited(text):
     assert "nested more than 16 deep" in refusal(text).message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a: "' + '\\"' * 120_000,
+        "a: b" + " " * 250_000 + "c",
+        "a:\n" + "- x\n" * 60_000,
+        "a:\n" + "b: c\n  d: e\n" * 20_000,
+    ],
+    ids=range(4),
+)
+def test_the_largest_awkward_documents_are_refused(text):
+    assert refusal(text).code in ("unreadable_submission", "invalid_submission")
 
 
 def test_size_is_limited():

@@ -231,6 +231,16 @@ async def test_a_worker_outlasts_a_restart_of_nats(settings, broker, nats):
         await event_of(broker, "a", ev.Uploaded)
 
 
+async def test_an_id_too_long_for_our_own_subjects_is_passed_over(settings, broker):
+    stage = Script()
+    async with worker(settings, stage):
+        await broker.client.publish("modelyard.submitted." + "$" * 4060, b"{}")
+        await broker.events.append("a", submitted())
+        await event_of(broker, "a", ev.Uploaded)
+        await settled(broker)
+    assert stage.calls == ["a"]
+
+
 async def test_a_changed_lease_reaches_an_existing_consumer(settings, broker):
     for lease in (5, 9):
         async with worker(settings, Script(), lease=lease):

@@ -11,7 +11,8 @@ may have a unit. An unknown key in the file, or a value out of range, stops the 
 
 `HF_*` and `AWS_*` mean what they usually do. `CUDA_VISIBLE_DEVICES` limits the GPUs that the deployer hands out.
 
-Unless you set them, the one-machine stack runs with `LEASE=15`, `DRAIN_TIMEOUT=0` and `ADMIN_READS_ANY_FOLDER=true`.
+Unless you set them, the one-machine stack runs with `LEASE=15`, `DRAIN_TIMEOUT=0` and `ADMIN_READS_ANY_FOLDER=true`,
+and with `AWS_EC2_METADATA_DISABLED=true`; set that to `false` to use an instance role.
 
 | `MODELYARD_` | Default | Meaning |
 |---|---|---|

@@ -8,12 +8,19 @@ import typer
 from modelyard import Client
 from modelyard_cli.commands import options
 from modelyard_cli.commands.options import AsJson, Id
-from modelyard_cli.output import local_time, log_line, say, show, show_json, show_record, show_table
+from modelyard_cli.output import local_time, log_line, print_error, say, show, show_json, show_record, show_table
 
 
 def status(submission_id: Id, as_json: AsJson = False) -> None:
     """Print a submission's record."""
-    (show_json if as_json else show_record)(Client().record(submission_id))
+    record = Client().record(submission_id)
+    if as_json:
+        return show_json(record)
+    show_record(record)
+    if error := record["error"]:
+        say("")
+        print_error(error["code"], error["message"], error["hint"])
+    return None
 
 
 def list_(

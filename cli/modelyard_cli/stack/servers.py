@@ -71,7 +71,6 @@ def minio_launch(program: Path, folder: Path, port: int) -> Launch:
         "MODELYARD_S3_SECRET_KEY": password,
         "MODELYARD_S3_ADDRESSING": "path",
         "MODELYARD_S3_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
         # A proxy in the environment is for the Hub, and cannot reach this machine's loopback.
         "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])),
     }

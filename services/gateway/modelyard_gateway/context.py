@@ -32,7 +32,7 @@ class Context:
     chats: int = 0
 
     async def state(self, submission_id: str) -> State:
-        state = await self.broker.events.state(submission_id[:256])
+        state = await self.broker.events.state(submission_id)
         if not state.exists:
             raise Refusal("not_found", f"There is no submission {submission_id[:80]!r}.", "See `modelyard list`.")
         return state

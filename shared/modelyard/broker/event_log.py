@@ -21,8 +21,8 @@ def as_stored(message: RawStreamMsg) -> Stored:
 
 
 def is_subject_token(text: str) -> bool:
-    """Whether the text is exactly one token of a subject, and no wildcard."""
-    return text not in ("", "*", ">") and not any(character in ". \t\r\n" for character in text)
+    """Exactly one token of a subject, and no wildcard. A subject that is too long would cost us the connection."""
+    return text not in ("", "*", ">") and len(text.encode()) <= 256 and set(text).isdisjoint(". \t\r\n")
 
 
 class EventLog:

@@ -11,7 +11,7 @@ from nats.js.api import RawStreamMsg
 from nats.js.errors import NotFoundError
 
 from modelyard.broker import topology
-from modelyard.broker.event_log import as_stored
+from modelyard.broker.event_log import as_stored, is_subject_token
 from modelyard.domain.events import Failed, Submitted, TeardownRequested
 from modelyard.domain.ids import version_of
 from modelyard.domain.state import State, Stored, fold
@@ -124,7 +124,7 @@ class Projection:
                 row = (stored.sequence, submission_id, stored.name, stored.timestamp.isoformat(), stored.body)
                 self._db.execute("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", row)
                 touched.add(submission_id)
-            for submission_id in touched:
+            for submission_id in filter(is_subject_token, touched):
                 self._summarise(self._state(submission_id))
 
     def _summarise(self, state: State) -> None:

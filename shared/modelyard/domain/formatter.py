@@ -17,6 +17,8 @@ PLACEHOLDERS = {
     "user_template": ("message", "bot_name", "user_name"),
     "response_template": ("bot_name", "user_name"),
 }
+# Each one multiplies the size of a chat before it is cut to fit.
+_MAX_PLACEHOLDERS = 16
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 
 
@@ -58,10 +60,13 @@ class Formatter(BaseModel):
     @classmethod
     def _takes_only_its_placeholders(cls, template: str, info: ValidationInfo) -> str:
         allowed = PLACEHOLDERS[str(info.field_name)]
-        for part in parse_template(template):
-            if part.is_placeholder and part.text not in allowed:
-                choices = ", ".join(f"{{{name}}}" for name in allowed)
-                raise ValueError(f"has the placeholder {{{part.text[:40]}}}, but takes only {choices}")
+        used = [part.text for part in parse_template(template) if part.is_placeholder]
+        for name in used:
+            if name not in allowed:
+                choices = ", ".join(f"{{{choice}}}" for choice in allowed)
+                raise ValueError(f"has the placeholder {{{name[:40]}}}, but takes only {choices}")
+        if len(used) > _MAX_PLACEHOLDERS:
+            raise ValueError(f"has more than {_MAX_PLACEHOLDERS} placeholders")
         return template
 
 

@@ -20,12 +20,15 @@ from modelyard.errors import SubmissionError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
+_MAX_VALUES = 2000
 
 _RESULT_FIELDS = frozenset(Record.model_fields) - frozenset(Submission.model_fields)
 _MIRRORED_FIELDS = _RESULT_FIELDS & frozenset(GenerationParams.model_fields)
 _RECORD_LINE = re.compile(r"(?P<key>[A-Za-z_]\w*)\s*:\s*(?P<value>[^\s|>].*)")
+_INDENT_AND_KEY = re.compile(r"^[ \t\u00a0]*(?:(?:\w+:|-)[ \t\u00a0]+)?", re.MULTILINE)
 _TITLE_LINE = re.compile(r"[^:{\[\"']*")
-_STRING_OR_BRACKET = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|[\[\]{}]""")
+# The closing quote is optional, or a line of escaped quotes would be scanned once for each of them.
+_STRING_OR_BRACKET = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[\[\]{}]""")
 _HINT = "docs/submissions.md lists the fields and their ranges."
 
 
@@ -64,7 +67,7 @@ def read_value(text: str) -> Any:
             return _python_literal(text)
         except ValueError:
             return _yaml(text)
-    text = re.sub(r"\s+#.*", "", text)
+    text = re.split(r"\s#", text, maxsplit=1)[0].rstrip()
     return None if text in ("", "~", "null", "None") else text
 
 
@@ -86,6 +89,7 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def _parse(text: str) -> dict[str, Any]:
     _refuse_deep_nesting(text)
+    text = _as_typed(text)
     lines = text.split("\n")
     # A record copied off a page may start with the page's title. Blanking it keeps the line numbers.
     for number, line in enumerate(lines):
@@ -108,6 +112,13 @@ def _parse(text: str) -> dict[str, Any]:
     return _unique(document.items())
 
 
+def _as_typed(text: str) -> str:
+    """Undo what pasting does: a Markdown fence around it, and tabs or no-break spaces where YAML wants spaces."""
+    text = re.sub(r"\A(\s*)```\w*[ \t]*$(.*)^[ \t]*```\s*\Z", r"\1\2", text, flags=re.MULTILINE | re.DOTALL)
+    step = min(re.findall(r"^ +(?=\S)", text, re.MULTILINE), default="  ")[:8]
+    return _INDENT_AND_KEY.sub(lambda match: match[0].replace("\u00a0", " ").replace("\t", step), text)
+
+
 def _json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_unique)
@@ -125,7 +136,7 @@ def _record(lines: list[str]) -> dict[str, Any] | None:
         if not line or line.startswith("#") or line.removesuffix(":").strip() in _RESULT_FIELDS:
             continue
         match = _RECORD_LINE.fullmatch(line)
-        if match is None or match["value"].startswith(("#", "&", "*", "!")):
+        if match is None or len(pairs) > _MAX_VALUES // 2 or match["value"].startswith(("#", "&", "*", "!")):
             return None
         try:
             pairs.append(
@@ -142,7 +153,9 @@ def _record(lines: list[str]) -> dict[str, Any] | None:
 def _yaml(text: str) -> Any:
     try:
         depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
+        for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+            if count > _MAX_VALUES:
+                raise ValueError(f"it has more than {_MAX_VALUES} keys and values")
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise ValueError(f"it is nested more than {MAX_DEPTH} deep")

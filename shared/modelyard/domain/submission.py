@@ -17,6 +17,7 @@ _HUB_PAGE = re.compile(
     r"(?P<repo>(?:[^/]+/)?[^/]+?)"
     r"(?:/(?P<view>tree|commit|blob|resolve)/(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)(?P<rest>/.+)?)?"
 )
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _REVISION = re.compile(r"[\w][\w./+@-]*")
 
 
@@ -24,6 +25,10 @@ def _not_a_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _without_nulls(model: type[BaseModel], data: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if value is not None or key not in model.model_fields}
 
 
 Number = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
@@ -46,6 +51,11 @@ class GenerationParams(BaseModel):
     max_input_tokens: Count = Field(default=1024, ge=1, le=1_048_576)
     best_of: Count = Field(default=8, ge=1, le=64)
     max_output_tokens: Count = Field(default=64, ge=1, le=32_768)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, data: Any) -> Any:
+        return _without_nulls(cls, data) if isinstance(data, dict) else data
 
     @property
     def context_length(self) -> int:
@@ -80,11 +90,8 @@ class Submission(BaseModel):
     def _tidy(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        fields = {
-            key: value.strip() if isinstance(value, str) else value
-            for key, value in data.items()
-            if value is not None or key not in cls.model_fields
-        }
+        given = _without_nulls(cls, data)
+        fields = {key: value.strip() if isinstance(value, str) else value for key, value in given.items()}
         repo = fields.get("model_repo")
         if isinstance(repo, str) and (url := _HUB_URL.fullmatch(repo)):
             fields |= _from_hub_path(url[1].strip("/"), fields.get("revision"))
@@ -93,7 +100,7 @@ class Submission(BaseModel):
     @field_validator("model_repo")
     @classmethod
     def _names_a_repo_or_folder(cls, repo: str) -> str:
-        if repo.startswith("/") and repo.isprintable():
+        if repo.startswith("/") and not _CONTROL.search(repo):
             return repo
         repo = repo.removesuffix("/")
         if not _HUB_REPO.fullmatch(repo) or ".." in repo or "--" in repo:
@@ -110,8 +117,8 @@ class Submission(BaseModel):
     @field_validator("model_name")
     @classmethod
     def _is_one_line(cls, name: str | None) -> str | None:
-        if name is not None and not name.isprintable():
-            raise ValueError("should be one line of printable text")
+        if name is not None and _CONTROL.search(name):
+            raise ValueError("should be one line, without control characters")
         return name
 
 

@@ -1,6 +1,7 @@
 """Whether this process can do its work, and if not, why."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -11,6 +12,7 @@ from modelyard.workers.retry import as_modelyard_error
 Probe = Callable[[], Awaitable[object]]
 _STARTING = OperatorError("starting", "The service is starting.")
 _PROBE_INTERVAL = 2
+_LONGEST_PAUSE = 60
 
 
 class Health:
@@ -44,6 +46,7 @@ class Health:
 
     async def keep(self) -> None:
         """Probe for as long as there is a problem."""
+        pause = 0.0
         while True:
             if await self.check():
                 structlog.get_logger().info("Ready")
@@ -51,5 +54,11 @@ class Health:
                 self._unready.clear()
                 self._ready.set()
                 self.changed.set()
+                ready_since = time.monotonic()
                 await self._unready.wait()
-            await asyncio.sleep(_PROBE_INTERVAL)
+                # No probe sees some faults, such as a disk too full for one model, so they come straight back.
+                is_back = time.monotonic() - ready_since < _LONGEST_PAUSE
+                pause = min(2 * pause + 1, _LONGEST_PAUSE) if is_back else 1
+                await asyncio.sleep(pause)
+            else:
+                await asyncio.sleep(_PROBE_INTERVAL)

@@ -100,6 +100,10 @@ class Service:
 
     async def _announce(self) -> None:
         while True:
+            if self.broker.client.is_closed:
+                # After a protocol or permission error the client does not reconnect, so the process has to end.
+                message = f"NATS closed the connection: {self.broker.client.last_error}"
+                raise OperatorError("broker_unavailable", message, "Check MODELYARD_NATS_URL and its credentials.")
             self.health.changed.clear()
             problem = self.health.problem and Problem.of(self.health.problem)
             presence = Presence(service=self.name, host=socket.gethostname(), pid=os.getpid(), problem=problem or None)
