@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,7 +93,9 @@ def _from_conda_forge(program: Program, prefix: Path) -> None:
         )
         await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
 
-    asyncio.run(asyncio.wait_for(install(), 300))
+    # In a thread, because the caller's may have an event loop running.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(asyncio.run, asyncio.wait_for(install(), 300)).result()
 
 
 def _from_debian(program: Program, prefix: Path) -> None:

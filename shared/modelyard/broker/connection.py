@@ -46,6 +46,8 @@ class Broker:
         self.ledger = self._table("ledger", Ledger)
         self.hardware = self._table("hardware", Hardware)
         self.endpoints = self._table("endpoints", rows.Endpoints)
+        self.steering = self._table("steering", rows.Steering)
+        self.conditions = self._table("conditions", rows.Condition)
         self.tokens = self._table("tokens", rows.SubmissionToken)
         self.credentials = self._table("credentials", rows.Credential)
         self.workers = self._table("workers", rows.Presence, ttl=rows.PRESENCE_TTL)

@@ -26,6 +26,20 @@ class Endpoints(BaseModel, frozen=True):
     urls: list[str]
 
 
+class Steering(BaseModel, frozen=True):
+    """What has been asked of a submission since it was made."""
+
+    replicas: int | None = None
+    pinned: bool = False
+
+
+class Condition(BaseModel, frozen=True):
+    """How a deployed submission's engines fare, as the deployer last saw them."""
+
+    ready: int
+    alert: Problem | None = None
+
+
 class SubmissionToken(BaseModel, frozen=True):
     """Keyed by `request_id`, which unlike the id is known before the submission is in the log."""
 

@@ -11,12 +11,14 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from modelyard.domain.complaints import complaint
 from modelyard.domain.text import decode
 from modelyard.errors import OperatorError
+from modelyard.settings.cluster import ClusterSettings
+from modelyard.settings.nats import NatsSettings
 from modelyard.settings.uploads import UploadSettings
 
 _DEFAULT_HOME = Path("~/.modelyard")
 
 
-class Settings(BaseSettings, UploadSettings):
+class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings):
     model_config = SettingsConfigDict(env_prefix="MODELYARD_", env_ignore_empty=True, validate_default=True)
 
     home: Path = Field(default=_DEFAULT_HOME, description="All state of the one-machine stack, and scratch space.")
@@ -26,14 +28,13 @@ class Settings(BaseSettings, UploadSettings):
     admin_key: SecretStr | None = Field(
         default=None, description="The admin's API key. Unset: generated and saved in the home as `admin.key`."
     )
-    host: str = Field(default="127.0.0.1", description="The address that the gateway listens on.")
+    host: str = Field(default="127.0.0.1", description="The address that the gateway and the health port listen on.")
     port: int = Field(default=8750, ge=1, le=65535, description="The gateway's port. Unset, `up` takes a free one.")
+    health_port: int | None = Field(
+        default=None, ge=1, le=65535, description="Where any service answers `/healthz` and `/readyz`. Unset: nowhere."
+    )
     log_format: Literal["text", "json"] = Field(default="text", description="How services write their own logs.")
 
-    nats_url: SecretStr | None = Field(
-        default=None, description="NATS servers, comma-separated, with any credentials. Unset, `up` starts one."
-    )
-    nats_replicas: int = Field(default=1, ge=1, le=5, description="Replicas of streams and buckets when first made.")
     s3_endpoint: str | None = Field(
         default=None, description="The store's URL. Unset, `up` starts MinIO, and `serve` follows `AWS_*`."
     )
@@ -59,9 +60,10 @@ class Settings(BaseSettings, UploadSettings):
         default=20, ge=0, description="Seconds that a stopping worker gives its jobs before handing them back."
     )
 
-    runtime: Literal["process"] = Field(default="process", description="Where engines run.")
+    runtime: Literal["process", "kubernetes", "kserve"] = Field(default="process", description="Where engines run.")
     engine: Literal["auto", "vllm", "builtin"] = Field(
-        default="auto", description="`auto` is `vllm` where it is installed beside an NVIDIA GPU, else `builtin`."
+        default="auto",
+        description="`auto` is `vllm` on a cluster or where it is installed beside an NVIDIA GPU, else `builtin`.",
     )
     vllm_command: str | None = Field(
         default=None,
@@ -72,7 +74,11 @@ class Settings(BaseSettings, UploadSettings):
         description="Memory that engines may reserve on each device, such as `20GiB`. "
         "Unset: 92% of a GPU's, or 80% of main memory.",
     )
-    start_timeout: float = Field(default=900, gt=0, description="Seconds an engine may take to give its first answer.")
+    start_timeout: float = Field(
+        default=900,
+        gt=0,
+        description="Seconds an engine may take to give its first answer, plus 20 for each GB of weights.",
+    )
     max_restarts: int = Field(
         default=3, ge=0, description="Crashes of a deployed engine within an hour that are answered by a restart."
     )

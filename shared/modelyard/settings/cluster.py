@@ -1,0 +1,64 @@
+"""Settings of the `kubernetes` and `kserve` runtimes."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ByteSize, Field, field_validator
+
+VLLM_IMAGE = "vllm/vllm-openai:v0.35.0"
+
+
+class HardwareEntry(BaseModel, extra="forbid", frozen=True):
+    """One kind of node. docs/kubernetes.md describes the fields."""
+
+    name: str = Field(min_length=1, max_length=128)
+    memory: ByteSize = Field(gt=0)
+    gpus: int = Field(default=1, ge=0, le=16)
+    cpu: float = Field(default=2, gt=0)
+    resource: str = "nvidia.com/gpu"
+    compute_capability: float | None = None
+    node_selector: dict[str, str] = {}
+    tolerations: list[dict[str, Any]] = []
+
+
+class ClusterSettings(BaseModel):
+    namespace: str | None = Field(
+        default=None, description="Where engines run on a cluster. Unset: the service's own, or the kubeconfig's."
+    )
+    hardware: list[HardwareEntry] = Field(
+        default=[],
+        description="The cluster's [kinds of node](kubernetes.md#hardware). Unset: any NVIDIA GPU, taken for 22 GiB.",
+    )
+    engine_image: str = Field(default=VLLM_IMAGE, description="The image of engine pods.")
+    engine_secret: str | None = Field(
+        default=None,
+        description="The Secret with the engine pods' read-only `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`.",
+    )
+    engine_cache: dict[str, Any] | None = Field(
+        default=None,
+        description='A volume source, such as `{"persistentVolumeClaim": {"claimName": "models"}}`, in which engine '
+        "pods keep artifacts. Unset: vLLM streams them from the store.",
+    )
+    fetch_image: str | None = Field(
+        default=None, description="Modelyard's slim image, which fills that volume, or a pod's own for `builtin`."
+    )
+    engine_pod: dict[str, Any] = Field(
+        default={}, description="An [overlay](kubernetes.md#engine-pods) on the engine pods' template."
+    )
+    autoscaler: Literal["none", "kserve", "keda"] = Field(
+        default="none",
+        description="What may add replicas: `keda` by requests in flight, or `kserve`'s own autoscaler by CPU use.",
+    )
+    autoscale_max: int = Field(default=4, ge=1, le=64, description="The most replicas that it may come to.")
+    autoscale_target: int | None = Field(
+        default=None,
+        ge=1,
+        description="Its aim for each replica. Unset: 16 chats for `keda`, 80% of the CPU request for `kserve`.",
+    )
+    prometheus_url: str | None = Field(default=None, description="Where KEDA reads the engines' metrics.")
+
+    @field_validator("hardware")
+    @classmethod
+    def _names_differ(cls, entries: list[HardwareEntry]) -> list[HardwareEntry]:
+        if len({entry.name for entry in entries}) < len(entries):
+            raise ValueError("should give each entry a name of its own")
+        return entries
