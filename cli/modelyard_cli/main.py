@@ -15,7 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Submit": [submitting.run, submitting.submit, submitting.inspect, replaying.resubmit],
     "Look": [reading.status, reading.list_, reading.logs, reading.events],
-    "Use and end": [steering.chat, steering.deactivate, steering.teardown],
+    "Use and end": [steering.chat, steering.scale, steering.pin, steering.deactivate, steering.teardown],
     "Operate": [operating.up, operating.down, operating.serve, operating.env, operating.doctor, operating.sweep],
 }
 for _panel, _commands in _COMMANDS.items():

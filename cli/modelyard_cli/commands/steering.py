@@ -1,4 +1,4 @@
-"""chat, deactivate and teardown."""
+"""chat, scale, pin, deactivate and teardown."""
 
 import sys
 from collections.abc import Iterator
@@ -42,6 +42,26 @@ def _typed_lines() -> Iterator[str]:
             return
         if line.strip():
             yield line
+
+
+def scale(
+    submission_id: Id,
+    replicas: Annotated[int, typer.Argument(min=1, max=64, help="How many engines should serve it.")],
+    as_json: AsJson = False,
+) -> None:
+    """Change a live submission's replicas. Those that stay keep serving."""
+    answer = Client().scale(submission_id, replicas)
+    (show_json if as_json else show)(answer if as_json else f"{submission_id} is being scaled to {replicas}")
+
+
+def pin(
+    submission_id: Id,
+    off: Annotated[bool, typer.Option("--off", help="Take the pin away.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Keep a deployed submission whatever befalls its engines: it raises an alert where it would have failed."""
+    answer = Client().pin(submission_id, not off)
+    (show_json if as_json else show)(answer if as_json else f"{submission_id} is {'not ' if off else ''}pinned")
 
 
 def deactivate(submission_id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
