@@ -19,7 +19,7 @@ demo: install
 install: $(VENV)/.$(EXTRA)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not cluster"
 
 # The slow tier alone: the Hub's models, real vLLM on the CPU, SeaweedFS, and installing into new environments.
 .PHONY: test-slow

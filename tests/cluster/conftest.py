@@ -1,0 +1,57 @@
+import os
+
+import pytest
+
+from tests.support.cluster.control_plane import ControlPlane
+from tests.support.cluster.daemons import run
+from tests.support.cluster.kubectl import Helm, Kubectl
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "sandbox" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.cluster)
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    if not os.environ.get("MODELYARD_TEST_SANDBOX"):
+        pytest.skip(os.environ.get("MODELYARD_TEST_NO_SANDBOX", "not in the sandbox; `make test-cluster` makes one"))
+
+
+@pytest.fixture(scope="session")
+def control_plane(sandbox, tmp_path_factory):
+    """It has no node, so tests set the status of pods, and a stand-in for one can listen on its Service's address."""
+    with ControlPlane(tmp_path_factory.mktemp("control-plane"), "10.96.0.0/24") as started:
+        run("ip", "route", "replace", "local", started.service_range, "dev", "lo")
+        yield started
+
+
+@pytest.fixture(scope="session")
+def crds(sandbox, outside_data, control_plane):
+    """KServe's and KEDA's schemas, without their controllers."""
+    control_plane.install_crds(sorted(outside_data.glob("crds/*.yaml.gz")))
+
+
+@pytest.fixture
+def namespace(control_plane):
+    name = control_plane.new_namespace()
+    yield name
+    control_plane.kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
+
+
+@pytest.fixture
+def kubeconfig(control_plane, namespace):
+    """An admin's, whose current namespace is the test's."""
+    return control_plane.admin_kubeconfig(namespace)
+
+
+@pytest.fixture
+def kubectl(kubeconfig):
+    return Kubectl(kubeconfig)
+
+
+@pytest.fixture
+def helm(kubeconfig):
+    return Helm(kubeconfig)
