@@ -10,9 +10,9 @@ _WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil")
 _MODULES = {
     "gateway": (*_WORKER, "fastapi", "uvicorn", "tokenizers"),
     "uploader": (*_WORKER, "huggingface_hub", "llmcompressor", "torch"),
-    "deployer": _WORKER,
+    "deployer": (*_WORKER, "kubernetes"),
     "checker": (*_WORKER, "tokenizers"),
-    "reaper": _WORKER,
+    "reaper": (*_WORKER, "kubernetes"),
 }
 _MODULES["local"] = tuple({module: None for modules in _MODULES.values() for module in modules})
 

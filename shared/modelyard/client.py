@@ -60,8 +60,8 @@ class Client:
     def submit(self, submission: Mapping[str, Any]) -> str:
         return str(self._call("POST", "/models/submit", submission)["submission_id"])
 
-    def inspect(self, submission: Mapping[str, Any]) -> Json:
-        return dict(self._call("POST", "/models/inspect", submission))
+    def inspect(self, submission: Mapping[str, Any], *, manifest: bool = False) -> Json:
+        return dict(self._call("POST", "/models/inspect", submission, manifest=manifest or None))
 
     def resubmit(
         self, submission_id: str, changes: Mapping[str, Any] | None = None, *, same_revision: bool = False
@@ -117,6 +117,12 @@ class Client:
 
     def chat(self, submission_id: str, chat: Mapping[str, Any]) -> Json:
         return dict(self._call("POST", _path(submission_id, "chat"), chat))
+
+    def scale(self, submission_id: str, replicas: int) -> Json:
+        return dict(self._call("POST", _path(submission_id, "scale"), {"replicas": replicas}))
+
+    def pin(self, submission_id: str, pinned: bool = True) -> Json:
+        return dict(self._call("POST", _path(submission_id, "pin"), {"pinned": pinned}))
 
     def deactivate(self, submission_id: str, reason: str = "") -> Json:
         return dict(self._call("POST", _path(submission_id, "deactivate"), reason=reason or None))

@@ -5,9 +5,8 @@ import pytest
 
 from modelyard.artifacts.manifest import MANIFEST_NAME
 from modelyard.domain import events as ev
-from modelyard.domain.sizing import GIB
 from modelyard.runtimes.process import stop_every_engine
-from tests.support.samples import SIZE
+from tests.support.samples import weighing
 from tests.support.waiting import eventually
 
 
@@ -22,10 +21,6 @@ def two_gpus(installation, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     installation.settings.engine_memory = None
-
-
-def weighing(gib):
-    return SIZE.model_copy(update={"weight_bytes": gib * GIB, "attention_heads": 8, "kv_heads": 8})
 
 
 def flag(start, name):
@@ -62,7 +57,7 @@ async def test_ready_means_that_a_completion_came_back(installation, monkeypatch
 )
 async def test_an_engine_that_cannot_serve_fails_with_its_output_and_leaves_nothing(installation, order, code, cause):
     installation.orders.give("a", order, "ValueError: bad tensor")
-    async with installation.services("deployer", "reaper", start_timeout=3 if order == "slow" else 600):
+    async with installation.services("deployer", "reaper", start_timeout=0.5 if order == "slow" else 600):
         await installation.upload("a")
         failed = await installation.event("a", ev.Failed)
         await installation.nothing_remains()
@@ -139,6 +134,37 @@ async def test_engines_share_a_gpu_by_their_sizes_and_the_rest_wait_for_room(ins
 
         await installation.upload("huge", size=weighing(60))
         assert (await installation.event("huge", ev.Failed)).code == "model_too_big"
+
+
+async def test_scaling_keeps_the_replicas_that_stay_and_gives_room_back(installation, two_gpus):
+    orders = installation.orders
+    async with installation.services("deployer"):
+        await installation.upload("a", size=weighing(12))
+        await installation.condition("a", 1)
+        [first] = orders.running("a")
+        await installation.steer("a", replicas=3)
+        assert "2 of 3 replicas serve" in (await installation.condition("a", 2, "no_room")).alert.message
+        await installation.upload("b", size=weighing(12))
+        await eventually(lambda: installation.broker.journal.progress("b"))
+        assert orders.starts("b") == []
+        await installation.steer("a", replicas=1)
+        await installation.event("b", ev.Deployed)
+        await installation.condition("a", 1)
+        assert orders.running("a") == [first]
+
+
+async def test_a_pinned_model_that_keeps_crashing_raises_an_alert_and_comes_back(installation):
+    orders = installation.orders
+    async with installation.services("deployer", max_restarts=0, max_attempts=1):
+        await installation.upload("a")
+        await installation.steer("a", pinned=True)
+        await installation.condition("a", 1)
+        orders.give("a", "crash", "ValueError: bad tensor")
+        os.kill(*orders.running("a"), signal.SIGKILL)
+        await eventually(lambda: len(orders.starts("a")) >= 4)
+        assert "bad tensor" in (await installation.condition("a", 0, "engine_crashed")).alert.message
+        orders.lift("a", "crash")
+        await installation.condition("a", 1)
 
 
 async def test_a_missing_engine_is_the_operators_fault(installation):

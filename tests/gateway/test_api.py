@@ -47,6 +47,27 @@ async def api(installation):
         yield Api(session)
 
 
+async def test_scale_and_pin_show_in_the_record_with_the_deployers_alert(api, installation):
+    await installation.upload("a")
+    assert await api.ok("POST", "/models/a/scale", {"replicas": 2}) == {"submission_id": "a", "replicas": 2}
+    assert await api.ok("POST", "/models/a/pin") == {"submission_id": "a", "pinned": True}
+    for body in ({"replicas": 0}, {"replicas": 65}, {"replicas": True}, {}):
+        assert await api.refused("POST", "/models/a/scale", body) == (422, "invalid_request")
+    async with installation.services("deployer", engine_memory=5 * 2**30):
+        await installation.event("a", ev.Failed)
+    assert await api.refused("POST", "/models/a/scale", {"replicas": 1}) == (409, "not_serving")
+
+    await installation.upload("b")
+    async with installation.services("deployer", engine_memory=4 * 2**30):
+        await installation.event("b", ev.Deployed)
+        await api.ok("POST", "/models/b/pin")
+        await api.ok("POST", "/models/b/scale", {"replicas": 2})
+        await installation.condition("b", 1, "no_room")
+        record = await api.ok("GET", "/models/b")
+    assert (record["replicas"], record["ready_replicas"], record["pinned"]) == (2, 1, True)
+    assert record["alert"]["code"] == "no_room"
+
+
 async def test_every_route_but_the_probes_needs_the_key(api):
     paths = (await api.ok("GET", "/openapi.json"))["paths"]
     routes = [

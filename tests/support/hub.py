@@ -93,7 +93,8 @@ class _Repo:
 
 
 class FakeHub:
-    def __init__(self):
+    def __init__(self, address="127.0.0.1"):
+        self._address = address
         self.requests: list[Request] = []
         self.link = Link()
         self.held = False
@@ -106,11 +107,11 @@ class FakeHub:
         self._released.set()
 
     def __enter__(self):
-        self._servers = [_Server(("127.0.0.1", 0), _Handler) for _ in range(2)]
+        self._servers = [_Server((self._address, 0), _Handler) for _ in range(2)]
         for server in self._servers:
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        self.url, self.cdn_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        self.url, self.cdn_url = (f"http://{self._address}:{server.server_port}" for server in self._servers)
         return self
 
     def __exit__(self, *_):

@@ -9,6 +9,7 @@ import pytest
 
 from modelyard.artifacts.manifest import Manifest
 from modelyard.broker.connection import ONLY
+from modelyard.broker.rows import Steering
 from modelyard.domain import events as ev
 from modelyard.runtimes.ports import free_port
 from modelyard.runtimes.process import stop_every_engine
@@ -49,10 +50,10 @@ class Installation:
             stop.set()
             await asyncio.gather(*hosts)
 
-    async def upload(self, name, artifact=None, replicas=1, **fields):
+    async def upload(self, name, artifact=None, replicas=1, asked=None, **fields):
         """As an uploader would leave it."""
         address = hashlib.sha256((artifact or name).encode()).hexdigest()[:32]
-        await self.broker.events.append(name, samples.submitted(replicas=replicas))
+        await self.broker.events.append(name, samples.submitted(replicas=replicas, **asked or {}))
         ref = ev.ArtifactRef(address=address, generation=(await self.broker.artifacts.join(address, name)).generation)
         file = await asyncio.to_thread(self.store.put, ref, "tokenizer.json", self._tokenizer)
         await asyncio.to_thread(self.store.put_manifest, ref, Manifest(files=[file]))
@@ -68,6 +69,19 @@ class Installation:
 
         return await eventually(found, what=f"{kind.event_name} of {name}")
 
+    async def condition(self, name, ready, alert=None):
+        """Waits for that many ready replicas, and an alert of that code or none."""
+
+        async def reached():
+            found = await self.broker.conditions.get(name)
+            assert not (await self.broker.events.state(name)).get(ev.Failed)
+            return found and (found.ready, found.alert and found.alert.code) == (ready, alert) and found
+
+        return await eventually(reached, what=f"{ready} ready replicas of {name}, and the alert {alert}")
+
+    async def steer(self, name, **fields):
+        await self.broker.steering.put(name, Steering(**fields))
+
     async def tear_down(self, name):
         await self.broker.events.append(name, ev.TeardownRequested())
         return await self.event(name, ev.TornDown)
@@ -79,6 +93,7 @@ class Installation:
             *(pid for file in self.orders.folder.glob("*.starts") for pid in self.orders.running(file.stem)),
             *(ledger.reservations if ledger else []),
             *await self.broker.endpoints.items(),
+            *await self.broker.conditions.items(),
             *await self.broker.tokens.items(),
             *await asyncio.to_thread(self.store.sizes),
             *await asyncio.to_thread(self.store.open_uploads),

@@ -2,11 +2,15 @@
 
 from datetime import UTC, datetime
 
+from modelyard.artifacts.s3 import S3Access
 from modelyard.domain import events as ev
 from modelyard.domain.formatter import Formatter
 from modelyard.domain.sizing import ModelSize
 from modelyard.domain.state import Stored, fold
 from modelyard.domain.submission import GenerationParams
+from modelyard.runtimes.cluster.manifests import preview
+from modelyard.runtimes.cluster.pod import Site
+from modelyard.settings import Settings
 
 SIZE = ModelSize(
     parameters=134_515_008, weight_bytes=163_000_000, kv_bytes_per_token=23_040, attention_heads=9, kv_heads=3
@@ -55,3 +59,21 @@ def state_of(*events, submission_id="a"):
 
 def serving():
     return [submitted(), uploaded(), deployed(), checked()]
+
+
+HARDWARE = [
+    {"name": "H100", "memory": "80GiB", "gpus": 8, "compute_capability": 9.0, "node_selector": {"pool": "h100"}},
+    {"name": "L4", "memory": "24GiB", "gpus": 2, "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}]},
+]
+
+
+def weighing(gib):
+    return SIZE.model_copy(update={"weight_bytes": gib * 2**30, "attention_heads": 8, "kv_heads": 8})
+
+
+def manifest_of(name="a", asked=None, model=None, namespace="engines", installation="installation", **settings):
+    """The objects for a submission under these settings, by kind."""
+    usual = {"runtime": "kubernetes", "hardware": HARDWARE, "engine_secret": "reader", "s3_secret_key": "can-write"}
+    store = S3Access("bucket", "http://store:9000", access_key="writer", secret_key="can-write", addressing="path")
+    site = Site(Settings(**usual | settings), installation, store, namespace)
+    return {one["kind"]: one for one in preview(name, submitted(**asked or {}), uploaded(**model or {}), site)}

@@ -46,7 +46,7 @@ class Orders:
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for flag in ("--orders", "--served-model-name", "--port"):
+    for flag in ("--orders", "--served-model-name", "--host", "--port"):
         parser.add_argument(flag)
     given, _ = parser.parse_known_args()
 
@@ -99,7 +99,7 @@ def main():
         time.sleep(0.02)
     if order("crash").exists():
         sys.exit(order("crash").read_text())
-    ThreadingHTTPServer(("127.0.0.1", int(given.port)), Handler).serve_forever()
+    ThreadingHTTPServer((given.host, int(given.port)), Handler).serve_forever()
 
 
 if __name__ == "__main__":

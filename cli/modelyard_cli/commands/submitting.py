@@ -138,6 +138,9 @@ def inspect(
     formatter: FormatterName = None,
     sets: Sets = None,
     send_token: SendToken = False,
+    manifest: Annotated[
+        bool, typer.Option("--manifest", help="Print the Kubernetes objects that would serve it, as YAML.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a model would be accepted, and what it would take. No weights move; exit 1 on a refusal."""
@@ -147,12 +150,16 @@ def inspect(
         source, sets, send_token, revision=revision, quantization_mode=quantization, formatter=formatter
     )
     with borrowed_stack() as (client, _):
-        verdict = client.inspect(submission)
+        verdict = client.inspect(submission, manifest=manifest)
     if as_json:
         show_json(verdict)
     if error := verdict["error"]:
         raise ModelyardError(error["code"], error["message"], error["hint"])
-    if not as_json:
+    if manifest and not as_json:
+        import yaml
+
+        show(yaml.safe_dump_all(verdict["manifest"], sort_keys=False).rstrip())
+    elif not as_json:
         _show_plan(verdict["plan"])
 
 
@@ -171,6 +178,7 @@ def _show_plan(plan: dict[str, Any]) -> None:
         ("Weights", in_units(plan["weight_bytes"])),
         ("KV cache", in_units(plan["kv_cache_bytes"])),
         ("GPUs", gpus),
+        ("Hardware", plan["hardware"]),
         *(("Note", note) for note in plan["notes"]),
     ]
     show_table(row for row in rows if row[1] is not None)

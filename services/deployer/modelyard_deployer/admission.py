@@ -1,5 +1,7 @@
 """Who gets room, and on which devices. Pure."""
 
+from collections.abc import Sequence
+
 from modelyard.domain.sizing import Hardware, Need, in_units
 from modelyard.errors import SubmissionError
 from modelyard.runtimes.ledger import Ledger, Reservation
@@ -7,15 +9,34 @@ from modelyard.runtimes.ledger import Ledger, Reservation
 
 def admit(ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float) -> Ledger:
     """In order of arrival. A waiter that does not fit is passed until it has waited `overtake_limit`."""
-    free = free_memory(ledger, hardware)
+    if hardware.nodes:
+        return Ledger(reservations=[_on_a_node(entry, hardware) for entry in ledger.reservations])
     for waiter in (entry for entry in ledger.reservations if entry.devices is None):
-        devices = _place(waiter.need, waiter.replicas, free)
-        if devices is not None:
+        devices = _place(waiter.need, waiter.replicas, free_memory(ledger, hardware))
+        if len(devices) == waiter.replicas:
             ledger = ledger.with_(waiter.model_copy(update={"devices": devices}))
-            free = free_memory(ledger, hardware)
         elif now - waiter.since >= overtake_limit and could_ever_fit(waiter.need, waiter.replicas, hardware):
-            break
+            return ledger
+    # More replicas for a model that serves come after everybody's first, and one by one.
+    for entry in (entry for entry in ledger.reservations if entry.devices and entry.placed < entry.replicas):
+        devices = _place(entry.need, entry.replicas, free_memory(ledger, hardware), entry.devices or [])
+        ledger = ledger.with_(entry.model_copy(update={"devices": devices}))
     return ledger
+
+
+def is_on(reservation: Reservation, hardware: Hardware) -> bool:
+    """Whether what it holds still exists."""
+    places = (node for node in hardware.nodes or [hardware] if node.name == reservation.node)
+    held = {name for replica in reservation.devices or [] for name in replica}
+    return any(held <= {device.id for device in place.devices} for place in places)
+
+
+def _on_a_node(entry: Reservation, hardware: Hardware) -> Reservation:
+    node = next((node for node in hardware.nodes if node.name == entry.node), None)
+    if node is None:
+        return entry
+    replica = entry.devices[0] if entry.devices else [device.id for device in node.devices[: entry.need.devices]]
+    return entry.model_copy(update={"devices": [replica] * entry.replicas})
 
 
 def free_memory(ledger: Ledger, hardware: Hardware) -> dict[str, int]:
@@ -27,7 +48,7 @@ def free_memory(ledger: Ledger, hardware: Hardware) -> dict[str, int]:
 
 
 def could_ever_fit(need: Need, replicas: int, hardware: Hardware) -> bool:
-    return _place(need, replicas, free_memory(Ledger(), hardware)) is not None
+    return len(_place(need, replicas, free_memory(Ledger(), hardware))) == replicas
 
 
 def too_many_replicas(need: Need, replicas: int) -> SubmissionError:
@@ -40,29 +61,33 @@ def too_many_replicas(need: Need, replicas: int) -> SubmissionError:
 
 def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware) -> str:
     free = free_memory(ledger, hardware)
-    if _place(waiter.need, waiter.replicas, free) is not None:
-        ahead = next(entry for entry in ledger.reservations if entry.devices is None)
+    missing = waiter.replicas - waiter.placed
+    ahead = next((entry for entry in ledger.reservations if entry.devices is None), None)
+    if ahead and len(_place(waiter.need, missing, free)) == missing:
         return f"Waiting behind {ahead.submission_id}, which needs more room and has waited longer."
-    shares = waiter.need.devices * waiter.replicas
+    shares = waiter.need.devices * missing
     wanted = in_units(waiter.need.memory) if shares == 1 else f"{shares} shares of {in_units(waiter.need.memory)}"
-    where = "GPU memory" if any(device.is_gpu for device in hardware.devices) else "main memory"
+    where = "GPU memory" if hardware.has_gpus else "main memory"
     holders = [entry.submission_id for entry in ledger.reservations if entry.devices]
     others = f" and {len(holders) - 5} more" if len(holders) > 5 else ""
     return (
-        f"Waiting for {wanted} of {where}; {in_units(max(0, *free.values()))} is free. "
+        f"Waiting for {wanted} of {where}; {in_units(max([0, *free.values()]))} is free. "
         f"In use by {', '.join(holders[:5]) or 'nothing'}{others}."
     )
 
 
-def _place(need: Need, replicas: int, free: dict[str, int]) -> list[list[str]] | None:
-    """The fullest devices that fit, which keeps whole GPUs for large models; but replicas apart if they can be."""
+def _place(need: Need, replicas: int, free: dict[str, int], held: Sequence[list[str]] = ()) -> list[list[str]]:
+    """The fullest devices that fit, which keeps whole GPUs for large models; but replicas apart if they can be.
+
+    It places as many as there is room for, after those that are `held` already.
+    """
     free = dict(free)
-    placed: list[list[str]] = []
-    for _ in range(replicas):
+    placed = list(held)
+    while len(placed) < replicas:
         roomy = [device for device, memory in free.items() if memory >= need.memory]
         roomy.sort(key=lambda device: (sum(device in replica for replica in placed), free[device]))
         if len(roomy) < need.devices:
-            return None
+            break
         placed.append(roomy[: need.devices])
         for device in placed[-1]:
             free[device] -= need.memory

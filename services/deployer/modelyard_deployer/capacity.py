@@ -1,14 +1,15 @@
 """Reserving room in the ledger."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from modelyard.broker.connection import ONLY, Broker
-from modelyard.domain.events import Submitted, Uploaded
-from modelyard.domain.sizing import Hardware, need_of
+from modelyard.domain.events import Deployed, Submitted, Uploaded
+from modelyard.domain.sizing import Fit, Hardware, choices, fit_of
 from modelyard.domain.state import State
 from modelyard.runtimes.ledger import Ledger, Reservation
-from modelyard.runtimes.runtime import Runtime
+from modelyard.runtimes.runtime import Crash, Runtime
+from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 from modelyard_deployer import admission
 
@@ -29,23 +30,29 @@ class Capacity:
         self.hardware = await self._runtime.hardware()
         await self._broker.hardware.change(ONLY, lambda _: self.hardware)
 
-    async def reserve(self, state: State, *, is_running: bool) -> tuple[Reservation, Ledger]:
+    async def reserve(self, state: State, replicas: int, *, is_running: bool) -> tuple[Reservation, Ledger]:
         """Join the queue, or find the place held already. It has `devices` if there was room."""
-        uploaded, replicas = state.require(Uploaded), state.require(Submitted).replicas
-        need = need_of(uploaded.size, uploaded.generation_params, self.hardware)
-        if not admission.could_ever_fit(need, replicas, self.hardware):
-            raise admission.too_many_replicas(need, replicas)
-        fresh = Reservation(submission_id=state.submission_id, need=need, replicas=replicas, since=time.time())
-        known = {device.id for device in self.hardware.devices}
+        name = state.submission_id
+        old = (await self._broker.ledger.get(ONLY) or Ledger()).find(name)
+        # The hardware or the engine may have changed since the stack last ran.
+        valid = old if old and admission.is_on(old, self.hardware) else None
+        fresh = valid if valid and valid.devices and is_running else self._fresh(state, replicas)
 
         def enter(ledger: Ledger) -> Ledger:
-            old = ledger.find(state.submission_id)
-            # The hardware or the engine may have changed since the stack last ran.
-            valid = old and all(known.issuperset(replica) for replica in old.devices or [])
-            return ledger if old and valid and (is_running or old.need == need) else ledger.with_(fresh)
+            held = ledger.find(name)
+            if held and valid and (held.need, held.node) == (fresh.need, fresh.node):
+                return ledger.with_(held.model_copy(update={"replicas": replicas if held.devices else fresh.replicas}))
+            return ledger.with_(fresh)
 
         ledger = await self.admit(enter)
-        return ledger.find(state.submission_id) or fresh, ledger
+        return ledger.find(name) or fresh, ledger
+
+    def spec(self, state: State, reservation: Reservation) -> EngineSpec:
+        [hardware] = choices(self.hardware, reservation.node)
+        devices = {device.id: device for device in hardware.devices}
+        replicas = [[devices[name] for name in one] for one in (reservation.devices or [])[: reservation.placed]]
+        fit = Fit(hardware, reservation.need)
+        return EngineSpec.of(state.submission_id, state.require(Submitted), state.require(Uploaded), fit, replicas)
 
     async def admit(self, first: Callable[[Ledger], Ledger] = lambda ledger: ledger) -> Ledger:
         def change(old: Ledger | None) -> Ledger:
@@ -53,18 +60,40 @@ class Capacity:
 
         return await self._broker.ledger.change(ONLY, change) or Ledger()
 
-    async def count_crash(self, submission_id: str) -> int:
-        """Crashes within the last hour, this one included."""
+    async def count_crashes(self, submission_id: str, crashes: Iterable[Crash]) -> int:
+        """Those within the last hour, each counted once however often it is seen."""
+        since, seen = time.time() - _CRASH_WINDOW, {crash.at for crash in crashes}
 
-        def count(ledger: Ledger) -> Ledger:
-            entry, now = ledger.find(submission_id), time.time()
-            if entry is None:
-                return ledger
-            recent = [moment for moment in entry.crashes if moment > now - _CRASH_WINDOW]
-            return ledger.with_(entry.model_copy(update={"crashes": [*recent, now]}))
+        def recent(entry: Reservation) -> dict[str, object]:
+            return {"crashes": sorted(moment for moment in {*entry.crashes, *seen} if moment > since)}
 
-        entry = (await self.admit(count)).find(submission_id)
-        return len(entry.crashes) if entry else 1
+        entry = await self._update(submission_id, recent)
+        return len(entry.crashes) if entry else len(seen)
+
+    async def trim(self, submission_id: str) -> None:
+        """Give up the room of replicas that are no longer wanted, once they have stopped."""
+        await self._update(submission_id, lambda entry: {"devices": entry.devices and entry.devices[: entry.replicas]})
 
     async def release(self, submission_id: str) -> None:
         await self.admit(lambda ledger: ledger.without(submission_id))
+
+    def _fresh(self, state: State, replicas: int) -> Reservation:
+        uploaded, wanted = state.require(Uploaded), state.require(Submitted).hardware
+        hardware, need = fit_of(uploaded.size, uploaded.generation_params, uploaded.quantization, self.hardware, wanted)
+        if state.get(Deployed):
+            # One replica is enough to be back; the others follow as there is room.
+            replicas = replicas if hardware.name else 1
+        elif not hardware.name and not admission.could_ever_fit(need, replicas, hardware):
+            raise admission.too_many_replicas(need, replicas)
+        return Reservation(
+            submission_id=state.submission_id, need=need, replicas=replicas, since=time.time(), node=hardware.name
+        )
+
+    async def _update(
+        self, submission_id: str, fields: Callable[[Reservation], dict[str, object]]
+    ) -> Reservation | None:
+        def update(ledger: Ledger) -> Ledger:
+            entry = ledger.find(submission_id)
+            return ledger.with_(entry.model_copy(update=fields(entry))) if entry else ledger
+
+        return (await self.admit(update)).find(submission_id)

@@ -1,61 +1,109 @@
 """Ready means that a real request was answered: a health check can pass on an engine that its first request kills."""
 
 import asyncio
+from typing import NamedTuple
 
 import aiohttp
 
 from modelyard.domain.events import Uploaded
-from modelyard.errors import SubmissionError
-from modelyard.runtimes.runtime import Runtime
+from modelyard.errors import ModelyardError, OperatorError, SubmissionError
+from modelyard.runtimes.output import with_output
+from modelyard.runtimes.runtime import Runtime, Sighting
+from modelyard.runtimes.spec import EngineSpec
 from modelyard.serving.engine_client import EngineClient, EngineError
+from modelyard.workers.stage import Job
 
 _ANY_TOKEN = [1]
-_POLL = 0.2
+_RETRY = 0.2
+_QUIET = 5
 _REFUSALS = 10
 
 
-async def wait_until_ready(
-    runtime: Runtime,
-    session: aiohttp.ClientSession,
-    submission_id: str,
-    uploaded: Uploaded,
-    replicas: int,
-    timeout: float,
-) -> tuple[list[str], str]:
-    """Every replica's URL, and the engine's version."""
-    params = uploaded.generation_params.model_copy(
-        update={"max_output_tokens": min(2, uploaded.generation_params.max_output_tokens)}
-    )
-    last_error, refusals = "no request was sent", 0
-    try:
-        async with asyncio.timeout(timeout):
-            while refusals < _REFUSALS:
-                urls = await _urls(runtime, submission_id, replicas)
-                engines = [EngineClient(session, url, submission_id) for url in urls]
-                try:
-                    for engine in engines:
-                        if uploaded.kind == "scorer":
-                            await engine.classify(_ANY_TOKEN, timeout=timeout)
-                        else:
-                            await engine.complete(_ANY_TOKEN, params, timeout=timeout)
-                    return urls, await engines[0].version(timeout=timeout)
-                except EngineError as error:
-                    last_error = error.message
-                    # An engine that is up and keeps saying no has failed; there is no deadline to sit out.
-                    refusals += error.code in ("engine_failed", "engine_refused")
-                await asyncio.sleep(_POLL)
-        cause = f"The engine started but cannot answer. {last_error}"
+class Ready(NamedTuple):
+    urls: tuple[str, ...]
+    version: str
+
+
+class NoRoom(Exception):
+    """Says for what the submission waits."""
+
+
+class Blocked(Exception):
+    """What was started will not come up."""
+
+    def __init__(self, cause: ModelyardError) -> None:
+        self.cause = cause
+
+
+class Readiness:
+    def __init__(
+        self, runtime: Runtime, session: aiohttp.ClientSession, job: Job, spec: EngineSpec, uploaded: Uploaded
+    ) -> None:
+        self._runtime = runtime
+        self._session = session
+        self._job = job
+        self._spec = spec
+        params = uploaded.generation_params
+        self._params = params.model_copy(update={"max_output_tokens": min(2, params.max_output_tokens)})
+        self._seen = Sighting(intact=True)
+        self._last_error: EngineError | None = None
+
+    async def wait(self, timeout: float) -> Ready | None:
+        """None for a restore whose pods are not ready: the cluster sees to them, and the reconciler to the rest."""
+        refusals = 0
+        try:
+            async with asyncio.timeout(timeout):
+                while refusals < _REFUSALS:
+                    if urls := await self._urls():
+                        try:
+                            return await self._ask(urls, timeout)
+                        except EngineError as error:
+                            self._last_error = error
+                            # An engine that is up and keeps saying no has failed; there is no deadline to sit out.
+                            refusals += error.code in ("engine_failed", "engine_refused")
+                        await asyncio.sleep(_RETRY)
+                    elif self._job.stage == "restore":
+                        return None
+                    else:
+                        await self._runtime.changed(_QUIET)
+        except TimeoutError:
+            raise Blocked(await self._too_late(timeout)) from None
+        cause = f"The engine started but cannot answer. {self._last_error}".removesuffix(".")
         hint = "If the output blames the weights, resubmit with another quantization_mode."
-    except TimeoutError:
-        cause = f"The engine gave no answer in {timeout:.0f} s."
+        raise Blocked(SubmissionError("engine_not_ready", await self._with_output(cause), hint))
+
+    async def _urls(self) -> tuple[str, ...]:
+        seen = self._seen = await self._runtime.observe(self._spec.submission_id, len(self._spec.replicas))
+        if not (seen.intact and seen.urls):
+            if seen.blocker:
+                raise Blocked(seen.blocker)
+            if not seen.intact:
+                raise EngineError("engine_killed", "The engine was stopped while it was starting.")
+            if seen.waiting:
+                raise NoRoom(seen.waiting)
+        self._job.report("deploying", seen.doing)
+        return seen.urls
+
+    async def _ask(self, urls: tuple[str, ...], timeout: float) -> Ready:
+        engines = [EngineClient(self._session, url, self._spec.submission_id) for url in urls]
+        for engine in engines:
+            if self._spec.kind == "scorer":
+                await engine.classify(_ANY_TOKEN, timeout=timeout)
+            else:
+                await engine.complete(_ANY_TOKEN, self._params, timeout=timeout)
+        return Ready(urls, await engines[0].version(timeout=timeout))
+
+    async def _too_late(self, timeout: float) -> ModelyardError:
+        if not self._seen.launched:
+            cause = f"No engine was started in {timeout:.0f} s; the cluster was still {self._seen.doing}"
+            hint = "See the pod's events, and that the cluster's controllers (KServe's, if it is the runtime) run."
+            return OperatorError("pod_stuck", await self._with_output(cause), hint)
+        if self._spec.node and self._seen.up and self._last_error and self._last_error.code == "engine_unreachable":
+            message = f"The pod is ready, but the deployer cannot reach it. {self._last_error}"
+            return OperatorError("pod_stuck", message, "Check the network policies of the engines' namespace.")
         hint = "A large model may need a higher MODELYARD_START_TIMEOUT."
-    output = await runtime.last_output(submission_id)
-    raise SubmissionError("engine_not_ready", f"{cause} Its last output:\n{output}", hint)
+        cause = f"The engine gave no answer in {timeout:.0f} s"
+        return SubmissionError("engine_not_ready", await self._with_output(cause), hint)
 
-
-async def _urls(runtime: Runtime, submission_id: str, replicas: int) -> list[str]:
-    found = await runtime.observe(submission_id, replicas)
-    for replica in found:
-        if replica.url is None:
-            raise replica.crash or EngineError("engine_killed", "The engine was stopped while it was starting.")
-    return [replica.url for replica in found if replica.url]
+    async def _with_output(self, cause: str) -> str:
+        return with_output(cause, await self._runtime.last_output(self._spec.submission_id))

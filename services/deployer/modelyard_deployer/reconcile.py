@@ -1,59 +1,79 @@
 """The deployer's periodic look at what should run and what does. The work itself goes through the worker loop."""
 
-from typing import Literal
-
 from modelyard.broker.connection import Broker
-from modelyard.broker.rows import Endpoints
-from modelyard.domain.record import Progress
-from modelyard.domain.state import StageName, State
+from modelyard.broker.rows import Condition, Endpoints, Steering
+from modelyard.domain.events import Submitted
+from modelyard.domain.record import Activity, Progress
+from modelyard.domain.state import StageName
 from modelyard.runtimes.ledger import Ledger, Reservation
-from modelyard.runtimes.runtime import Replica, Runtime
+from modelyard.runtimes.runtime import Runtime
+from modelyard.workers.logs import log_of
 from modelyard_deployer.admission import reason_to_wait
 from modelyard_deployer.capacity import Capacity
-
-Step = Literal["deploy", "restore", "wait", "leave_queue"]
-
-
-def next_step(state: State, reservation: Reservation, replicas: list[Replica], endpoints: list[str]) -> Step | None:
-    if not state.live:
-        # What runs is the reaper's to remove, after the grace period.
-        return "leave_queue" if reservation.devices is None else None
-    if reservation.devices is None:
-        return "wait"
-    if state.due == "deploy":
-        return "deploy"
-    return None if [replica.url for replica in replicas] == endpoints else "restore"
+from modelyard_deployer.plan import Situation, condition_of, next_step
 
 
 class Reconciler:
-    def __init__(self, broker: Broker, runtime: Runtime, capacity: Capacity) -> None:
+    def __init__(self, broker: Broker, runtime: Runtime, capacity: Capacity, max_restarts: int) -> None:
         self._broker = broker
         self._runtime = runtime
         self._capacity = capacity
+        self._max_restarts = max_restarts
 
     async def run(self) -> None:
         ledger = await self._capacity.admit()
         for reservation in ledger.reservations:
-            await self._reconcile(reservation, ledger)
+            await self._reconcile(await self._look(reservation, ledger))
 
-    async def _reconcile(self, reservation: Reservation, ledger: Ledger) -> None:
-        submission_id = reservation.submission_id
-        state = await self._broker.events.state(submission_id)
-        endpoints = await self._broker.endpoints.get(submission_id)
-        replicas = await self._runtime.observe(submission_id, reservation.replicas)
-        published = endpoints.urls if endpoints else []
-        if dead := set(published) - {replica.url for replica in replicas}:
+    async def _look(self, reservation: Reservation, ledger: Ledger) -> Situation:
+        name = reservation.submission_id
+        state = await self._broker.events.state(name)
+        steering, submitted = await self._broker.steering.get(name) or Steering(), state.get(Submitted)
+        replicas = steering.replicas or (submitted.replicas if submitted else reservation.replicas)
+        # Before the engines, so that one that is published in between is not taken for dead.
+        endpoints = await self._broker.endpoints.get(name)
+        seen = await self._runtime.observe(name, min(replicas, reservation.placed))
+        crashes = (
+            await self._capacity.count_crashes(name, seen.crashes) if seen.crashes and state.wants("restore") else 0
+        )
+        lacks_room = reservation.placed < reservation.replicas
+        return Situation(
+            state=state,
+            reservation=reservation,
+            seen=seen,
+            replicas=replicas,
+            published=frozenset(endpoints.urls if endpoints else []),
+            no_room=reason_to_wait(reservation, ledger, self._capacity.hardware) if lacks_room else seen.waiting,
+            is_crash_loop=crashes > self._max_restarts and not steering.pinned,
+        )
+
+    async def _reconcile(self, now: Situation) -> None:
+        name = now.state.submission_id
+        if dead := now.published - set(now.seen.urls):
             await self._broker.endpoints.change(
-                submission_id, lambda old: old and Endpoints(urls=[url for url in old.urls if url not in dead])
+                name, lambda old: old and Endpoints(urls=[url for url in old.urls if url not in dead])
             )
-        match next_step(state, reservation, replicas, published):
+        if now.state.wants("restore"):
+            await self._record(name, condition_of(now))
+        match next_step(now):
             case "leave_queue":
-                await self._capacity.release(submission_id)
-            case "wait":
-                reason = reason_to_wait(reservation, ledger, self._capacity.hardware)
-                stage: StageName = "deploy" if state.due == "deploy" else "restore"
-                waiting = Progress(worker_stage=stage, activity="waiting", detail=reason)
-                if await self._broker.journal.progress(submission_id) != waiting:
-                    self._broker.journal.report(submission_id, waiting)
-            case "deploy" | "restore" as due if not await self._broker.claims.is_held(due, submission_id):
-                await self._broker.events.wake(due, submission_id)
+                await self._capacity.release(name)
+            case "deploy" | "restore" as due if not await self._broker.claims.is_held(due, name):
+                await self._broker.events.wake(due, name)
+            case None if now.state.live and not now.seen.urls:
+                stage: StageName = "deploy" if now.state.due == "deploy" else "restore"
+                activity: Activity = "waiting" if now.no_room else "deploying"
+                progress = Progress(worker_stage=stage, activity=activity, detail=now.no_room or now.seen.doing)
+                if await self._broker.journal.progress(name) != progress:
+                    self._broker.journal.report(name, progress)
+
+    async def _record(self, name: str, condition: Condition) -> None:
+        before = await self._broker.conditions.get(name)
+        if condition == before:
+            return
+        await self._broker.conditions.put(name, condition)
+        old, new = before.alert if before else None, condition.alert
+        if new and (old is None or old.code != new.code):
+            log_of(name).error(f"Alert: {new.message} {new.hint}".strip(), code=new.code)
+        elif old and not new:
+            log_of(name).info("The alert is over")

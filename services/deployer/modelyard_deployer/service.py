@@ -7,16 +7,17 @@ from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.engines import Engines
 from modelyard_deployer.reconcile import Reconciler
 
-# A deployment mostly waits for its engine. What bounds them is the ledger.
+# A deployment mostly waits for its engine. What bounds them is the ledger, or the cluster.
 _SLOTS = 8
 
 
 async def setup(service: Service) -> None:
     broker, settings = service.broker, service.settings
     runtime = open_runtime(settings, service.open_store(write=False))
+    service.cleanups.push_async_callback(runtime.close)
     capacity = Capacity(broker, runtime, settings)
     service.health.probes.append(capacity.survey)
     engines = Engines(broker, runtime, capacity, await service.open_http(), settings)
     await service.add_stage(Stage("deploy", engines.deploy, _SLOTS))
-    await service.add_stage(Stage("restore", engines.restore, _SLOTS))
-    service.every(settings.reconcile_interval, Reconciler(broker, runtime, capacity).run)
+    await service.add_stage(Stage("restore", engines.restore, _SLOTS, gives_up=False))
+    service.every(settings.reconcile_interval, Reconciler(broker, runtime, capacity, settings.max_restarts).run)

@@ -27,11 +27,15 @@ async def submit(context: Context, request: SubmitRequest, replay_of: str | None
         )
     if request.hf_auth_token:
         await context.broker.tokens.put(request_id, SubmissionToken(token=request.hf_auth_token, stored_at=time.time()))
-    await context.projection.catch_up()
-    version = context.projection.highest_version(event.model_repo) + 1
+    version = await next_version(context, event.model_repo)
     while not await _take(context, submission_id(event.model_repo, version), event):
         version += 1
     return submission_id(event.model_repo, version)
+
+
+async def next_version(context: Context, model_repo: str) -> int:
+    await context.projection.catch_up()
+    return context.projection.highest_version(model_repo) + 1
 
 
 async def _take(context: Context, candidate: str, event: Submitted) -> bool:

@@ -25,7 +25,12 @@ async def _records(context: Context, states: list[State]) -> list[Record]:
         if stage := awaited_stage(state, bool(endpoints and endpoints.urls)):
             workers = workers or list((await broker.workers.items()).values())
             progress = progress_of(stage, await broker.journal.progress(state.submission_id), workers)
-        records.append(record_of(state, progress))
+        record = record_of(state, progress)
+        if steering := await broker.steering.get(state.submission_id):
+            record.replicas, record.pinned = steering.replicas or record.replicas, steering.pinned
+        if state.wants("restore") and (condition := await broker.conditions.get(state.submission_id)):
+            record.ready_replicas, record.alert = condition.ready, condition.alert
+        records.append(record)
     return records
 
 

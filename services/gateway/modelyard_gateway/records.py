@@ -8,6 +8,7 @@ from modelyard.broker.rows import Presence
 from modelyard.domain import events as ev
 from modelyard.domain.record import Activity, ArtifactUse, EventTime, Progress, Record
 from modelyard.domain.state import StageName, State
+from modelyard.domain.submission import ADMIN_FIELDS
 
 _PACIFIC = ZoneInfo("America/Los_Angeles")
 _SERVICES = {"upload": "uploader", "deploy": "deployer", "restore": "deployer", "check": "checker", "reap": "reaper"}
@@ -72,7 +73,7 @@ def _asked_for(state: State) -> dict[str, Any]:
     name = submitted.model_name or state.submission_id
     copied = {"developer_uid", "replay_of", "model_repo", "revision", "reward_model", "replicas", "quantization_mode"}
     return {
-        **submitted.model_dump(include=copied),
+        **submitted.model_dump(include={*copied, *ADMIN_FIELDS}),
         **in_effect.generation_params.model_dump(include={"best_of", "max_input_tokens", "max_output_tokens"}),
         "generation_params": in_effect.generation_params,
         "formatter": in_effect.formatter,

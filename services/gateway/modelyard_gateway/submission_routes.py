@@ -1,10 +1,13 @@
 """Routes that make a submission or change its course."""
 
 from fastapi import APIRouter, Request
+from pydantic import BaseModel
 
-from modelyard.domain import reading
+from modelyard.broker.rows import Steering
+from modelyard.domain import ids, reading
 from modelyard.domain.chat import Chat, Reply
 from modelyard.domain.events import ADMIN, Deactivated, Submitted, TeardownRequested, Uploaded
+from modelyard.domain.submission import Replicas
 from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, Verdict
 from modelyard.errors import ModelyardError
 from modelyard_gateway import intake
@@ -14,6 +17,14 @@ from modelyard_gateway.errors import Refusal
 router = APIRouter(prefix="/models")
 _INSPECT_TIMEOUT = 120
 _MAX_REASON = 1000
+
+
+class Scale(BaseModel, extra="forbid"):
+    replicas: Replicas
+
+
+class Pin(BaseModel, extra="forbid"):
+    pinned: bool = True
 
 
 async def _fields(request: Request) -> dict[str, object]:
@@ -30,9 +41,14 @@ async def submit(context: Admitted, request: Request) -> dict[str, str]:
 
 
 @router.post("/inspect")
-async def inspect(context: Admitted, request: Request) -> Verdict:
+async def inspect(context: Admitted, request: Request, manifest: bool = False) -> Verdict:
     asked = reading.validate(await _fields(request))
-    question = InspectRequest(submission=Submitted(**asked.as_given()), hf_auth_token=asked.hf_auth_token)
+    version = await intake.next_version(context, asked.model_repo) if manifest else None
+    question = InspectRequest(
+        submission=Submitted(**asked.as_given()),
+        hf_auth_token=asked.hf_auth_token,
+        manifest_for=ids.submission_id(asked.model_repo, version) if version else None,
+    )
     answer = await context.ask("uploader", INSPECT_SUBJECT, question, _INSPECT_TIMEOUT)
     verdict = Verdict.model_validate_json(answer.data)
     if verdict.error and "Modelyard-Fault" in (answer.headers or {}):
@@ -46,6 +62,25 @@ async def resubmit(
 ) -> dict[str, str | None]:
     replay = await intake.replay_of(context, await context.state(submission_id), await _fields(request), same_revision)
     return {"submission_id": None if dry_run else await intake.submit(context, replay, replay_of=submission_id)}
+
+
+@router.post("/{submission_id}/scale")
+async def scale(context: Admitted, submission_id: str, request: Request) -> dict[str, object]:
+    return await _steer(context, submission_id, await read_json(request, Scale))
+
+
+@router.post("/{submission_id}/pin")
+async def pin(context: Admitted, submission_id: str, request: Request) -> dict[str, object]:
+    return await _steer(context, submission_id, await read_json(request, Pin))
+
+
+async def _steer(context: Context, submission_id: str, change: Scale | Pin) -> dict[str, object]:
+    state, fields = await context.state(submission_id), change.model_dump()
+    if not state.live:
+        raise Refusal("not_serving", f"{submission_id} is {state.status}, so it has no engines.", "Resubmit it.")
+    await context.broker.steering.change(submission_id, lambda old: (old or Steering()).model_copy(update=fields))
+    context.broker.journal.write(submission_id, "info", ", ".join(f"Set {key} to {fields[key]}" for key in fields))
+    return {"submission_id": submission_id, **fields}
 
 
 @router.post("/{submission_id}/deactivate")

@@ -30,7 +30,7 @@ async def take_inventory(
         uploads, stored = await asyncio.to_thread(store.open_uploads), await asyncio.to_thread(store.sizes)
     except ModelyardError as error:
         problems.append(f"{error.message} {error.hint}")
-    engines = {*await runtime.submissions(), *await broker.endpoints.items()}
+    engines = {*await runtime.submissions(), *await broker.endpoints.items(), *await broker.conditions.items()}
     reserved = {entry.submission_id for entry in (await broker.ledger.get(ONLY) or Ledger()).reservations}
     tokens = {request_id: row.stored_at for request_id, row in (await broker.tokens.items()).items()}
     entries = await broker.artifacts.entries()

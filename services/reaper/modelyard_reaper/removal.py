@@ -5,7 +5,6 @@ import asyncio
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import ONLY, Broker
 from modelyard.domain.events import ArtifactRef, Submitted
-from modelyard.domain.ids import resource_name
 from modelyard.domain.state import StageName, State
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
@@ -34,7 +33,8 @@ class Removal:
         stopped = await self._runtime.stop(submission_id)
         # Only now: the room is not free while the engine runs.
         await self._broker.ledger.change(ONLY, lambda ledger: ledger and ledger.without(submission_id))
-        return [f"engine {resource_name(submission_id)}"] if stopped else []
+        await self._broker.conditions.delete(submission_id)
+        return [f"engine {self._runtime.resource_name(submission_id)}"] if stopped else []
 
     async def everything(self, state: State) -> list[str]:
         submission_id, submitted = state.submission_id, state.get(Submitted)

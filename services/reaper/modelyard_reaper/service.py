@@ -22,6 +22,8 @@ async def setup(service: Service) -> None:
     broker, settings = service.broker, service.settings
     store = Store(S3Access.of(settings), broker.installation)
     runtime = open_runtime(settings, store)
+    service.cleanups.push_async_callback(runtime.close)
+    service.health.probes.append(runtime.submissions)
     removal = Removal(broker, runtime, store, settings.artifact_retention)
     projection = Projection(broker.js, settings.home / "projections" / "reaper.sqlite")
     sweep = Sweep(broker, runtime, removal, projection, settings)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pydantic import ValidationError
 
 from modelyard.broker.connection import ONLY
-from modelyard.domain.events import ArtifactRef, Submitted
+from modelyard.domain.events import ArtifactRef, Submitted, Uploaded
 from modelyard.domain.submission import QuantizationMode
 from modelyard.errors import SubmissionError
 from modelyard_uploader.building.uploads import is_whole
@@ -39,6 +39,22 @@ class Inspection:
     @property
     def notes(self) -> list[str]:
         return [*self.remarks, *self.checkpoint.notes, *self.plan.notes]
+
+    def as_event(self, artifact: ArtifactRef, uri: str, reused: bool) -> Uploaded:
+        return Uploaded(
+            commit=self.commit,
+            artifact=artifact,
+            artifact_uri=uri,
+            reused=reused,
+            quantized_copy=self.quantized_copy,
+            quantization=self.plan.quantization,
+            architecture=self.description.architecture,
+            kind=self.description.kind,
+            size=self.plan.size,
+            formatter=self.plan.formatter,
+            preamble=self.plan.preamble,
+            generation_params=self.plan.generation_params,
+        )
 
 
 class Inspector:

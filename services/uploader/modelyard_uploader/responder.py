@@ -7,12 +7,17 @@ import structlog
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
-from modelyard.broker.connection import Broker, BrokerError
+from modelyard.broker.connection import BrokerError
 from modelyard.domain.complaints import complaint
+from modelyard.domain.events import ArtifactRef, Submitted
 from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, PlanSummary, Problem, Verdict
 from modelyard.errors import SubmissionError, TransientError
+from modelyard.runtimes.cluster.kinds import Object
+from modelyard.runtimes.cluster.manifests import preview
+from modelyard.runtimes.cluster.pod import Site
 from modelyard.workers.retry import as_modelyard_error
-from modelyard_uploader.inspector import Inspector
+from modelyard_uploader.inspector import Inspection, Inspector
+from modelyard_uploader.workshop import Workshop
 
 FAULT_HEADER = "Modelyard-Fault"
 # For each slot, this many requests may wait; more are told at once to come back.
@@ -20,8 +25,10 @@ _WAITING = 8
 
 
 class Responder:
-    def __init__(self, broker: Broker, inspector: Inspector, slots: int) -> None:
-        self._broker = broker
+    def __init__(self, shop: Workshop, inspector: Inspector) -> None:
+        slots = shop.settings.inspect_slots
+        self._shop = shop
+        self._broker = shop.broker
         self._inspector = inspector
         self._slots = asyncio.Semaphore(slots)
         self._most = slots * (1 + _WAITING)
@@ -49,14 +56,26 @@ class Responder:
     async def _answer(self, message: Msg) -> None:
         try:
             async with self._slots:
-                plan = await self._summarize(_read(message.data))
+                verdict = await self._judge(_read(message.data))
         except Exception as failure:
             await self._refuse(message, failure)
         else:
-            await self._reply(message, Verdict(accepted=True, plan=plan))
+            await self._reply(message, verdict)
 
-    async def _summarize(self, request: InspectRequest) -> PlanSummary:
+    async def _judge(self, request: InspectRequest) -> Verdict:
         found = await self._inspector.inspect(request.submission, request.hf_auth_token)
+        manifest = await self._render(request.manifest_for, request.submission, found) if request.manifest_for else None
+        return Verdict(accepted=True, plan=await self._summarize(found), manifest=manifest)
+
+    async def _render(self, submission_id: str, submitted: Submitted, found: Inspection) -> list[Object]:
+        store, settings = self._shop.store, self._shop.settings
+        address = await self._inspector.address(found)
+        entry = await self._broker.artifacts.get(address)
+        ref = ArtifactRef(address=address, generation=entry.generation + (entry.state == "deleting") if entry else 1)
+        site = Site(settings, store.installation, store.access, settings.namespace)
+        return preview(submission_id, submitted, found.as_event(ref, store.uri(ref), reused=False), site)
+
+    async def _summarize(self, found: Inspection) -> PlanSummary:
         reused = await self._inspector.is_stored(found)
         return PlanSummary(
             commit=found.commit,
@@ -70,6 +89,7 @@ class Responder:
             weight_bytes=found.plan.size.weight_bytes,
             kv_cache_bytes=found.plan.kv_cache_bytes,
             gpus=found.plan.gpus,
+            hardware=found.plan.hardware,
             formatter=found.plan.formatter,
             generation_params=found.plan.generation_params,
             notes=found.notes,

@@ -27,7 +27,7 @@ async def setup(service: Service, parent: WarmParent | None = None) -> None:
     service.every(_SCRATCH_SWEEP, shop.clear_scratch, when_ready=False)
 
     inspector = Inspector(shop)
-    responder = Responder(service.broker, inspector, settings.inspect_slots)
+    responder = Responder(shop, inspector)
     await responder.start()
     service.cleanups.push_async_callback(responder.stop)
     await service.add_stage(Stage("upload", partial(upload, shop, inspector), slots=settings.upload_slots))
@@ -46,20 +46,7 @@ async def upload(shop: Workshop, inspector: Inspector, job: Job) -> Uploaded:
     ref, reused = await obtain(shop, job, address, partial(_build, shop, inspector, job, found))
     if reused:
         job.log.info("The same files are stored already, so no weights move")
-    return Uploaded(
-        commit=found.commit,
-        artifact=ref,
-        artifact_uri=shop.store.uri(ref),
-        reused=reused,
-        quantized_copy=found.quantized_copy,
-        quantization=found.plan.quantization,
-        architecture=found.description.architecture,
-        kind=found.description.kind,
-        size=found.plan.size,
-        formatter=found.plan.formatter,
-        preamble=found.plan.preamble,
-        generation_params=found.plan.generation_params,
-    )
+    return found.as_event(ref, shop.store.uri(ref), reused)
 
 
 async def _build(shop: Workshop, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from modelyard.artifacts.manifest import MANIFEST_NAME, StoredFile
+from modelyard.artifacts.manifest import StoredFile
 from modelyard.artifacts.store import Store
 from modelyard.domain.events import ArtifactRef
 from modelyard.runtimes.locks import locked
@@ -19,6 +19,11 @@ _FILES_AT_ONCE = 4
 
 class _Abandoned(Exception):
     pass
+
+
+def files_of(ref: ArtifactRef) -> Path:
+    """Where in a cache an artifact's files lie."""
+    return Path(f"{ref.address}-{ref.generation}", "files")
 
 
 class Cache:
@@ -44,13 +49,11 @@ class Cache:
             await asyncio.gather(copying, return_exceptions=True)
 
     def _folder(self, ref: ArtifactRef) -> Path:
-        return self._root / f"{ref.address}-{ref.generation}"
+        return self._root / files_of(ref).parent
 
     def _copy(self, ref: ArtifactRef, on_bytes: Callable[[int, int], None], abandoned: threading.Event) -> Path:
-        # Asked of the store even when every file is here: an artifact without its manifest is never served.
-        manifest = self._store.manifest(ref)
-        if manifest is None:
-            raise self._store.missing(ref, MANIFEST_NAME)
+        # Asked of the store even when every file is here.
+        manifest = self._store.require_manifest(ref)
         folder, counting, done = self._folder(ref), threading.Lock(), 0
 
         def count(more: int) -> None:
@@ -62,7 +65,7 @@ class Cache:
                 on_bytes(done, manifest.size)
 
         def copy(file: StoredFile) -> None:
-            target = folder / "files" / file.name
+            target = self._root / files_of(ref) / file.name
             if target.exists() and target.stat().st_size == file.size:
                 return count(file.size)
             count(0)
@@ -85,4 +88,4 @@ class Cache:
             shutil.rmtree(folder / "drafts", ignore_errors=True)
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
                 list(pool.map(copy, manifest.files))
-        return folder / "files"
+        return self._root / files_of(ref)

@@ -33,6 +33,10 @@ class OpenUpload(NamedTuple):
     upload_id: str
 
 
+def uri_of(bucket: str, installation: str, ref: ArtifactRef) -> str:
+    return f"s3://{bucket}/{installation}/{ref}/"
+
+
 class Store:
     def __init__(self, access: S3Access, installation: str) -> None:
         self.access = access
@@ -54,7 +58,7 @@ class Store:
         return f"{self.installation}/{ref}/"
 
     def uri(self, ref: ArtifactRef) -> str:
-        return f"s3://{self.access.bucket}/{self.prefix(ref)}"
+        return uri_of(self.access.bucket, self.installation, ref)
 
     def put(self, ref: ArtifactRef, name: str, body: bytes) -> StoredFile:
         with store_errors(self.access):
@@ -76,6 +80,13 @@ class Store:
     def manifest(self, ref: ArtifactRef) -> Manifest | None:
         body = self.get(ref, MANIFEST_NAME)
         return None if body is None else Manifest.model_validate_json(body)
+
+    def require_manifest(self, ref: ArtifactRef) -> Manifest:
+        """An artifact without its manifest is never served."""
+        manifest = self.manifest(ref)
+        if manifest is None:
+            raise self.missing(ref, MANIFEST_NAME)
+        return manifest
 
     def missing(self, ref: ArtifactRef, name: str) -> SubmissionError:
         return SubmissionError(

@@ -1,12 +1,12 @@
 """The facts of the event log. Each happens at most once to a submission; docs/events.md is their reference."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from modelyard.domain.formatter import Formatter
 from modelyard.domain.sizing import ModelSize
-from modelyard.domain.submission import GenerationParams, Submission
+from modelyard.domain.submission import ADMIN_FIELDS, GenerationParams, Submission
 from modelyard.errors import ModelyardError
 
 ADMIN = "admin"
@@ -32,6 +32,12 @@ class Submitted(Submission, Event):
     request_id: str | None = Field(default=None, min_length=1, max_length=128)
     replay_of: str | None = Field(default=None, max_length=64)
     imported: bool = False
+
+    @model_validator(mode="after")
+    def _overrides_are_the_admins(self) -> Self:
+        if self.developer_uid != ADMIN and (given := [name for name in ADMIN_FIELDS if getattr(self, name)]):
+            raise ValueError(f"only an admin may set {', '.join(given)}")
+        return self
 
     def encode(self) -> bytes:
         # Defaults stay out, so that the uploader can tell them from choices.

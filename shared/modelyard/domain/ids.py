@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 ID_PATTERN = "[a-z0-9_-]{1,64}"
 _MAX_LENGTH = 32
+SHORTEST_NAME = 14
 
 
 def is_valid_id(text: str) -> bool:
@@ -28,7 +29,7 @@ def version_of(some_id: str, model_repo: str) -> int | None:
     return int(match[1]) if match and submission_id(model_repo, int(match[1])) == some_id else None
 
 
-def resource_name(some_id: str) -> str:
+def resource_name(some_id: str, longest: int = 33) -> str:
     """A DNS label of at most 33 characters. The hash keeps `a_b` from `a-b`, and long ids from each other."""
-    readable = re.sub("[^a-z0-9]+", "-", some_id)[:18].strip("-")
+    readable = re.sub("[^a-z0-9]+", "-", some_id)[: min(18, max(longest - SHORTEST_NAME - 1, 0))].strip("-")
     return "-".join(filter(None, ("m", readable, hashlib.sha256(some_id.encode()).hexdigest()[:12])))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from modelyard.domain.events import Checked, Failed, LatencyLevel
 from modelyard.domain.formatter import Formatter
 from modelyard.domain.submission import GenerationParams
+from modelyard.domain.verdict import Problem
 
 Activity = Literal[
     "queued", "inspecting", "uploading", "waiting", "deploying", "checking", "serving", "stopping", "stopped"
@@ -49,6 +50,8 @@ class Record(BaseModel):
     stage: Activity
     progress: Progress | None = None
     error: Failed | None = None
+    alert: Problem | None = None
+    pinned: bool = False
     timestamp: datetime
     us_pacific_date: date
     developer_uid: str | None = None
@@ -66,6 +69,9 @@ class Record(BaseModel):
     ranking_group: str = "single"
     reward_model: str | None = None
     replicas: int | None = None
+    hardware: str | None = None
+    engine_image: str | None = None
+    engine_args: list[str] | None = None
     formatter: Formatter | str | None = None
     generation_params: GenerationParams | None = None
     best_of: int | None = None
@@ -80,6 +86,7 @@ class Record(BaseModel):
     model_size: str | None = None
     artifact: ArtifactUse | None = None
     engine: str | None = None
+    ready_replicas: int | None = None
     gpu_counts: dict[str, int] | None = None
     stress: Checked | None = None
 

@@ -1,6 +1,7 @@
 """How much memory an engine needs, and on how many GPUs. The uploader refuses by it and the deployer reserves by it."""
 
 import math
+from collections import Counter
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -11,12 +12,15 @@ from modelyard.errors import SubmissionError
 EngineName = Literal["vllm", "builtin"]
 GIB = 2**30
 MIB = 2**20
+GPU_SHARE = 0.92
 
 # Chats whose KV cache fits at once at full length. The built-in engine serves one person's trials, not traffic.
 _CHATS = {"vllm": 16, "builtin": 4}
 # On each device, beside weights and KV cache: the CUDA context, graphs and activations, or the interpreter and torch.
 _OVERHEAD = {"vllm": 2 * GIB, "builtin": 512 * MIB}
 _MIN_KV_CACHE = 256 * MIB
+_LEAST_CAPABILITY = 7.5
+_BLACKWELL = 10.0
 
 
 class ModelSize(BaseModel, frozen=True):
@@ -44,10 +48,17 @@ class Device(BaseModel, frozen=True):
 
 
 class Hardware(BaseModel, frozen=True):
-    """What the deployer has to offer."""
+    """What the deployer has to offer: one machine's devices, or a cluster's kinds of node."""
 
     engine: EngineName
     devices: list[Device]
+    name: str | None = None
+    """Of a kind of node."""
+    nodes: list["Hardware"] = []
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(device.is_gpu for device in self.devices)
 
 
 class Need(NamedTuple):
@@ -58,11 +69,59 @@ class Need(NamedTuple):
     kv_cache: int
 
 
+class Fit(NamedTuple):
+    hardware: Hardware
+    """The machine, or one node."""
+    need: Need
+
+
+def fit_of(
+    size: ModelSize, params: GenerationParams, quantization: str, hardware: Hardware, wanted: str | None = None
+) -> Fit:
+    """The kind of node on which a replica holds the least memory; one without GPUs only if no other will do."""
+    fits, refusals = [], {}
+    for node in choices(hardware, wanted):
+        try:
+            if obstacle := lacks_kernels(quantization, node):
+                raise SubmissionError("unsupported_scheme", f"{obstacle}.", "Choose another quantization_mode.")
+            fits.append(Fit(node, need_of(size, params, node)))
+        except SubmissionError as refusal:
+            refusals[sum(device.memory for device in node.devices)] = refusal
+    if not fits:
+        raise refusals[max(refusals)]
+    return min(
+        fits,
+        key=lambda fit: (
+            not fit.hardware.has_gpus,
+            fit.need.devices * fit.hardware.devices[0].memory,
+            fit.need.devices,
+        ),
+    )
+
+
+def choices(hardware: Hardware, wanted: str | None) -> list[Hardware]:
+    found = [node for node in hardware.nodes or [hardware] if wanted in (None, node.name)]
+    if not found:
+        names = ", ".join(repr(node.name) for node in hardware.nodes)
+        hint = f"Choose from {names}, or leave it out." if names else "Leave it out: only a cluster has such a list."
+        raise SubmissionError("unknown_hardware", f"hardware {wanted!r} is not in the operator's list.", hint)
+    return found
+
+
+def lacks_kernels(quantization: str, hardware: Hardware) -> str | None:
+    """Why such weights would not run on these devices. The built-in engine dequantizes, and so needs no kernel."""
+    for device in hardware.devices if hardware.engine == "vllm" and quantization != "none" else ():
+        capability = device.compute_capability
+        if capability and (capability < _LEAST_CAPABILITY or (quantization == "w8a8" and capability >= _BLACKWELL)):
+            return f"vLLM has no {quantization} kernel for {device.name} (compute capability {capability})"
+    return None
+
+
 def weights_in_memory(size: ModelSize, hardware: Hardware) -> int:
     if hardware.engine == "vllm":
         return size.weight_bytes
     # The built-in engine dequantizes at load: to 16 bits on a GPU, and to at most 32 on a CPU.
-    return size.parameters * (2 if any(device.is_gpu for device in hardware.devices) else 4)
+    return size.parameters * (2 if hardware.has_gpus else 4)
 
 
 def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
@@ -85,11 +144,13 @@ def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware) -> Ne
         if spare >= least:
             kv_cache = min(wanted, spare)
             return Need(count, fixed + kv_cache, kv_cache)
-    offered = ", ".join(f"{device.name} ({in_units(device.memory)})" for device in hardware.devices) or "no device"
+    cards = Counter(f"{device.name} ({in_units(device.memory)})" for device in hardware.devices)
+    offered = ", ".join(f"{count} x {card}" for card, count in cards.items()) or "no device"
+    where = "a replica lives on one node, which has" if hardware.name else "the deployer has"
     raise SubmissionError(
         "model_too_big",
         f"The model needs {in_units(fixed + least)} on each device even when spread as far as it can be "
-        f"(its weights take {in_units(weights)}), and the deployer has {offered}.",
+        f"(its weights take {in_units(weights)}), and {where} {offered}.",
         "Choose a smaller quantization_mode or a lower max_input_tokens, or deploy on larger hardware.",
     )
 

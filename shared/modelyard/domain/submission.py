@@ -4,8 +4,19 @@ import re
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
+from modelyard.domain.engine_args import as_words, without_reserved_flags
 from modelyard.domain.formatter import Formatter, Preset
 
 QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16"]
@@ -33,6 +44,14 @@ def _without_nulls(model: type[BaseModel], data: dict[str, Any]) -> dict[str, An
 
 Number = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_not_a_bool)]
+Replicas = Annotated[Count, Field(ge=1, le=64)]
+EngineArgs = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$", coerce_numbers_to_str=True)]],
+    Field(max_length=64),
+    BeforeValidator(as_words),
+    AfterValidator(without_reserved_flags),
+]
+ADMIN_FIELDS = ("hardware", "engine_image", "engine_args")
 
 
 class GenerationParams(BaseModel):
@@ -75,7 +94,10 @@ class Submission(BaseModel):
     ] = "auto"
     generation_params: GenerationParams = GenerationParams()
     reward_model: Literal["default"] = "default"
-    replicas: Count = Field(default=1, ge=1, le=64)
+    replicas: Replicas = 1
+    hardware: str | None = Field(default=None, min_length=1, max_length=128)
+    engine_image: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$", max_length=512)
+    engine_args: EngineArgs | None = None
 
     @property
     def is_folder(self) -> bool:

@@ -1,5 +1,7 @@
 """What the gateway asks an uploader, and hears back, when a model is inspected without being submitted."""
 
+from typing import Any
+
 from pydantic import BaseModel
 
 from modelyard.domain.events import ModelKind, Submitted
@@ -25,6 +27,8 @@ class InspectRequest(BaseModel, frozen=True):
 
     submission: Submitted
     hf_auth_token: str | None = None
+    manifest_for: str | None = None
+    """The id to render the Kubernetes objects for, if they are wanted."""
 
 
 class PlanSummary(BaseModel, frozen=True):
@@ -41,6 +45,8 @@ class PlanSummary(BaseModel, frozen=True):
     kv_cache_bytes: int
     gpus: int | None
     """0 on a CPU; None while no deployer has said what hardware there is."""
+    hardware: str | None = None
+    """On a cluster, the kind of node."""
     formatter: Formatter
     generation_params: GenerationParams
     notes: list[str] = []
@@ -51,3 +57,4 @@ class Verdict(BaseModel, frozen=True):
     accepted: bool
     error: Problem | None = None
     plan: PlanSummary | None = None
+    manifest: list[dict[str, Any]] | None = None

@@ -4,14 +4,15 @@ import shlex
 import sys
 from typing import NamedTuple
 
-from modelyard.domain.sizing import Device
+from modelyard.domain.engine_args import flag_name
+from modelyard.domain.sizing import GPU_SHARE, Device
 from modelyard.runtimes.spec import EngineSpec
 
 # Its better-known name, `vllm.entrypoints.openai.api_server`, is deprecated and goes away in vLLM 0.37.
 VLLM_MODULE = "vllm.entrypoints.launchers.api_server.entry"
-_ALIASES = {"-tp": "--tensor-parallel-size", "--device-memory-utilization": "--gpu-memory-utilization"}
 # Tokens in one step. vLLM's default grows with the GPU, and its activations would outgrow a small share.
 _STEP_TOKENS = 2048
+_Flags = dict[str, list[str]]
 
 
 class Command(NamedTuple):
@@ -23,8 +24,48 @@ class Command(NamedTuple):
 def engine_command(
     spec: EngineSpec, replica: int, model: str, host: str, port: int, vllm_command: str | None
 ) -> Command:
-    """`model` is the artifact's folder."""
+    """For a process on this machine. `model` is the artifact's folder."""
     devices = spec.replicas[replica]
+    vllm = shlex.split(vllm_command or "") or [sys.executable, "-m", VLLM_MODULE]
+    arguments, environment = _command(spec, devices, _flags(spec, devices, model, host, port), sys.executable, vllm)
+    visible = ",".join(device.id for device in devices if device.is_gpu)
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0"} if sys.platform == "darwin" else {}
+    return Command(arguments, environment | loopback | {"CUDA_VISIBLE_DEVICES": visible})
+
+
+def pod_command(spec: EngineSpec, model: str, port: int, vllm_command: str | None) -> Command:
+    """`model` is a folder in the pod, or the artifact's URI."""
+    devices = spec.replicas[0]
+    flags = _flags(spec, devices, model, "0.0.0.0", port)
+    if spec.engine == "vllm" and devices[0].is_gpu:
+        # A pod has its GPUs to itself, so vLLM may fill them and size its batches by them.
+        flags["--gpu-memory-utilization"] = [str(GPU_SHARE)]
+        del flags["--kv-cache-memory-bytes"], flags["--max-num-seqs"]
+        if spec.kind != "scorer":
+            del flags["--max-num-batched-tokens"]
+    if model.startswith("s3://"):
+        flags["--load-format"] = ["runai_streamer"]
+    return _command(spec, devices, flags, "python", shlex.split(vllm_command or "vllm serve"))
+
+
+def _command(spec: EngineSpec, devices: list[Device], flags: _Flags, python: str, vllm: list[str]) -> Command:
+    environment = {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DO_NOT_TRACK": "1",
+        # Or `python -m` would import from the working directory, which may hold a repo's files.
+        "PYTHONSAFEPATH": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
+    if spec.engine == "builtin":
+        return Command(_with_flags([python, "-m", "modelyard_engine", *spec.arguments], flags), environment)
+    if "serve" in vllm:
+        # `vllm serve` wants the model as its first argument.
+        vllm.insert(vllm.index("serve") + 1, flags.pop("--model")[0])
+    return Command(_with_flags([*vllm, *spec.arguments], flags), environment | _vllm_environment(devices))
+
+
+def _flags(spec: EngineSpec, devices: list[Device], model: str, host: str, port: int) -> _Flags:
     flags = {
         "--model": [model],
         "--served-model-name": [spec.submission_id],
@@ -34,25 +75,10 @@ def engine_command(
         "--kv-cache-memory-bytes": [str(spec.kv_cache)],
         "--runner": ["pooling" if spec.kind == "scorer" else "generate"],
     }
-    environment = {
-        "CUDA_VISIBLE_DEVICES": ",".join(device.id for device in devices if device.is_gpu),
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "DO_NOT_TRACK": "1",
-        # Or `python -m` would import from the working directory, which may hold a repo's files.
-        "PYTHONSAFEPATH": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
-    if spec.engine == "builtin":
-        return Command(_with_flags([sys.executable, "-m", "modelyard_engine"], flags), environment)
-    start = shlex.split(vllm_command or "") or [sys.executable, "-m", VLLM_MODULE]
-    if "serve" in start:
-        # `vllm serve` wants the model as its first argument.
-        start.insert(start.index("serve") + 1, flags.pop("--model")[0])
-    return Command(_with_flags(start, flags | _vllm_flags(spec, devices)), environment | _vllm_environment(devices))
+    return flags | _vllm_flags(spec, devices) if spec.engine == "vllm" else flags
 
 
-def _vllm_flags(spec: EngineSpec, devices: list[Device]) -> dict[str, list[str]]:
+def _vllm_flags(spec: EngineSpec, devices: list[Device]) -> _Flags:
     # With the KV cache given in bytes, vLLM only checks that this share is free; it does not size anything by what
     # is free, which changes while a neighbour starts.
     share = min(spec.memory / min(device.total_memory for device in devices), 1)
@@ -73,7 +99,7 @@ def _vllm_environment(devices: list[Device]) -> dict[str, str]:
     environment = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         # As many stopping words as a submission may have; vLLM's own limit is 4.
         "VLLM_MAX_STOP_STRINGS": "32",
@@ -86,12 +112,11 @@ def _vllm_environment(devices: list[Device]) -> dict[str, str]:
     return environment
 
 
-def _with_flags(start: list[str], flags: dict[str, list[str]]) -> list[str]:
-    given = {_flag_name(word) for word in start if word.startswith("-")}
-    return start + [word for flag, values in flags.items() if flag not in given for word in (flag, *values)]
-
-
-def _flag_name(word: str) -> str:
-    """vLLM also takes `--flag=value`, `--a_flag` and `--no-flag`."""
-    name = word.partition("=")[0].replace("_", "-").replace("--no-", "--", 1)
-    return _ALIASES.get(name, name)
+def _with_flags(start: list[str], flags: _Flags) -> list[str]:
+    given = {flag_name(word) for word in start if word.startswith("-")}
+    words = list(start)
+    for flag, values in flags.items():
+        if flag not in given:
+            # An id may start with a dash, and would then pass for a flag.
+            words += [f"{flag}={values[0]}"] if values and values[0].startswith("-") else [flag, *values]
+    return words

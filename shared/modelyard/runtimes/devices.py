@@ -11,11 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from modelyard.domain.sizing import MIB, Device, EngineName, Hardware
+from modelyard.domain.sizing import GPU_SHARE, MIB, Device, EngineName, Hardware
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 
-_GPU_SHARE = 0.92
 _MAIN_MEMORY_SHARE = 0.8
 
 
@@ -68,7 +67,7 @@ def _nvidia_gpus(limit: int | None) -> list[Device]:
                 Device(
                     id=uuid,
                     name=name,
-                    memory=min(limit or int(_GPU_SHARE * total), total),
+                    memory=min(limit or int(GPU_SHARE * total), total),
                     total_memory=total,
                     compute_capability=float(capability) if capability[:1].isdigit() else None,
                 )

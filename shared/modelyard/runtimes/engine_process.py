@@ -10,13 +10,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from modelyard.errors import ModelyardError, OperatorError, SubmissionError, TransientError
+from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.runtimes.commands import Command
 from modelyard.runtimes.locks import is_locked, locked
-from modelyard.runtimes.runtime import Replica
+from modelyard.runtimes.output import blame_the_model, telling_lines, with_output
+from modelyard.runtimes.runtime import Crash
 
 _GRACE = 10
-_LINES = 25
 _SECRETS = ("MODELYARD_", "AWS_", "MINIO_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _NOT_ITS_FAULT = re.compile(r"address already in use|Free memory on device", re.IGNORECASE)
 
@@ -49,14 +49,16 @@ class EngineProcess:
                 check=True,
             )
 
-    def observe(self) -> Replica:
+    def observe(self) -> str | Crash | None:
+        """Its URL while it runs, or why it ended by itself."""
         with suppress(FileNotFoundError, ValueError):
             if self.is_running:
-                return Replica((self.folder / "url").read_text())
+                return (self.folder / "url").read_text()
             # With no exit status it was stopped on purpose, or went down with the machine.
             if not (self.folder / "stopped").exists():
-                return Replica(None, crash_of(int((self.folder / "exit").read_text()), self.last_output()))
-        return Replica(None)
+                ended = self.folder / "exit"
+                return Crash(ended.stat().st_mtime, crash_of(int(ended.read_text()), self.last_output()))
+        return None
 
     def last_output(self) -> str:
         try:
@@ -83,21 +85,12 @@ class EngineProcess:
             time.sleep(0.05)
 
 
-def telling_lines(output: str) -> str:
-    """The last lines, after the first error if that has scrolled away: vLLM ends with a traceback about another."""
-    plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", output)
-    lines = [line.rstrip()[:240] for line in plain.splitlines() if line.strip()]
-    earlier = [line for line in lines[:-_LINES] if re.search(r"\w(Error|Exception): ", line)]
-    return "\n".join([*([earlier[0], "..."] if earlier else []), *lines[-_LINES:]])
-
-
 def crash_of(status: int, output: str) -> ModelyardError:
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    message = f"The engine {how}. Its last output:\n{output or '(none)'}"
+    message = with_output(f"The engine {how}", output)
     if status == 127 or re.search(r"No module named '?(vllm|modelyard_engine|torch)\b", output):
         return OperatorError("engine_missing", message, "Check MODELYARD_VLLM_COMMAND, and `modelyard doctor`.")
     if -status in (signal.SIGKILL, signal.SIGTERM) or _NOT_ITS_FAULT.search(output):
         hint = "Something else may be using the memory; MODELYARD_ENGINE_MEMORY says how much engines may have."
         return TransientError("engine_killed", message, hint)
-    hint = "If the output blames the weights, resubmit with another quantization_mode."
-    return SubmissionError("engine_crashed", message, hint)
+    return blame_the_model(message)

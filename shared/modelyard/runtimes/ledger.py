@@ -11,8 +11,15 @@ class Reservation(BaseModel, frozen=True):
     replicas: int
     since: float
     devices: list[list[str]] | None = None
-    """The device ids of each replica; None while it waits."""
+    """The device ids of each replica that has room; None while it waits for its first."""
+    node: str | None = None
+    """On a cluster, the kind of node. The scheduler finds the room there, so such a reservation never waits."""
     crashes: list[float] = []
+
+    @property
+    def placed(self) -> int:
+        """The replicas that should run now."""
+        return min(self.replicas, len(self.devices or []))
 
 
 class Ledger(BaseModel, frozen=True):

@@ -16,11 +16,12 @@ from modelyard.runtimes.devices import local_hardware
 from modelyard.runtimes.engine_process import EngineProcess
 from modelyard.runtimes.locks import locked
 from modelyard.runtimes.ports import free_port
-from modelyard.runtimes.runtime import OnBytes, Replica
+from modelyard.runtimes.runtime import Crash, OnBytes, Sighting
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 
 _HOST = "127.0.0.1"
+_POLL = 0.2
 
 
 def stop_every_engine(home: Path) -> None:
@@ -40,6 +41,9 @@ class ProcessRuntime:
     async def hardware(self) -> Hardware:
         return await asyncio.to_thread(local_hardware, self._settings)
 
+    def resource_name(self, submission_id: str) -> str:
+        return resource_name(submission_id)
+
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
         model = await self._cache.fetch(spec.artifact, on_bytes)
         starting = asyncio.create_task(asyncio.to_thread(self._start, spec, model))
@@ -49,8 +53,21 @@ class ProcessRuntime:
             # A thread cannot be cancelled, and whoever undoes this start must find all that it made.
             await asyncio.wait([starting])
 
-    async def observe(self, submission_id: str, replicas: int) -> list[Replica]:
-        return [self._replica(submission_id, number).observe() for number in range(replicas)]
+    async def observe(self, submission_id: str, replicas: int) -> Sighting:
+        found = [self._replica(submission_id, number).observe() for number in range(replicas)]
+        urls = tuple(one for one in found if isinstance(one, str))
+        crashes = tuple(one for one in found if isinstance(one, Crash))
+        return Sighting(
+            intact=len(urls) == replicas and not self._beyond(submission_id, replicas),
+            urls=urls,
+            up=len(urls),
+            launched=True,
+            crashes=crashes,
+            blocker=crashes[0].error if crashes else None,
+        )
+
+    async def changed(self, timeout: float) -> None:
+        await asyncio.sleep(min(timeout, _POLL))
 
     async def last_output(self, submission_id: str) -> str:
         return self._replica(submission_id, 0).last_output()
@@ -71,11 +88,21 @@ class ProcessRuntime:
     async def evict(self, artifact: ArtifactRef) -> None:
         await asyncio.to_thread(self._cache.evict, artifact)
 
+    async def close(self) -> None:
+        """It holds nothing open."""
+
+    def _beyond(self, submission_id: str, replicas: int) -> list[Path]:
+        folders = (self._root / resource_name(submission_id)).glob("replica-*")
+        return [folder for folder in folders if int(folder.name.removeprefix("replica-")) >= replicas]
+
     def _replica(self, submission_id: str, number: int) -> EngineProcess:
         return EngineProcess(self._root / resource_name(submission_id) / f"replica-{number}")
 
     def _start(self, spec: EngineSpec, model: Path) -> None:
         folder = self._root / resource_name(spec.submission_id)
+        for spare in self._beyond(spec.submission_id, len(spec.replicas)):
+            EngineProcess(spare).stop()
+            shutil.rmtree(spare, ignore_errors=True)
         with locked(self._root / "lock"):
             folder.mkdir(exist_ok=True)
             (folder / "submission").write_text(spec.submission_id)

@@ -12,11 +12,30 @@ OnBytes = Callable[[int, int], None]
 """Bytes done and bytes in all; called from any thread."""
 
 
-class Replica(NamedTuple):
-    url: str | None
-    """Where it listens, or will once it has loaded. None if it does not run."""
-    crash: ModelyardError | None = None
-    """Why it ended by itself, with its last output. The error's type says whose fault that was."""
+class Crash(NamedTuple):
+    at: float
+    error: ModelyardError
+    """With the engine's last output. The error's type says whose fault it was."""
+
+
+class Sighting(NamedTuple):
+    """A submission's engines at one moment."""
+
+    intact: bool
+    """What `start` makes is there, for the number of replicas that was asked about."""
+    urls: tuple[str, ...] = ()
+    """Where it may answer."""
+    up: int = 0
+    """The replicas behind those."""
+    launched: bool = False
+    """An engine's own program has been started."""
+    crashes: tuple[Crash, ...] = ()
+    """The last crash of each replica that has not recovered."""
+    blocker: ModelyardError | None = None
+    """Why a replica will not come up, however long one waits."""
+    waiting: str | None = None
+    """Why a replica has no room."""
+    doing: str = "starting the engine"
 
 
 class Runtime(Protocol):
@@ -27,10 +46,15 @@ class Runtime(Protocol):
     async def hardware(self) -> Hardware:
         """Raises OperatorError if engines cannot be run."""
 
-    async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
-        """Start the replicas that do not run, and adopt those that do. Does not wait for them to answer."""
+    def resource_name(self, submission_id: str) -> str: ...
 
-    async def observe(self, submission_id: str, replicas: int) -> list[Replica]: ...
+    async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
+        """Start the replicas that are missing, adopt the others and end any beyond. Does not wait for an answer."""
+
+    async def observe(self, submission_id: str, replicas: int) -> Sighting: ...
+
+    async def changed(self, timeout: float) -> None:
+        """Returns when it is worth observing again."""
 
     async def last_output(self, submission_id: str) -> str: ...
 
@@ -43,3 +67,6 @@ class Runtime(Protocol):
     async def cached(self) -> list[ArtifactRef]: ...
 
     async def evict(self, artifact: ArtifactRef) -> None: ...
+
+    async def close(self) -> None:
+        """Engines go on running."""

@@ -3,9 +3,9 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from modelyard.domain.complaints import complaint
@@ -107,6 +107,14 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings):
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
+
+    @model_validator(mode="after")
+    def _autoscaler_can_work(self) -> Self:
+        if self.autoscaler == "kserve" and self.runtime != "kserve":
+            raise ValueError("autoscaler `kserve` needs the runtime `kserve`")
+        if self.autoscaler == "keda" and not self.prometheus_url:
+            raise ValueError("autoscaler `keda` needs prometheus_url")
+        return self
 
     @classmethod
     def settings_customise_sources(

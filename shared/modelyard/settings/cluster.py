@@ -1,5 +1,6 @@
 """Settings of the `kubernetes` and `kserve` runtimes."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ByteSize, Field, field_validator
@@ -21,6 +22,9 @@ class HardwareEntry(BaseModel, extra="forbid", frozen=True):
 
 
 class ClusterSettings(BaseModel):
+    kubeconfig: Path | None = Field(
+        default=None, description="Unset: `KUBECONFIG`, else the pod's service account, else `~/.kube/config`."
+    )
     namespace: str | None = Field(
         default=None, description="Where engines run on a cluster. Unset: the service's own, or the kubeconfig's."
     )

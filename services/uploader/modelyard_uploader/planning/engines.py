@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from modelyard.domain.sizing import Device, EngineName
+from modelyard.domain.sizing import EngineName
 from modelyard.errors import SubmissionError
 from modelyard_uploader.findings import Description, Quantized
-from modelyard_uploader.planning.schemes import METHOD, SchemeName
+from modelyard_uploader.planning.schemes import METHOD
 
 # vLLM runs any decoder that is written to transformers' attention interface. These it has code of its own for.
 _VLLM_DECODERS = (
@@ -16,8 +16,6 @@ _VLLM_ENCODERS = "Bert ModernBert Roberta XLMRoberta"
 # It refuses these by name, having dropped them.
 _VLLM_DROPPED = "AyaVision Bamba Chameleon Dots1 Fuyu MiniMax Mllama Mpt MusicFlamingo Persimmon"
 _VLLM_METHODS = f"{METHOD} awq fbgemm_fp8 fp8 fp_quant gptq auto-round modelopt mxfp4 quark torchao"
-_LEAST_CAPABILITY = 7.5
-_BLACKWELL = 10.0
 
 
 def require_architecture(description: Description, engine: EngineName | None, extra: Collection[str]) -> None:
@@ -47,12 +45,3 @@ def require_method(quantized: Quantized, engine: EngineName | None) -> None:
             f"config.json's quantization_config is of a kind ({quantized.method}) that {loader[engine]}.",
             "Submit the model as it was before quantizing, and choose a quantization_mode.",
         )
-
-
-def lacks_kernels(scheme: SchemeName, engine: EngineName | None, devices: list[Device]) -> str | None:
-    """Why the scheme would not run on these devices. The built-in engine dequantizes, and so needs no kernel."""
-    for device in devices if engine == "vllm" else ():
-        capability = device.compute_capability
-        if capability and (capability < _LEAST_CAPABILITY or (scheme == "w8a8" and capability >= _BLACKWELL)):
-            return f"vLLM has no {scheme} kernel for {device.name} (compute capability {capability})"
-    return None

@@ -4,7 +4,16 @@ import hashlib
 from dataclasses import dataclass
 
 from modelyard.domain.formatter import PRESETS, Formatter
-from modelyard.domain.sizing import EngineName, Hardware, ModelSize, Need, in_units, kv_cache_for, need_of
+from modelyard.domain.sizing import (
+    EngineName,
+    Hardware,
+    ModelSize,
+    choices,
+    fit_of,
+    in_units,
+    kv_cache_for,
+    lacks_kernels,
+)
 from modelyard.domain.submission import GenerationParams, QuantizationMode, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
@@ -27,6 +36,7 @@ class Plan:
     generation_params: GenerationParams
     kv_cache_bytes: int
     gpus: int | None
+    hardware: str | None
     notes: list[str]
 
 
@@ -58,9 +68,9 @@ def make_plan(model: Description, submission: Submission, hardware: Hardware | N
     if preamble is not None and "stopping_words" not in submission.generation_params.model_fields_set:
         params = params.model_copy(update={"stopping_words": []})
 
-    scheme = _scheme(model, submission.quantization_mode, params, engine, hardware, notes)
+    scheme = _scheme(model, submission, params, engine, hardware, notes)
     size = _size(model, scheme)
-    need = need_of(size, params, hardware) if hardware else None
+    fit = fit_of(size, params, _label(model, scheme), hardware, submission.hardware) if hardware else None
     return Plan(
         scheme=scheme,
         quantization=_label(model, scheme),
@@ -68,8 +78,9 @@ def make_plan(model: Description, submission: Submission, hardware: Hardware | N
         formatter=formatter,
         preamble=preamble,
         generation_params=params,
-        kv_cache_bytes=need.kv_cache * need.devices if need else kv_cache_for(size, params, 1),
-        gpus=_gpus(need, hardware),
+        kv_cache_bytes=fit.need.kv_cache * fit.need.devices if fit else kv_cache_for(size, params, 1),
+        gpus=(fit.need.devices if fit.hardware.has_gpus else 0) if fit else None,
+        hardware=fit.hardware.name if fit else None,
         notes=notes,
     )
 
@@ -113,12 +124,13 @@ def _formatter(model: Description, submission: Submission, notes: list[str]) -> 
 
 def _scheme(
     model: Description,
-    mode: QuantizationMode,
+    submission: Submission,
     params: GenerationParams,
     engine: EngineName | None,
     hardware: Hardware | None,
     notes: list[str],
 ) -> Scheme | None:
+    mode = submission.quantization_mode
     if model.quantized:
         engines.require_method(model.quantized, engine)
         if mode not in ("auto", "none", model.quantized.scheme):
@@ -128,9 +140,12 @@ def _scheme(
     if mode == "none" or (mode == "auto" and model.kind == "scorer"):
         return None
     name: SchemeName = "fp8" if mode == "auto" else mode
-    obstacle = model.unquantizable or engines.lacks_kernels(name, engine, hardware.devices if hardware else [])
+    lacking = [lacks_kernels(name, node) for node in choices(hardware, submission.hardware)] if hardware else [None]
+    obstacle = model.unquantizable or (lacking[0] if all(lacking) else None)
     for scheme in () if obstacle else variants(name):
-        ranks = need_of(_size(model, scheme), params, hardware).devices if hardware else 1
+        ranks = (
+            fit_of(_size(model, scheme), params, name, hardware, submission.hardware).need.devices if hardware else 1
+        )
         if (obstacle := scheme.misfit(model.matrices, ranks, model.kv_heads)) is None:
             return scheme
     if mode != "auto":
@@ -153,12 +168,6 @@ def _label(model: Description, scheme: Scheme | None) -> str:
     if model.quantized is None:
         return scheme.name if scheme else "none"
     return (model.quantized.scheme or METHOD) if model.quantized.method == METHOD else model.quantized.method
-
-
-def _gpus(need: Need | None, hardware: Hardware | None) -> int | None:
-    if need is None or hardware is None:
-        return None
-    return need.devices if any(device.is_gpu for device in hardware.devices) else 0
 
 
 def _unsuited(mode: str, cause: str) -> SubmissionError:

@@ -1,0 +1,60 @@
+"""From what should run and what does, to the deployer's next step and to an alert. Pure."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from modelyard.broker.rows import Condition
+from modelyard.domain.state import State
+from modelyard.domain.verdict import Problem
+from modelyard.errors import OperatorError
+from modelyard.runtimes.ledger import Reservation
+from modelyard.runtimes.runtime import Sighting
+
+Step = Literal["deploy", "restore", "leave_queue"]
+
+
+@dataclass(frozen=True)
+class Situation:
+    state: State
+    reservation: Reservation
+    seen: Sighting
+    replicas: int
+    """As last asked for."""
+    published: frozenset[str]
+    no_room: str | None
+    """Why some replica has none, in the ledger or on the cluster."""
+    is_crash_loop: bool = False
+    """Too many crashes, and not pinned."""
+
+
+def next_step(now: Situation) -> Step | None:
+    state, seen = now.state, now.seen
+    if not state.live:
+        # What runs is the reaper's to remove, after the grace period.
+        return "leave_queue" if now.reservation.devices is None else None
+    due: Step = "deploy" if state.due == "deploy" else "restore"
+    if now.reservation.devices is None:
+        return due if due == "deploy" and now.replicas != now.reservation.replicas else None
+    if now.replicas != now.reservation.replicas or len(now.reservation.devices) > now.replicas or not seen.intact:
+        return due
+    if due == "deploy":
+        return due if seen.urls or seen.blocker or not seen.waiting else None
+    # Applying its objects again takes up settings that the operator has mended since.
+    is_stuck = not seen.up and (now.is_crash_loop or isinstance(seen.blocker, OperatorError))
+    return due if is_stuck or now.published != set(seen.urls) else None
+
+
+def condition_of(now: Situation) -> Condition:
+    """Only a replica that has answered counts as ready. More that are merely loading are no cause for alarm."""
+    seen = now.seen
+    answered = now.published & set(seen.urls)
+    ready = seen.up - len(set(seen.urls) - answered) if answered else 0
+    count = f"{ready} of {now.replicas} replicas serve."
+    alert = None
+    if cause := seen.blocker or next((crash.error for crash in seen.crashes), None):
+        alert = Problem(code=cause.code, message=f"{count} {cause.message}", hint=cause.hint)
+    elif now.no_room:
+        alert = Problem(code="no_room", message=f"{count} {now.no_room}", hint="Add hardware, or tear something down.")
+    elif not ready:
+        alert = Problem(code="engine_down", message=f"{count} The deployer is {seen.doing}.")
+    return Condition(ready=ready, alert=alert)

@@ -1,0 +1,44 @@
+"""An engine pod's init container: python -m modelyard.artifacts.fetch INSTALLATION ADDRESS/GENERATION FOLDER"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from modelyard.artifacts.cache import Cache
+from modelyard.artifacts.s3 import S3Access
+from modelyard.artifacts.store import Store
+from modelyard.domain.events import ArtifactRef
+from modelyard.errors import OperatorError, SubmissionError
+from modelyard.settings import load_settings
+from modelyard.workers.retry import as_modelyard_error
+
+# The exit status is all that the deployer has to tell whose fault it was.
+OPERATORS_FAULT = 78
+PASSING_FAULT = 75
+
+
+def fetch(installation: str, ref: ArtifactRef, folder: Path) -> None:
+    store = Store(S3Access.of(load_settings()), installation)
+    store.probe(write=False)
+    cache = Cache(folder / installation, store)
+    for other in cache.artifacts():
+        if store.manifest(other) is None:
+            cache.evict(other)
+    print(asyncio.run(cache.fetch(ref, lambda done, total: None)))
+
+
+def main(installation: str, artifact: str, folder: str) -> int:
+    address, _, generation = artifact.partition("/")
+    try:
+        fetch(installation, ArtifactRef(address=address, generation=int(generation)), Path(folder))
+    except Exception as failure:
+        error = as_modelyard_error(failure)
+        print(f"{error.code}: {error.message}", file=sys.stderr)
+        if isinstance(error, OperatorError) or isinstance(failure, PermissionError):
+            return OPERATORS_FAULT
+        return 1 if isinstance(error, SubmissionError) else PASSING_FAULT
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,39 @@
+"""Flags for an engine, as an operator or an admin's submission writes them."""
+
+import shlex
+
+_ALIASES = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "--device-memory-utilization": "--gpu-memory-utilization",
+}
+_RESERVED = {
+    "no code from a repo may run": ("--trust-remote-code", "--config"),
+    "the deployer has to find the model": ("--model", "--served-model-name", "--host", "--port", "--uds", "--api-key"),
+    "the GPUs follow from the model's size": (
+        "--tensor-parallel-size",
+        "--pipeline-parallel-size",
+        "--data-parallel-size",
+    ),
+}
+
+
+def flag_name(word: str) -> str:
+    """vLLM also takes `--flag=value`, `--a_flag` and `--no-flag`."""
+    name = word.partition("=")[0].replace("_", "-").replace("--no-", "--", 1)
+    return _ALIASES.get(name, name)
+
+
+def as_words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def without_reserved_flags(words: list[str]) -> list[str]:
+    for word in words:
+        name = flag_name(word)
+        for reason, flags in _RESERVED.items():
+            # A flag may be cut short, as long as it is still told from the others.
+            if name.startswith("--") and any(flag.startswith(name) for flag in flags):
+                raise ValueError(f"may not have {word.partition('=')[0]}: {reason}")
+    return words

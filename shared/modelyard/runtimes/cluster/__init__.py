@@ -1,0 +1,1 @@
+"""The `kubernetes` and `kserve` runtimes."""

@@ -1,0 +1,54 @@
+import pytest
+
+from modelyard.errors import OperatorError, SubmissionError, TransientError
+from modelyard.runtimes.cluster import diagnosis
+from modelyard.runtimes.cluster.kinds import OWN_IMAGE_ANNOTATION
+from tests.support.engine_pods import backing_off, container, ended, pod_status
+
+
+def pod_with(*containers, init=(), own_image=False):
+    annotations = {OWN_IMAGE_ANNOTATION: "true"} if own_image else {}
+    return {"metadata": {"name": "p", "annotations": annotations}, "status": pod_status(*containers, init=init)}
+
+
+def verdict(pod):
+    judged = (diagnosis.verdict_on(one, diagnosis.cause_of(one, one.message)) for one in diagnosis.endings(pod))
+    error = diagnosis.cannot_start(pod) or next(judged, None)
+    return error and (type(error), error.code)
+
+
+PULLING = container(waiting={"reason": "ImagePullBackOff", "message": "not found"})
+
+
+@pytest.mark.parametrize(
+    ("pod", "expected"),
+    [
+        (pod_with(container(waiting={"reason": "ContainerCreating"})), None),
+        (pod_with(container(terminated=ended())), None),
+        (pod_with(container(restarts=1, last=ended(), running={"startedAt": "now"})), None),
+        (pod_with(container(restarts=1, terminated=ended())), (SubmissionError, "engine_crash_loop")),
+        (pod_with(backing_off("kserve-container", status=0)), (SubmissionError, "engine_crash_loop")),
+        (pod_with(container(ready=True, restarts=5, last=ended(), running={"startedAt": "now"})), None),
+        (pod_with(backing_off(status=255, reason="Unknown")), None),
+        (pod_with(container(terminated=ended(137, "OOMKilled"))), (SubmissionError, "out_of_memory")),
+        (pod_with(container(terminated=ended(output="torch.OutOfMemoryError: x"))), (SubmissionError, "out_of_memory")),
+        (pod_with(init=[container("fetch", terminated=ended(0, "Completed"))]), None),
+        (pod_with(init=[backing_off("fetch")]), (SubmissionError, "init_failed")),
+        (pod_with(init=[backing_off("fetch", status=75)]), (TransientError, "store_busy")),
+        (pod_with(init=[container("fetch", terminated=ended(78))]), (OperatorError, "engine_store_failed")),
+        (pod_with(backing_off(output="ClientError: (InvalidAccessKeyId)")), (OperatorError, "engine_store_failed")),
+        (pod_with(PULLING), (OperatorError, "bad_image")),
+        (pod_with(PULLING, own_image=True), (SubmissionError, "bad_image")),
+        (pod_with(init=[PULLING | {"name": "fetch"}], own_image=True), (OperatorError, "bad_image")),
+        (pod_with(container(terminated=ended(128, "StartError"))), (OperatorError, "bad_image")),
+        (pod_with(container(waiting={"reason": "CreateContainerConfigError"})), (OperatorError, "pod_refused")),
+    ],
+)
+def test_each_trouble_has_its_code_and_its_owner(pod, expected):
+    assert verdict(pod) == expected
+
+
+def test_an_evicted_pod_is_not_held_against_the_model():
+    evicted = pod_with(container(terminated=ended(137, "OOMKilled")))
+    evicted["status"] |= {"phase": "Failed", "reason": "Evicted"}
+    assert diagnosis.living([evicted, pod_with()]) == [pod_with()]

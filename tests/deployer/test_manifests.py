@@ -1,0 +1,146 @@
+import json
+
+import pytest
+
+from modelyard.domain.events import Submitted
+from modelyard.domain.reading import validate
+from modelyard.errors import OperatorError, SubmissionError
+from modelyard.runtimes.cluster.kinds import INSTALLATION_LABEL
+from tests.support.samples import HARDWARE, REF, manifest_of, weighing
+
+
+def pod_of(**options):
+    return manifest_of(**options)["Deployment"]["spec"]["template"]["spec"]
+
+
+def flag(container, name):
+    return container["command"][container["command"].index(name) + 1]
+
+
+@pytest.mark.parametrize(
+    ("gib", "asked", "selector", "gpus"),
+    [
+        (8, None, None, "1"),
+        (30, None, None, "2"),
+        (50, None, "h100", "1"),
+        (400, None, "h100", "8"),
+        (8, "H100", "h100", "1"),
+    ],
+)
+def test_a_replica_gets_the_least_hardware_that_holds_it(gib, asked, selector, gpus):
+    pod = pod_of(model={"size": weighing(gib)}, asked={"hardware": asked})
+    [engine] = pod["containers"]
+    assert pod.get("nodeSelector", {}).get("pool") == selector
+    assert ("tolerations" in pod) == (selector is None)
+    assert engine["resources"]["limits"]["nvidia.com/gpu"] == flag(engine, "--tensor-parallel-size") == gpus
+
+
+@pytest.mark.parametrize(
+    ("gib", "asked", "code", "cause"),
+    [
+        (700, None, "model_too_big", "one node, which has 8 x H100"),
+        (50, "L4", "model_too_big", "2 x L4"),
+        (1, "A100", "unknown_hardware", "'A100'"),
+    ],
+)
+def test_what_no_one_node_holds_is_refused(gib, asked, code, cause):
+    with pytest.raises(SubmissionError, match=cause) as refusal:
+        manifest_of(model={"size": weighing(gib)}, asked={"hardware": asked})
+    assert refusal.value.code == code
+
+
+def test_a_node_without_gpus_or_without_the_kernels_is_passed_over():
+    others = [
+        {"name": "cpu", "memory": "8GiB", "gpus": 0},
+        {"name": "V100", "memory": "16GiB", "compute_capability": 7},
+    ]
+    assert "tolerations" in pod_of(hardware=[*others, *HARDWARE])
+    [engine] = pod_of(hardware=others)["containers"]
+    assert "nvidia.com/gpu" not in engine["resources"]["limits"]
+
+
+def test_the_deadline_and_the_context_follow_the_model():
+    small, large = (manifest_of(model={"size": weighing(gib)})["Deployment"]["spec"] for gib in (1, 400))
+    assert 900 < small["progressDeadlineSeconds"] < 1000 < 9000 < large["progressDeadlineSeconds"]
+    [engine] = large["template"]["spec"]["containers"]
+    assert engine["startupProbe"]["periodSeconds"] * engine["startupProbe"]["failureThreshold"] > 9000
+    assert flag(engine, "--max-model-len") == "1088"
+
+
+@pytest.mark.parametrize("runtime", ["kubernetes", "kserve"])
+def test_weights_stream_with_the_readers_keys_and_a_pod_holds_no_other(runtime):
+    text = json.dumps(manifest_of(runtime=runtime))
+    assert f'"vllm", "serve", "s3://bucket/installation/{REF}/"' in text
+    assert '"--load-format", "runai_streamer"' in text
+    assert '"secretKeyRef": {"name": "reader", "key": "AWS_SECRET_ACCESS_KEY"}' in text
+    assert '"automountServiceAccountToken": false' in text
+    assert '"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "value": "0"' in text
+    assert not any(secret in text for secret in ("writer", "can-write", "HF_TOKEN"))
+
+
+def test_with_a_cache_volume_only_the_init_container_meets_the_store():
+    claim = {"persistentVolumeClaim": {"claimName": "models"}}
+    pod = pod_of(engine_cache=claim, fetch_image="modelyard:1")
+    [fetch], [engine] = pod["initContainers"], pod["containers"]
+    assert {"name": "models", **claim} in pod["volumes"]
+    assert engine["command"][2] == f"/models/installation/{REF.address}-1/files"
+    assert ("AWS_" in json.dumps(fetch), "AWS_" in json.dumps(engine)) == (True, False)
+    with pytest.raises(OperatorError, match="MODELYARD_FETCH_IMAGE"):
+        pod_of(engine_cache=claim)
+
+
+def test_an_admins_image_and_flags_stand_and_stay_text():
+    asked = {"engine_image": "my/vllm:2", "engine_args": "--max_model_len=4096 --note '$(AWS_SECRET_ACCESS_KEY) x'"}
+    [engine] = pod_of(name="-v1", asked=asked)["containers"]
+    assert engine["image"] == "my/vllm:2"
+    assert engine["command"][3:6] == ["--max_model_len=4096", "--note", "$$(AWS_SECRET_ACCESS_KEY) x"]
+    assert "--max-model-len" not in engine["command"]
+    assert "--served-model-name=-v1" in engine["command"]
+
+
+@pytest.mark.parametrize(
+    "word", ["--trust-remote-code", "--trust_remote", "--config=a.yaml", "--port=1", "-tp", "--model"]
+)
+def test_flags_that_would_run_a_repos_code_or_hide_the_engine_are_refused(word):
+    with pytest.raises(SubmissionError, match=f"engine_args.*{word.partition('=')[0]}"):
+        validate({"model_repo": "a/b", "engine_args": ["--model-impl", "auto", word]})
+
+
+def test_only_an_admin_overrides():
+    with pytest.raises(ValueError, match="only an admin may set engine_image"):
+        Submitted(model_repo="a/b", developer_uid="guest", engine_image="x")
+
+
+def test_an_overlay_merges_by_name_and_cannot_hide_a_pod():
+    engine = {
+        "name": "engine",
+        "env": [{"name": "HOME", "value": "/h"}, {"name": "X", "value": "1"}],
+        "livenessProbe": None,
+    }
+    changes = {
+        "metadata": {"labels": {"team": "a", INSTALLATION_LABEL: None}},
+        "spec": {"containers": [engine, {"name": "proxy", "image": "p"}], "tolerations": [{"key": "spot"}]},
+    }
+    template = manifest_of(engine_pod=changes)["Deployment"]["spec"]["template"]
+    engine, proxy = template["spec"]["containers"]
+    variables = {one["name"]: one.get("value") for one in engine["env"]}
+    assert (variables["HOME"], variables["X"], variables["HF_HUB_OFFLINE"]) == ("/h", "1", "1")
+    assert ("livenessProbe" in engine, "startupProbe" in engine, proxy["image"]) == (False, True, "p")
+    assert [one["key"] for one in template["spec"]["tolerations"]] == ["nvidia.com/gpu", "spot"]
+    assert {"team": "a", INSTALLATION_LABEL: "installation"}.items() <= template["metadata"]["labels"].items()
+
+
+def test_an_autoscaler_moves_between_the_submissions_replicas_and_the_operators_bound():
+    keda = {"autoscaler": "keda", "prometheus_url": "http://prometheus:9090", "asked": {"replicas": 2}}
+    plain = manifest_of(**keda)
+    assert "replicas" not in plain["Deployment"]["spec"]
+    scaled = plain["ScaledObject"]["spec"]
+    assert (scaled["minReplicaCount"], scaled["maxReplicaCount"]) == (2, 4)
+    assert scaled["triggers"][0]["metadata"]["threshold"] == str(16 * 8)
+    for settings, bounds in (
+        (keda, (2, 4)),
+        ({"autoscaler": "kserve", "asked": {"replicas": 6}}, (6, 6)),
+        ({}, (1, 1)),
+    ):
+        predictor = manifest_of(runtime="kserve", **settings)["InferenceService"]["spec"]["predictor"]
+        assert (predictor["minReplicas"], predictor["maxReplicas"]) == bounds

@@ -1,0 +1,111 @@
+"""Plays the kubelet and KServe's controller on a control plane that has neither: it sets the status that they would."""
+
+import asyncio
+import shlex
+import subprocess
+from datetime import UTC, datetime, timedelta
+
+from modelyard.domain.ids import resource_name
+from modelyard.runtimes.cluster.kinds import SUBMISSION_LABEL
+from tests.support.waiting import eventually
+
+
+def now(ago=0):
+    return (datetime.now(UTC) - timedelta(seconds=ago)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def container(name="engine", ready=False, restarts=0, last=None, **state):
+    status = {"name": name, "image": "some/image:1", "imageID": "", "ready": ready, "restartCount": restarts}
+    return status | {"state": state, "lastState": {"terminated": last} if last else {}}
+
+
+def ended(status=1, reason="Error", output="ValueError: bad tensor", ago=0):
+    return {"exitCode": status, "reason": reason, "message": output, "finishedAt": now(ago)}
+
+
+def backing_off(name="engine", crashes=2, **ending):
+    return container(name, restarts=crashes - 1, last=ended(**ending), waiting={"reason": "CrashLoopBackOff"})
+
+
+def pod_status(*containers, init=(), ready=False, node_answers=True):
+    truth = {"PodScheduled": True, "ContainersReady": ready, "Ready": ready and node_answers}
+    conditions = [{"type": name, "status": str(value)} for name, value in truth.items()]
+    return {"conditions": conditions, "containerStatuses": list(containers), "initContainerStatuses": list(init)}
+
+
+def unschedulable(message="0/3 nodes are available: 3 Insufficient nvidia.com/gpu."):
+    return {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}]}
+
+
+class EnginePods:
+    def __init__(self, kubectl, orders, runtime):
+        self.kubectl, self.orders, self.runtime = kubectl, orders, runtime
+        self.engine = "kserve-container" if runtime == "kserve" else "engine"
+        self._servers = {}
+
+    def close(self):
+        for server in self._servers.values():
+            server.kill()
+            server.wait()
+
+    async def run(self, *arguments, **options):
+        return await asyncio.to_thread(self.kubectl, *arguments, **options)
+
+    async def of(self, kinds, name):
+        label = f"--selector={SUBMISSION_LABEL}={resource_name(name)}"
+        return await asyncio.to_thread(self.kubectl.get, kinds, label)
+
+    async def one(self, kind, name, other_than=None):
+        async def found():
+            present = [one for one in await self.of(kind, name) if "deletionTimestamp" not in one["metadata"]]
+            return [one for one in present if not other_than or one["metadata"]["uid"] != other_than["metadata"]["uid"]]
+
+        return (await eventually(found, what=f"the {kind} of {name}"))[0]
+
+    async def set_status(self, name, status, pod=None):
+        if self.runtime == "kserve" and not pod:
+            await self.reconcile(await self.one("inferenceservices", name))
+        pod = pod or await self.one("pods", name)
+        await asyncio.to_thread(self.kubectl.set_status, "pod", pod["metadata"]["name"], status)
+        return pod
+
+    async def serve(self, name, pod=None):
+        """A scripted engine answers on the Service's address, and the pod is ready."""
+        pod = await self.set_status(name, pod_status(container(self.engine, ready=True, running={}), ready=True), pod)
+        address = (await self.one("services", name))["spec"]["clusterIP"]
+        if address not in self._servers:
+            flags = [f"--served-model-name={name}", f"--host={address}", "--port=80"]
+            self._servers[address] = subprocess.Popen([*shlex.split(self.orders.command), *flags])
+        return f"http://{address}:80"
+
+    async def reconcile(self, service):
+        """What KServe makes of an InferenceService in its Standard mode."""
+        meta, pod = service["metadata"], dict(service["spec"]["predictor"])
+        name = f"{meta['name']}-predictor"
+        own = {
+            key: pod.pop(key) for key in ("labels", "annotations", "minReplicas", "maxReplicas", "deploymentStrategy")
+        }
+        app = {"app": f"isvc.{name}"}
+        marks = {"labels": meta["labels"] | own["labels"] | app, "annotations": own["annotations"]}
+        owner = {
+            "apiVersion": service["apiVersion"],
+            "kind": "InferenceService",
+            "name": meta["name"],
+            "uid": meta["uid"],
+        }
+        head = marks | {"name": name, "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}]}
+        workload = {"replicas": own["minReplicas"], "selector": {"matchLabels": app}}
+        ports = [{"name": "http", "port": 80, "targetPort": pod["containers"][0]["ports"][0]["containerPort"]}]
+        await asyncio.to_thread(
+            self.kubectl.apply,
+            {"apiVersion": "v1", "kind": "Service", "metadata": head, "spec": {"selector": app, "ports": ports}},
+            {
+                "apiVersion": "apps/v1",
+                "kind": "Deployment",
+                "metadata": head,
+                "spec": workload | {"template": {"metadata": marks, "spec": pod}},
+            },
+        )
+        # It stays so for as long as the model loads, which must not be taken for a failure.
+        loading = {"conditions": [{"type": "Ready", "status": "False", "reason": "MinimumReplicasUnavailable"}]}
+        await asyncio.to_thread(self.kubectl.set_status, "inferenceservice", meta["name"], loading)
