@@ -17,6 +17,9 @@ from modelyard_cli import extras
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import nats_version
 
+# By an autoscaler, while nothing waits for them.
+_SCALED_TO_ZERO = ("uploader", "checker")
+
 
 class Finding(NamedTuple):
     check: str
@@ -62,7 +65,7 @@ def _disk(settings: Settings) -> str:
 
 def _nats(settings: Settings) -> str:
     if settings.nats_url:
-        return asyncio.run(_ask_nats(settings.nats_url.get_secret_value()))
+        return asyncio.run(_ask_nats(settings))
     program = programs.obtain(programs.NATS, settings)
     version = nats_version(program)
     if version < (2, 9):
@@ -71,23 +74,35 @@ def _nats(settings: Settings) -> str:
     return f"{program} {'.'.join(map(str, version))}{caveat}"
 
 
-async def _ask_nats(url: str) -> str:
+async def _ask_nats(settings: Settings) -> str:
     import nats
+    from faststream.nats.security import parse_security
 
+    from modelyard.broker.access import NatsAccess, fault_of
+    from modelyard.broker.topology import jetstream_fault
+
+    access = NatsAccess(settings)
     causes: list[Exception] = []
 
     async def note(error: Exception) -> None:
         causes.append(error)
 
+    def telling(otherwise: OperatorError) -> OperatorError:
+        """A refusal may first show as a lost connection, or as a request that times out."""
+        return next((fault for fault in map(fault_of, causes) if fault.code == "broker_denied"), otherwise)
+
+    options = {"max_reconnect_attempts": 1, "reconnect_time_wait": 0.1, **parse_security(access.security)}
     try:
-        connecting = nats.connect(url.split(","), max_reconnect_attempts=1, reconnect_time_wait=0.1, error_cb=note)
-        async with await asyncio.wait_for(connecting, 10) as client:
-            await client.jetstream().account_info()
-            version = client.connected_server_version
-            return f"answers, with JetStream; version {version.major}.{version.minor}.{version.patch}"
+        client = await asyncio.wait_for(nats.connect(access.servers, error_cb=note, **options), 10)
     except (nats.errors.Error, OSError) as error:
-        hint = "Check MODELYARD_NATS_URL, and that the server runs with JetStream (-js)."
-        raise OperatorError("broker_unavailable", f"NATS does not answer: {(causes or [error])[0]!r}", hint) from None
+        raise telling(fault_of((causes or [error])[0])) from None
+    async with client:
+        try:
+            await client.jetstream().account_info()
+        except nats.errors.Error as error:
+            raise telling(jetstream_fault(error)) from None
+        version = client.connected_server_version
+        return f"answers, with JetStream; version {version.major}.{version.minor}.{version.patch}"
 
 
 def _s3(settings: Settings) -> str:
@@ -133,5 +148,8 @@ def _stack(settings: Settings) -> str:
             raise OperatorError(problem["code"], message, problem["hint"])
     counts = {name: sum(worker["service"] == name for worker in workers) for name in extras.SERVICES}
     for name in (name for name, count in counts.items() if not count):
-        raise OperatorError("service_unavailable", f"No {name} is running.", f"Run `modelyard serve {name}`.")
+        may_rest = settings.url is not None and name in _SCALED_TO_ZERO
+        if not may_rest or any(record["stage"] == "queued" for record in client.records(status="pending")):
+            hint = f"Run `modelyard serve {name}`, or on a cluster see its pods."
+            raise OperatorError("service_unavailable", f"No {name} is running.", hint)
     return f"{client.url}: " + ", ".join(f"{count} {name}" for name, count in counts.items())

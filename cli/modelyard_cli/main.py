@@ -16,7 +16,15 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Submit": [submitting.run, submitting.submit, submitting.inspect, replaying.resubmit],
     "Look": [reading.status, reading.list_, reading.logs, reading.events],
     "Use and end": [steering.chat, steering.scale, steering.pin, steering.deactivate, steering.teardown],
-    "Operate": [operating.up, operating.down, operating.serve, operating.env, operating.doctor, operating.sweep],
+    "Operate": [
+        operating.up,
+        operating.down,
+        operating.serve,
+        operating.provision,
+        operating.env,
+        operating.doctor,
+        operating.sweep,
+    ],
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:

@@ -1,7 +1,8 @@
-"""up, down, serve, env, doctor and sweep."""
+"""up, down, serve, provision, env, doctor and sweep."""
 
+import os
 import shlex
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +10,9 @@ from modelyard import Client, ModelyardError
 from modelyard_cli import extras
 from modelyard_cli.commands.options import AsJson
 from modelyard_cli.output import say, show, show_json, show_table
+
+if TYPE_CHECKING:
+    from modelyard.settings import Settings
 
 _MAX_SCALE = 32
 
@@ -24,6 +28,17 @@ def _counts(scales: list[str]) -> dict[str, int]:
             )
         counts[name] = int(count)
     return counts
+
+
+def _settings_or_the_stacks() -> "Settings":
+    from modelyard.settings import load_settings
+    from modelyard_cli.stack.files import StackFiles
+
+    settings = load_settings()
+    if settings.nats_url is None:
+        os.environ.update(StackFiles(settings.home).variables() or {})
+        settings = load_settings()
+    return settings
 
 
 def up(
@@ -58,17 +73,27 @@ def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES)
     extras.require(service)
     import asyncio
     import importlib
-    import os
 
-    from modelyard.settings import load_settings
     from modelyard.workers import service as hosting
-    from modelyard_cli.stack.files import StackFiles
 
-    settings = load_settings()
-    if settings.nats_url is None:
-        os.environ.update(StackFiles(settings.home).variables() or {})
-        settings = load_settings()
+    settings = _settings_or_the_stacks()
     asyncio.run(hosting.serve(service, importlib.import_module(f"modelyard_{service}.service").setup, settings))
+
+
+def provision() -> None:
+    """Create or update the streams, buckets and consumers in NATS. It deletes no event, and is safe to repeat."""
+    # The reaper needs nothing for NATS that another service does not.
+    extras.require("reaper")
+    import asyncio
+
+    from modelyard.broker import provisioning
+    from modelyard.workers.logs import configure_logs
+
+    settings = _settings_or_the_stacks()
+    configure_logs(settings.log_format)
+    for change in asyncio.run(provisioning.provision(settings)):
+        show(change)
+    say("Streams, buckets and consumers are up to date.")
 
 
 def env() -> None:

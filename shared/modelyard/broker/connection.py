@@ -2,18 +2,19 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
 
 import nats.errors
 import structlog
 from faststream.nats import NatsBroker
-from nats.aio.client import Client
+from nats.aio.client import Client, ErrorCallback
 from pydantic import BaseModel
 
 from modelyard.artifacts.registry import ArtifactEntry, Registry
 from modelyard.broker import rows, topology
+from modelyard.broker.access import NatsAccess, fault_of
 from modelyard.broker.claims import Claim, Claims
 from modelyard.broker.event_log import EventLog
 from modelyard.broker.journal import Journal
@@ -30,6 +31,16 @@ BrokerError = nats.errors.Error
 ONLY = "only"
 """The key in a table of one row."""
 
+# nats-py writes what is pending to a connection that is lost; asyncio's TLS answers that with an AttributeError.
+_WHILE_CLOSING = (BrokerError, OSError, AttributeError)
+
+
+class _PatientBroker(NatsBroker):
+    """FastStream's own callback raises on refused credentials, which ends the client's reconnecting for good."""
+
+    def _log_connection_broken(self, error_cb: ErrorCallback | None = None) -> ErrorCallback:
+        return error_cb or super()._log_connection_broken()
+
 
 class Broker:
     def __init__(self, faststream: NatsBroker, client: Client, settings: Settings) -> None:
@@ -38,6 +49,7 @@ class Broker:
         self.js = client.jetstream()
         self._replicas = settings.nats_replicas
         self.installation = ""
+        self.tables: list[Table[Any]] = []
 
         self.events = EventLog(self.js)
         self.journal = Journal(self.js)
@@ -51,42 +63,51 @@ class Broker:
         self.tokens = self._table("tokens", rows.SubmissionToken)
         self.credentials = self._table("credentials", rows.Credential)
         self.workers = self._table("workers", rows.Presence, ttl=rows.PRESENCE_TTL)
+        self._installation = self._table("installation", rows.Installation)
 
     async def declare(self) -> None:
         await topology.declare_streams(self.js, self._replicas)
         fresh = rows.Installation(id=uuid.uuid4().hex[:12])
-        found = await self._table("installation", rows.Installation).change(ONLY, lambda old: old or fresh)
+        found = await self._installation.change(ONLY, lambda old: old or fresh)
         self.installation = (found or fresh).id
 
     def _table(self, name: str, row: type[Row], ttl: float | None = None) -> Table[Row]:
-        return Table(self.js, name, row, self._replicas, ttl)
+        table = Table(self.js, name, row, self._replicas, ttl)
+        self.tables.append(table)
+        return table
 
 
 @asynccontextmanager
-async def connect(settings: Settings) -> AsyncIterator[Broker]:
-    """Waits for as long as NATS is away, saying so."""
-    if settings.nats_url is None:
-        raise OperatorError(
-            "invalid_setting", "MODELYARD_NATS_URL is not set.", "Set it, or let `modelyard up` start a server."
-        )
+async def connect(
+    settings: Settings, on_fault: Callable[[OperatorError], None] = lambda _: None
+) -> AsyncIterator[Broker]:
+    """Waits for as long as NATS is away or refuses, saying so. `on_fault` hears of each failed attempt."""
+    access = NatsAccess(settings)
     log = structlog.get_logger()
     complaints: set[str] = set()
 
     async def complain(error: Exception) -> None:
-        cause = str(error) or type(error).__name__
-        if cause not in complaints:
-            complaints.add(cause)
-            log.warning("NATS is not answering; trying again until it does", cause=cause)
+        fault = error if isinstance(error, OperatorError) else fault_of(error)
+        on_fault(fault)
+        if fault.message not in complaints:
+            complaints.add(fault.message)
+            log.warning(f"{fault.message}; trying again", code=fault.code, hint=fault.hint)
+        with suppress(OperatorError):
+            access.read_certificates()
 
     async def reconnected() -> None:
         complaints.clear()
         log.info("NATS is back")
 
-    faststream = NatsBroker(
-        settings.nats_url.get_secret_value().split(","),
+    faststream = _PatientBroker(
+        access.servers,
+        security=access.security,
         # A client whose reconnects have run out stays alive, spins and ignores SIGTERM.
         max_reconnect_attempts=-1,
         reconnect_time_wait=1,
+        # A server whose node has gone closes nothing, and by default would be missed only after six minutes.
+        ping_interval=5,
+        max_outstanding_pings=3,
         error_cb=complain,
         reconnected_cb=reconnected,
         # The worker loop has finished or handed back its jobs before the broker is stopped.
@@ -99,11 +120,16 @@ async def connect(settings: Settings) -> AsyncIterator[Broker]:
             try:
                 await broker.declare()
             except BrokerError as error:
-                await complain(RuntimeError(f"JetStream must be enabled and have a leader ({error})"))
+                if broker.client.is_closed:
+                    raise fault_of(broker.client.last_error or error) from error
+                # While the client reconnects, its own errors say more.
+                if broker.client.is_connected:
+                    await complain(topology.jetstream_fault(error))
                 await asyncio.sleep(1)
         yield broker
     finally:
         try:
             await asyncio.wait_for(faststream.stop(), 3)
-        except (TimeoutError, BrokerError):
-            await broker.client.close()
+        except _WHILE_CLOSING:
+            with suppress(*_WHILE_CLOSING):
+                await broker.client.close()

@@ -29,10 +29,15 @@ class Table(Generic[Row]):
     ) -> None:
         self._js = js
         self._bucket = f"modelyard_{name}"
+        self.stream = f"KV_{self._bucket}"
+        self.ttl = ttl
         self._row = row
         self._replicas = replicas
-        self._ttl = ttl
         self._kv: KeyValue | None = None
+
+    async def declare(self) -> None:
+        """Make the bucket now; otherwise its first use does."""
+        await self._open()
 
     async def get(self, key: str) -> Row | None:
         return (await self._read(key))[0]
@@ -69,7 +74,7 @@ class Table(Generic[Row]):
         # From the stream's subjects, not a watch: a watch stalls for some 12 s after a server restart.
         await self._open()
         prefix = f"$KV.{self._bucket}."
-        info = await self._js.stream_info(f"KV_{self._bucket}", subjects_filter=f"{prefix}>")
+        info = await self._js.stream_info(self.stream, subjects_filter=f"{prefix}>")
         keys = sorted(_decode(subject.removeprefix(prefix)) for subject in info.state.subjects or {})
         rows: dict[str, Row] = {}
         for start in range(0, len(keys), 256):
@@ -90,7 +95,7 @@ class Table(Generic[Row]):
         headers = {"KV-Operation": "DEL", "Nats-Expected-Last-Subject-Sequence": str(revision)}
         marker = await self._js.publish(subject, headers=headers)
         # Without its marker too, a listing costs what the present rows cost. A newer row is past `seq` and stays.
-        await self._js.purge_stream(f"KV_{self._bucket}", seq=marker.seq + 1, subject=subject)
+        await self._js.purge_stream(self.stream, seq=marker.seq + 1, subject=subject)
 
     async def _open(self) -> KeyValue:
         if self._kv is None:
@@ -99,6 +104,6 @@ class Table(Generic[Row]):
             except BucketNotFoundError:
                 # Not `direct`: only the leader's answer is sure to include the latest write.
                 self._kv = await self._js.create_key_value(
-                    bucket=self._bucket, replicas=self._replicas, ttl=self._ttl, direct=False
+                    bucket=self._bucket, replicas=self._replicas, ttl=self.ttl, direct=False
                 )
         return self._kv

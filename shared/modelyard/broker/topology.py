@@ -4,7 +4,7 @@ from typing import NamedTuple, get_args
 
 from nats.js import JetStreamContext
 from nats.js.api import AckPolicy, ConsumerConfig, DiscardPolicy, RetentionPolicy, StorageType, StreamConfig
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 
 from modelyard.domain import events as ev
 from modelyard.domain.state import StageName
@@ -16,8 +16,9 @@ LOGS = "MODELYARD_LOGS"
 PROGRESS = "MODELYARD_PROGRESS"
 LOG_LINES = 1000
 _DAY = 86400
+_NOT_CLUSTERED = 10074
 
-_STREAMS = (
+STREAMS = (
     # One message per subject, and a second refused: the server itself keeps each event to at most once.
     StreamConfig(
         name=EVENTS,
@@ -55,6 +56,7 @@ def _on(stage: StageName, event: type[ev.Event], durable: str | None = None) -> 
 
 
 # One subject each, because NATS 2.9 silently drops a consumer's list of filters.
+# The Helm chart lists them too, in consumers.yaml.
 FEEDS = (
     _on("upload", ev.Submitted),
     _on("deploy", ev.Uploaded),
@@ -66,7 +68,7 @@ FEEDS = (
 
 
 async def declare_streams(js: JetStreamContext, replicas: int) -> None:
-    for config in _STREAMS:
+    for config in STREAMS:
         try:
             found = (await js.stream_info(str(config.name))).config
         except NotFoundError:
@@ -80,9 +82,19 @@ async def declare_streams(js: JetStreamContext, replicas: int) -> None:
             )
 
 
-async def declare_consumer(js: JetStreamContext, feed: Feed, lease: float) -> None:
+def jetstream_fault(error: Exception) -> OperatorError:
+    """What it means that a server which answers would not make a stream, a bucket or a consumer."""
+    if isinstance(error, APIError) and error.err_code == _NOT_CLUSTERED:
+        hint = "Set MODELYARD_NATS_REPLICAS to 1, or use a cluster."
+        return OperatorError("broker_misconfigured", "A single NATS server cannot keep several replicas", hint)
+    cause = (error.description if isinstance(error, APIError) else None) or str(error) or type(error).__name__
+    hint = "JetStream must be enabled (-js), and have a leader, 1 GiB of space and a server for each replica."
+    return OperatorError("broker_unavailable", f"JetStream is not ready: {cause}", hint)
+
+
+async def declare_consumer(js: JetStreamContext, feed: Feed, lease: float) -> ConsumerConfig:
     """Creates or updates it: subscribing to an existing durable would ignore a changed configuration."""
-    await js.add_consumer(
+    info = await js.add_consumer(
         feed.stream,
         ConsumerConfig(
             durable_name=feed.durable,
@@ -95,3 +107,4 @@ async def declare_consumer(js: JetStreamContext, feed: Feed, lease: float) -> No
             max_ack_pending=-1,
         ),
     )
+    return info.config

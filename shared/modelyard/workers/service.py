@@ -20,6 +20,7 @@ from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.workers.cancelling import cancel_until_done
 from modelyard.workers.health import Health
+from modelyard.workers.health_port import health_port
 from modelyard.workers.logs import configure_logs
 from modelyard.workers.loop import WorkerLoop
 from modelyard.workers.retry import as_modelyard_error
@@ -117,14 +118,20 @@ class Service:
 @asynccontextmanager
 async def running(name: str, setup: Setup, settings: Settings) -> AsyncIterator[Service]:
     configure_logs(settings.log_format)
-    async with connect(settings) as broker, asyncio.TaskGroup() as tasks:
+    async with (
+        health_port(settings) as readiness,
+        connect(settings, readiness.note_fault) as broker,
+        asyncio.TaskGroup() as tasks,
+    ):
         configure_logs(settings.log_format, broker.journal)
         service = Service(name, settings, broker, tasks)
+        readiness.follow(broker.client, service.health)
         try:
             await setup(service)
             await service._start()
             yield service
         finally:
+            readiness.is_stopping = True
             await service._stop()
 
 
