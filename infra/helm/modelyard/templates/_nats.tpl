@@ -9,7 +9,7 @@ authorization {
   password: $QUOTED_PASSWORD
 }
 jetstream {
-  store_dir: /data
+  store_dir: /var/lib/nats
   # By default NATS acknowledges at once and syncs every two minutes.
   sync_interval: always
 }

@@ -92,7 +92,7 @@ spec:
             {{- $own.resources | default dict | toYaml | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/nats, readOnly: true}
-            - {name: data, mountPath: /data}
+            - {name: data, mountPath: /var/lib/nats}
             {{- if $nats.tls.secret }}
             - {name: tls, mountPath: /etc/nats-tls, readOnly: true}
             {{- end }}

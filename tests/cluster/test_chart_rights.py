@@ -1,0 +1,128 @@
+"""Who may do what under the chart: its roles as the API server applies them, and its network policies as written."""
+
+import json
+
+import pytest
+
+from modelyard_cli.extras import SERVICES
+from tests.support.chart import install_accounts, render
+from tests.support.cluster.kubectl import Helm, Kubectl
+
+OWNS, REMOVES, WATCHES = "create patch list watch delete", "list delete", "list watch"
+DIAGNOSES = {"/pods": WATCHES, "/pods/log": "get", "/events": "list"}
+PLAIN, KEDA, KSERVE = (
+    ["apps/deployments", "/services"],
+    ["keda.sh/scaledobjects"],
+    ["serving.kserve.io/inferenceservices"],
+)
+BY_KEDA = {"autoscaler": "keda", "prometheusUrl": "http://prometheus:9090"}
+
+
+def rights(kubeconfig, namespace):
+    """All that the API server says this user may do there."""
+    review = {
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SelfSubjectRulesReview",
+        "spec": {"namespace": namespace},
+    }
+    path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
+    answer = Kubectl(kubeconfig)("create", f"--raw={path}", "--filename=-", input=json.dumps(review))
+    return {
+        (f"{group}/{resource}", verb)
+        for rule in json.loads(answer.stdout)["status"]["resourceRules"]
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("engines", "created", "watched"),
+    [
+        ({}, PLAIN, []),
+        (BY_KEDA, PLAIN + KEDA, []),
+        ({"runtime": "kserve", **BY_KEDA}, KSERVE, PLAIN),
+    ],
+)
+def test_each_account_has_exactly_its_rights_and_only_among_the_engines(
+    control_plane, namespace, engines, created, watched
+):
+    theirs = control_plane.new_namespace()
+    accounts = install_accounts(control_plane, namespace, {"engines": engines | {"namespace": theirs}})
+    anyones = rights(control_plane.account_kubeconfig(namespace, "default"), namespace)
+    wanted = {
+        "deployer": dict.fromkeys(created, OWNS) | dict.fromkeys(watched, WATCHES) | DIAGNOSES,
+        "reaper": dict.fromkeys(created, REMOVES) | {"/pods": "list"},
+    }
+    for name in SERVICES:
+        own = {(kind, verb) for kind, verbs in wanted.get(name, {}).items() for verb in verbs.split()}
+        assert rights(accounts[name], theirs) - anyones == own, name
+        assert rights(accounts[name], namespace) == anyones, name
+
+
+def test_what_is_not_granted_is_refused(control_plane, namespace):
+    accounts = {name: Kubectl(path) for name, path in install_accounts(control_plane, namespace).items()}
+    create = ("create", "deployment", "engine", "--image=none", "--replicas=0")
+    accounts["deployer"](*create)
+    for name, *command in [
+        ("deployer", "get", "secrets"),
+        ("deployer", "get", "pods", "--namespace=default"),
+        ("reaper", *create),
+        ("gateway", "get", "pods"),
+    ]:
+        assert "forbidden" in accounts[name](*command, check=False).stderr
+    accounts["reaper"]("delete", "deployment", "engine", "--wait=false")
+
+
+def selects(selector, labels):
+    assert all(rule["operator"] == "In" for rule in selector.get("matchExpressions", []))
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
+        labels.get(rule["key"]) in rule["values"] for rule in selector.get("matchExpressions", [])
+    )
+
+
+def admits(policies, source, target, port):
+    """By Kubernetes' rules for ingress. A pod is (namespace, labels)."""
+
+    def is_source(peer):
+        if "namespaceSelector" in peer:
+            is_there = selects(peer["namespaceSelector"], {"kubernetes.io/metadata.name": source[0]})
+        else:
+            is_there = source[0] == target[0]
+        return is_there and selects(peer.get("podSelector", {}), source[1])
+
+    own = [p["spec"] for p in policies if p["metadata"]["namespace"] == target[0]]
+    own = [spec for spec in own if selects(spec["podSelector"], target[1])]
+    return not own or any(
+        {"port": port} in rule["ports"] and (not rule.get("from") or any(map(is_source, rule["from"])))
+        for spec in own
+        for rule in spec.get("ingress", [])
+    )
+
+
+def test_each_port_is_open_only_to_those_who_use_it(sandbox, tmp_path):
+    prometheus = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    values = {"engines": {"namespace": "engines"}, "keda": {"enabled": True}}
+    objects = render(Helm(tmp_path / "none"), values | {"networkPolicy": {"enginesFrom": [prometheus]}})
+    policies = [found for found in objects if found["kind"] == "NetworkPolicy"]
+    labels = [
+        found["spec"]["template"]["metadata"]["labels"] for found in objects if "template" in found.get("spec", {})
+    ]
+    pods = {own["app.kubernetes.io/component"]: ("default", own) for own in labels}
+    pods |= {
+        "engine": ("engines", {"app.kubernetes.io/managed-by": "modelyard", "app.kubernetes.io/component": "engine"}),
+        "neighbour": ("default", {}),
+        "namesake": ("elsewhere", pods["gateway"][1]),
+        "keda": ("keda", {}),
+        "prometheus": ("monitoring", {}),
+    }
+
+    def callers(target, port):
+        return {name for name, pod in pods.items() if admits(policies, pod, pods[target], port)}
+
+    assert callers("engine", 8000) == {"gateway", "checker", "deployer", "prometheus"}
+    assert callers("nats", 4222) == {*SERVICES, "provision", "nats"}
+    assert callers("nats", 6222) == {"nats"}
+    assert callers("nats", 8222) == {"keda"}
+    assert callers("gateway", 8750) == set(pods)
+    assert callers("uploader", 8751) == callers("engine", 8001) == set()

@@ -1,0 +1,49 @@
+"""What the chart repeats from the code stays equal to it. tests/cluster/ renders the chart."""
+
+import json
+import re
+
+import yaml
+
+from modelyard import __version__
+from modelyard.broker.topology import FEEDS
+from modelyard.settings import Settings
+from modelyard.settings.cluster import HardwareEntry
+from tests.support.chart import CHART
+from tests.support.stack import REPOSITORY
+
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+FROM_SECRETS = {"admin_key", "nats_user", "nats_password", "nats_token", "s3_access_key", "s3_secret_key"}
+FOR_EACH_SERVICE = {"drain_timeout", "scratch_dir"}
+NOT_FOR_PODS = {"url", "api_key", "nats_server", "minio", "tools_dir", "kubeconfig"}
+
+
+def test_each_service_is_scaled_on_the_consumers_of_its_stages():
+    wanted = {}
+    for entry in REPOSITORY.glob("services/*/*/service.py"):
+        stages = re.findall(r'Stage\(\s*"(\w+)"', entry.read_text())
+        wanted |= {(feed.stream, feed.durable): entry.parts[-3] for feed in FEEDS if feed.stage in stages}
+    listed = {
+        (stream, consumer): service
+        for service, streams in yaml.safe_load((CHART / "consumers.yaml").read_text()).items()
+        for stream, consumers in streams.items()
+        for consumer in consumers
+    }
+    assert len(wanted) == len(FEEDS)
+    assert listed == wanted, "update the chart's consumers.yaml"
+
+
+def test_every_setting_can_be_given_in_one_way():
+    mapped = re.findall(r'^  "(\w+)" ', (CHART / "templates" / "_settings.tpl").read_text(), re.MULTILINE)
+    free = SCHEMA["properties"]["settings"]["propertyNames"]["enum"]
+    given = sorted([*mapped, *free, *FROM_SECRETS, *FOR_EACH_SERVICE, *NOT_FOR_PODS])
+    assert given == sorted(Settings.model_fields), "update `settings` in the chart's values.schema.json"
+
+
+def test_the_schema_knows_the_fields_of_hardware():
+    assert set(SCHEMA["definitions"]["hardware"]["properties"]) == set(HardwareEntry.model_fields)
+
+
+def test_the_chart_has_the_projects_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
