@@ -110,6 +110,7 @@ async def test_a_model_is_deployed_by_a_real_answer_scaled_restored_and_torn_dow
 
         assert f"engine {deployed.resource_name}" in (await installation.tear_down(name)).removed
         assert await cluster.left(name) == []
+        cluster.close()
         await installation.nothing_remains()
 
 
@@ -219,7 +220,7 @@ async def test_one_that_keeps_crashing_fails_unless_pinned_and_one_that_lost_its
         await installation.condition("a", 0, "engine_crashed")
         await cluster.set_status("a", pod_status(backing_off()))
         await installation.condition("a", 0, "engine_crash_loop")
-        assert (await cluster.logged("a", "It has crashed 2 times")).level == "error"
+        assert (await cluster.logged("a", "It has crashed 2 times")).level == "ERROR"
 
         await installation.steer("a", pinned=False)
         failed = await installation.event("a", ev.Failed)

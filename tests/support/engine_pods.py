@@ -52,6 +52,8 @@ class EnginePods:
         return await asyncio.to_thread(self.kubectl, *arguments, **options)
 
     async def of(self, kinds, name):
+        # Tests ask in a loop, and each kubectl takes a tenth of a second of computing from the control plane.
+        await asyncio.sleep(0.1)
         label = f"--selector={SUBMISSION_LABEL}={resource_name(name)}"
         return await asyncio.to_thread(self.kubectl.get, kinds, label)
 

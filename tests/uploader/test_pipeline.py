@@ -11,7 +11,10 @@ from modelyard.broker.connection import ONLY
 from modelyard.domain.formatter import PRESETS
 from modelyard.domain.sizing import GIB, Device, Hardware
 from modelyard.domain.verdict import INSPECT_SUBJECT, Verdict
+from modelyard.runtimes.cluster.nodes import cluster_hardware
+from modelyard.settings.cluster import HardwareEntry
 from tests.support.models import load_weights
+from tests.support.samples import HARDWARE
 from tests.support.waiting import eventually
 
 
@@ -59,6 +62,20 @@ async def test_inspect_gives_the_plan_that_an_upload_then_follows(uploader, llam
     assert (plan.commit, plan.weight_bytes) == (uploaded.commit, uploaded.size.weight_bytes)
     assert (plan.formatter, plan.generation_params) == (uploaded.formatter, uploaded.generation_params)
     assert await uploader.plan(repo) == plan.model_copy(update={"reused": True, "download_bytes": 0})
+
+
+async def test_inspect_renders_the_objects_for_the_artifact_that_an_upload_then_stores(driver, llama):
+    cluster = {"runtime": "kserve", "hardware": [HardwareEntry(**entry) for entry in HARDWARE]}
+    async with driver.running(**cluster):
+        await driver.broker.hardware.put(ONLY, cluster_hardware(driver.settings.model_copy(update=cluster)))
+        repo = driver.publish(llama)
+        asked = json.dumps({"submission": {"model_repo": repo}, "manifest_for": "a"}).encode()
+        verdict = Verdict.model_validate_json((await driver.broker.client.request(INSPECT_SUBJECT, asked, 60)).data)
+        [engine] = verdict.manifest[0]["spec"]["predictor"]["containers"]
+        assert (verdict.plan.hardware, verdict.plan.gpus) == ("L4", 1)
+        assert engine["command"][2] == (await driver.upload(repo)).artifact_uri
+        refusal = Verdict.model_validate_json((await driver.ask(repo, hardware="A100")).data)
+        assert refusal.error.code == "unknown_hardware"
 
 
 async def test_inspect_answers_while_every_slot_is_busy_and_progress_counts_bytes(driver, llama):

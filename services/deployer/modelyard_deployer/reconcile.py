@@ -72,6 +72,10 @@ class Reconciler:
         if condition == before:
             return
         await self._broker.conditions.put(name, condition)
+        # The reaper may have been and gone since the state was read.
+        if not (await self._broker.events.state(name)).live:
+            await self._broker.conditions.delete(name)
+            return
         old, new = before.alert if before else None, condition.alert
         if new and (old is None or old.code != new.code):
             log_of(name).error(f"Alert: {new.message} {new.hint}".strip(), code=new.code)

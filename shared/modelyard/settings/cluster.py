@@ -46,7 +46,7 @@ class ClusterSettings(BaseModel):
         default=None, description="Modelyard's slim image, which fills that volume, or a pod's own for `builtin`."
     )
     engine_pod: dict[str, Any] = Field(
-        default={}, description="An [overlay](kubernetes.md#engine-pods) on the engine pods' template."
+        default={}, description="An [overlay](cluster-engines.md#the-pod) on the engine pods' template."
     )
     autoscaler: Literal["none", "kserve", "keda"] = Field(
         default="none",
