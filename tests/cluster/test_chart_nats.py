@@ -35,6 +35,15 @@ VALUES = {
 
 
 @pytest.fixture
+def program(sandbox):
+    found = [*tools.NATS.folder.glob("usr/*bin/nats-server"), programs.obtain(programs.NATS, Settings())]
+    newest = max(found, key=nats_version)
+    if nats_version(newest) < (2, 10):
+        pytest.skip("the chart needs NATS 2.10; MODELYARD_NATS_SERVER can name one")
+    return newest
+
+
+@pytest.fixture
 def network(sandbox):
     """A network namespace for each server, under the name that the headless Service would give it."""
     hosts = Path("/etc/hosts")
@@ -88,7 +97,9 @@ def lag_as_keda_reads_it(trigger):
     return None
 
 
-async def test_three_servers_form_a_cluster_that_demands_credentials_and_outlives_one_of_them(network, tmp_path):
+async def test_three_servers_form_a_cluster_that_demands_credentials_and_outlives_one_of_them(
+    program, network, tmp_path
+):
     authority = Authority(tmp_path / "tls")
     pairs = {"servers": authority.issue("server", f"DNS:*.{DOMAIN}"), "clients": authority.issue("client")}
     secrets = {"login": LOGIN} | {
@@ -100,9 +111,6 @@ async def test_three_servers_form_a_cluster_that_demands_credentials_and_outlive
     known = {"nats_url": job.variables["MODELYARD_NATS_URL"], "nats_ca": authority.certificate}
     known |= {"nats_user": "yard", "nats_password": LOGIN["password"]}
     known |= dict(zip(("nats_cert", "nats_key"), pairs["clients"], strict=True))
-    program = max(
-        *tools.NATS.folder.glob("usr/*bin/nats-server"), programs.obtain(programs.NATS, Settings()), key=nats_version
-    )
 
     with ExitStack() as stack:
         servers = {}

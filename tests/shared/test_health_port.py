@@ -14,7 +14,7 @@ from pydantic import SecretStr
 from modelyard.errors import OperatorError
 from modelyard.runtimes.ports import free_port
 from modelyard.workers.cancelling import cancel_until_done
-from modelyard.workers.service import running
+from modelyard.workers.service import running, serve
 from modelyard.workers.stage import Stage
 from tests.support import samples
 from tests.support.servers import minio_server
@@ -145,3 +145,13 @@ async def test_a_taken_port_is_named(settings):
         async with running("checker", idle, settings.model_copy(update={"health_port": taken.getsockname()[1]})):
             pass
     assert "MODELYARD_HEALTH_PORT" in caught.value.hint
+
+
+async def test_losing_nats_in_the_midst_of_starting_ends_the_service_with_a_code(settings, nats):
+    async def setup(service):
+        nats.stop()
+        await service.broker.client.request("anyone", timeout=0.1)
+
+    with pytest.raises(OperatorError) as caught:
+        await serve("checker", setup, settings)
+    assert caught.value.code == "broker_unavailable"

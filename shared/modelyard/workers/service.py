@@ -13,6 +13,7 @@ import structlog
 
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
+from modelyard.broker.access import fault_of
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.rows import PRESENCE_TTL, Presence
 from modelyard.domain.verdict import Problem
@@ -156,5 +157,7 @@ async def serve(name: str, setup: Setup, settings: Settings) -> None:
         with suppress(asyncio.CancelledError):
             await hosting
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors
+        first = errors.exceptions[0]
+        # NATS went away between connecting and subscribing. Whatever restarts the process will wait for it.
+        raise (fault_of(first) if isinstance(first, BrokerError) else first) from errors
     structlog.get_logger().info("Stopped")
