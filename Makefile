@@ -25,9 +25,15 @@ test: $(VENV)/.dev
 .PHONY: test-slow
 test-slow: $(VENV)/.dev
 	infra/install-test-vllm.sh $(VENV)-vllm
-	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest -m slow
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest -m "slow and not cluster"
 
-test-all: test test-slow
+# The cluster tier alone: Kubernetes and Docker in private namespaces. Without root it skips; see docs/testing.md.
+.PHONY: test-cluster
+test-cluster: $(VENV)/.dev
+	if $(BIN)/python -m tests.support.cluster --can-run-containers; then infra/install-test-vllm.sh $(VENV)-vllm; fi
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/python -m tests.support.cluster -m cluster
+
+test-all: test test-slow test-cluster
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -4,7 +4,9 @@ import pytest
 
 from tests.support.cluster.control_plane import ControlPlane
 from tests.support.cluster.daemons import run
+from tests.support.cluster.docker import docker, docker_daemon
 from tests.support.cluster.kubectl import Helm, Kubectl
+from tests.support.cluster.node import Node
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,3 +57,19 @@ def kubectl(kubeconfig):
 @pytest.fixture
 def helm(kubeconfig):
     return Helm(kubeconfig)
+
+
+@pytest.fixture(scope="session")
+def dockerd(sandbox, tmp_path_factory):
+    if reason := os.environ.get("MODELYARD_TEST_NO_CONTAINERS"):
+        pytest.skip(reason)
+    with docker_daemon(tmp_path_factory.mktemp("docker")) as daemon:
+        daemon.until(lambda: not docker("version", check=False).returncode)
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def node(dockerd, tmp_path_factory):
+    """With a control plane of its own."""
+    with Node(tmp_path_factory.mktemp("node")) as started:
+        yield started

@@ -1,4 +1,4 @@
-"""Real NATS and MinIO servers, started the way the one-machine stack starts them."""
+"""Real NATS and MinIO servers: as the one-machine stack starts them or, with MODELYARD_TEST_CONTAINERS, in Docker."""
 
 import os
 import subprocess
@@ -45,8 +45,16 @@ class Server:
 
 
 def nats_server(folder):
+    if os.environ.get("MODELYARD_TEST_CONTAINERS"):
+        from tests.support.containers import nats_container
+
+        return nats_container(folder)
     return Server(nats_launch(programs.obtain(programs.NATS, Settings()), folder, free_port()), folder)
 
 
 def minio_server(folder):
+    if os.environ.get("MODELYARD_TEST_CONTAINERS"):
+        from tests.support.containers import minio_container
+
+        return minio_container(folder)
     return Server(minio_launch(programs.obtain(programs.MINIO, Settings()), folder, free_port()), folder)

@@ -1,9 +1,13 @@
-"""`python -m tests.support.cluster [PYTEST ARGUMENTS]` fetches what the tier needs and runs pytest in the sandbox."""
+"""`python -m tests.support.cluster [PYTEST ARGUMENTS]` fetches what the tier needs and runs pytest in the sandbox.
+
+With `--fetch` it only fetches, and with `--can-run-containers` its exit status says whether this machine can.
+"""
 
 import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from modelyard.settings import Settings
@@ -23,16 +27,39 @@ def obstacle():
     return f"this machine cannot make the sandbox: {trial.stderr.strip()}" if trial.returncode else None
 
 
-def main():
-    pytest = [sys.executable, "-m", "pytest", *sys.argv[1:]]
-    if reason := obstacle():
-        os.execve(sys.executable, pytest, os.environ | {"MODELYARD_TEST_NO_SANDBOX": reason})
+def obstacle_to_containers():
+    """Why the sandbox cannot run Docker and a node here, or None."""
+    if not Path("/sys/fs/cgroup/memory/tasks").exists():
+        return "containers in the sandbox need cgroups v1"
+    if platform.freedesktop_os_release()["ID"] != "debian":
+        return "containers in the sandbox need Debian's packages"
+    return None
+
+
+def fetch():
     for server in (programs.NATS, programs.MINIO):
         programs.obtain(server, Settings(), print)
-    tools.fetch_kubernetes()
+    wanted = [tools.KUBERNETES, *([] if obstacle_to_containers() else tools.FOR_CONTAINERS)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(tools.Download.fetch, wanted))
     sys.stdout.flush()
-    os.execv(SANDBOX, [SANDBOX, *pytest])
+
+
+def main(arguments):
+    reason = obstacle()
+    if arguments == ["--can-run-containers"]:
+        sys.exit(bool(reason or obstacle_to_containers()))
+    if not reason:
+        fetch()
+    if arguments == ["--fetch"]:
+        return
+    pytest = [sys.executable, "-m", "pytest", *arguments]
+    if reason:
+        os.execve(sys.executable, pytest, os.environ | {"MODELYARD_TEST_NO_SANDBOX": reason})
+    os.execve(
+        SANDBOX, [SANDBOX, *pytest], os.environ | {"MODELYARD_TEST_NO_CONTAINERS": obstacle_to_containers() or ""}
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,9 +1,7 @@
 #!/usr/bin/env bash
 # sandbox.sh COMMAND...: runs it as root in namespaces of its own, with no network but loopback. Whatever it starts
 # ends with it. The root file system and the kernel's settings are read-only; the temporary and the current folder are
-# writable, and /etc, /run, /var/lib and /var/log are private.
-#
-# MODELYARD_TEST_SANDBOX tells the command what it has: `containers` with cgroups v1 of its own, else `network`.
+# writable, and /etc, /run, /var/lib and /var/log are private. On a machine with cgroups v1 it gets groups of its own.
 set -euo pipefail
 
 # One line for each cgroup v1 hierarchy: its mount point, its mount options, and this process's group in it.
@@ -57,14 +55,12 @@ mount_sys() {
     # A new sysfs shows this namespace's network devices.
     mount -t sysfs sysfs /sys
     mount -o remount,bind,ro /sys
-    export MODELYARD_TEST_SANDBOX=network
     if [ -n "$own" ]; then
         mount -t tmpfs tmpfs /sys/fs/cgroup
         while read -r point options _; do
             mkdir "$point"
             mount -t cgroup -o "$options" cgroup "$point"
         done <<<"$own"
-        MODELYARD_TEST_SANDBOX=containers
     fi
 }
 
@@ -96,7 +92,7 @@ inside() {
     unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
 
     # Not exec: as process 1 this shell collects orphans.
-    "$@"
+    MODELYARD_TEST_SANDBOX=1 "$@"
     exit
 }
 

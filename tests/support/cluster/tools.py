@@ -1,49 +1,102 @@
-"""The tier's programs. They are fetched once into the tools folder, before the sandbox takes the network away."""
+"""What the tier needs from outside. It is fetched once into the tools folder, before the sandbox takes the network."""
 
-import asyncio
 import hashlib
 import shutil
+import sys
 import tempfile
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-
-import rattler
 
 from modelyard.runtimes.locks import locked
 from modelyard.settings import Settings
+from tests.support.cluster.registries import from_conda_forge, from_debian, from_pypi
 
-KUBERNETES = ("etcd==3.4.16", "kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "kubernetes-helm==4.2.0")
-
-
-def folder_for(name, contents):
-    """Named after what it holds, so that a changed pin is fetched anew."""
-    return Settings().tools_dir / f"{name}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:8]}"
+REPOSITORY = Path(__file__).parents[3]
+PYTHON = "{}.{}".format(*sys.version_info)
 
 
-def fetch_once(folder, fetch):
-    """`fetch` fills a folder that is then renamed, so that an interruption leaves no half of it."""
-    with locked(folder.with_suffix(".lock")):
-        if not folder.exists():
-            print(f"Fetching {folder.name}, once", flush=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                fetch(Path(scratch, "fetched"))
-                Path(scratch, "fetched").rename(folder)
+@dataclass
+class Download:
+    name: str
+    contents: list[str]
+    fill: Callable[[list[str], Path], None]
+
+    @cached_property
+    def folder(self):
+        """Named after its contents, so that a changed pin is fetched anew."""
+        return (
+            Settings().tools_dir / f"{self.name}-{hashlib.sha256(repr(tuple(self.contents)).encode()).hexdigest()[:8]}"
+        )
+
+    def fetch(self):
+        with locked(self.folder.with_suffix(".lock")):
+            if not self.folder.exists():
+                print(f"Fetching {self.name}, once", flush=True)
+                # Filled aside and renamed, so that an interruption leaves no half of it.
+                with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
+                    self.fill(self.contents, Path(scratch, "fetched"))
+                    Path(scratch, "fetched").rename(self.folder)
 
 
-def from_conda_forge(packages, prefix):
-    async def install():
-        cache = prefix.parent / "cache"
-        index = rattler.Gateway(cache_dir=cache / "index")
-        found = await rattler.solve(["conda-forge"], packages, index, virtual_packages=rattler.VirtualPackage.detect())
-        await rattler.install(found, prefix, cache_dir=cache / "packages", show_progress=False)
-
-    asyncio.run(install())
+def _root_file_system(packages, folder):
+    """What the Dockerfile asks of a base image: sh, and a Python like this one with the libraries that wheels need."""
+    from_debian(packages[1:], folder)
+    from_conda_forge(packages[:1], folder / "usr" / "local", seen_as="/usr/local")
 
 
-def fetch_kubernetes():
-    fetch_once(folder_for("kubernetes", KUBERNETES), lambda prefix: from_conda_forge(KUBERNETES, prefix))
+def _wheels(_, folder):
+    wanted = [f"{REPOSITORY}[uploader,deployer,checker,reaper,gateway,engine]", *_PROJECT["build-system"]["requires"]]
+    from_pypi(wanted, folder, _CONSTRAINTS)
+    next(folder.glob("modelyard-*")).unlink()
+
+
+def _model(contents, folder):
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(contents[0], local_dir=folder, allow_patterns=contents[1:])
+    shutil.rmtree(folder / ".cache")
+
+
+_PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+_CONSTRAINTS = REPOSITORY / "constraints.txt"
+_REQUIREMENTS = [_PROJECT["project"][key] for key in ("dependencies", "optional-dependencies")]
+
+KUBERNETES = Download(
+    "kubernetes",
+    ["etcd==3.4.16", "kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "kubernetes-helm==4.2.0"],
+    from_conda_forge,
+)
+ADD_ONS = Download("add-ons", ["coredns==1.8.4", "minio-client==2025.08.13.08.35.41"], from_conda_forge)
+# Debian's release is the pin: its mirrors keep one version of each package.
+CONTAINER_PROGRAMS = Download(
+    "containers",
+    [
+        *("docker.io", "containerd", "runc", "containernetworking-plugins", "nftables", "libdevmapper1.02.1"),
+        *("libseccomp2", "libnftables1", "libnftnl11", "libmnl0", "libxtables12", "libjansson4", "libedit2"),
+    ],
+    from_debian,
+)
+# The chart's `sync_interval` needs NATS 2.10, which Debian 12 does not have.
+NATS = Download("nats-trixie", ["nats-server"], lambda packages, folder: from_debian(packages, folder, "trixie"))
+BASE = Download(
+    "base-image",
+    [f"python {PYTHON}.*", "busybox-static", "libc6", "libgcc-s1", "libstdc++6", "libnuma1", "zlib1g"],
+    _root_file_system,
+)
+WHEELS = Download("wheels", [PYTHON, repr(_REQUIREMENTS), _CONSTRAINTS.read_text()], _wheels)
+MODEL = Download(
+    "model",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors", "*config.json", "tokenizer.json", "special_*.json"],
+    _model,
+)
+FOR_CONTAINERS = [WHEELS, CONTAINER_PROGRAMS, BASE, NATS, ADD_ONS, MODEL]
 
 
 def program(name):
-    found = shutil.which(name, path=folder_for("kubernetes", KUBERNETES) / "bin")
+    folders = [KUBERNETES.folder / "bin", ADD_ONS.folder / "bin", *CONTAINER_PROGRAMS.folder.glob("usr/*bin")]
+    found = shutil.which(name, path=":".join(map(str, folders)))
     assert found, f"{name} has not been fetched; run the tests with `python -m tests.support.cluster`"
     return found
