@@ -112,7 +112,7 @@ class Supervisor:
         self._await("The servers", lambda: all(launch.answers() for launch in launches))
 
         write_private(files.variables_file, json.dumps(variables))
-        variables |= {"MODELYARD_HOME": str(files.root), "MODELYARD_PORT": str(port)}
+        variables |= {"MODELYARD_HOME": str(files.root), "MODELYARD_PORT": str(port), "MODELYARD_HEALTH_PORT": ""}
         for service, count in self._counts.items():
             for number in range(1, count + 1):
                 # -P: a folder named like one of our packages in the working directory is not imported.
