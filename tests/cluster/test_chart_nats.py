@@ -123,6 +123,11 @@ async def test_three_servers_form_a_cluster_that_demands_credentials_and_outlive
                 path = pod.container[f"{kind}Probe"]["httpGet"]["path"]
                 server.until(lambda name=name, path=path: monitor(f"{ADDRESSES[name]}:8222", path))
             assert monitor(f"{ADDRESSES[name]}:8222", "/jsz")["config"]["sync_always"]
+        wait_for(
+            lambda: monitor(f"{DOMAIN}:8222", "/jsz")["meta_cluster"]["cluster_size"] == 3,
+            timeout=30,
+            what="all three to join; NATS 2.10 leaves one out in about one start of twenty",
+        )
         assert LOGIN["password"] not in str(monitor(f"{DOMAIN}:8222", "/varz"))
 
         for wrong in ({"nats_password": "mistaken"}, {"nats_cert": None, "nats_key": None}):
@@ -135,7 +140,7 @@ async def test_three_servers_form_a_cluster_that_demands_credentials_and_outlive
         async with connect(Settings(**known)) as broker:
             await broker.events.append("a_v1", samples.submitted())
         modelyard = Path(sys.executable).with_name("modelyard")
-        done = run(*command_of(job, modelyard, tmp_path), environment=job.variables)
+        done = run(*command_of(job, modelyard, tmp_path), environment=job.variables, timeout=90)
         assert "Changed the stream MODELYARD: num_replicas" in done.stdout
         assert await provision(Settings(**known)) == [], "without the setting, the replicas stay"
 

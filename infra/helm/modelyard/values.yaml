@@ -4,7 +4,7 @@ images:
   # Required: the two targets of infra/Dockerfile, as you pushed them.
   slim: ""
   uploader: ""
-  # For the bundled NATS; 2.10 or later.
+  # For the bundled NATS. 2.10 is the least, but at times leaves a server out of a new cluster.
   nats: nats:2.15.1-alpine
   pullPolicy: IfNotPresent
   # Names of Secrets.

@@ -4,6 +4,7 @@ import asyncio
 import json
 from typing import Any
 
+import structlog
 from nats.js.errors import APIError, NotFoundError
 
 from modelyard.broker import topology
@@ -41,7 +42,10 @@ async def provision(settings: Settings, patience: float = _PATIENCE) -> list[str
                 try:
                     return await _bring_up_to_date(broker, settings, changes)
                 except BrokerError as error:
-                    note(topology.jetstream_fault(error))
+                    fault = topology.jetstream_fault(error)
+                    if fault.message != last_fault.message:
+                        structlog.get_logger().warning(f"{fault.message}; trying again", code=fault.code)
+                    note(fault)
                     await asyncio.sleep(1)
 
     working = asyncio.create_task(work())
