@@ -1,7 +1,9 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.cluster import images
 from tests.support.cluster.control_plane import ControlPlane
 from tests.support.cluster.daemons import run
 from tests.support.cluster.docker import docker, docker_daemon
@@ -9,11 +11,17 @@ from tests.support.cluster.kubectl import Helm, Kubectl
 from tests.support.cluster.node import Node
 
 
+def uses(item, fixture):
+    return fixture in getattr(item, "fixturenames", ())
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "sandbox" in getattr(item, "fixturenames", ()):
+        if uses(item, "sandbox"):
             item.add_marker(pytest.mark.cluster)
+    # The node goes last, because its pods run until the sandbox ends.
+    items.sort(key=lambda item: (uses(item, "node"), uses(item, "dockerd")))
 
 
 @pytest.fixture(scope="session")
@@ -59,13 +67,28 @@ def helm(kubeconfig):
     return Helm(kubeconfig)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def image_builds(request, tmp_path_factory):
+    """They take minutes, so they go on behind the tests that need no image. None where there will be none."""
+    possible = os.environ.get("MODELYARD_TEST_SANDBOX") and not os.environ.get("MODELYARD_TEST_NO_CONTAINERS")
+    if not (possible and any(uses(item, "dockerd") for item in request.session.items)):
+        yield None
+        return
+    with ThreadPoolExecutor(1) as pool, docker_daemon(tmp_path_factory.mktemp("docker")) as daemon:
+
+        def build():
+            daemon.until(lambda: not docker("version", check=False).returncode)
+            return images.modelyard("slim"), images.modelyard("uploader")
+
+        yield pool.submit(build)
+
+
 @pytest.fixture(scope="session")
-def dockerd(sandbox, tmp_path_factory):
-    if reason := os.environ.get("MODELYARD_TEST_NO_CONTAINERS"):
-        pytest.skip(reason)
-    with docker_daemon(tmp_path_factory.mktemp("docker")) as daemon:
-        daemon.until(lambda: not docker("version", check=False).returncode)
-        yield daemon
+def dockerd(sandbox, image_builds):
+    """Docker runs, and has Modelyard's images."""
+    if image_builds is None:
+        pytest.skip(os.environ["MODELYARD_TEST_NO_CONTAINERS"])
+    image_builds.result()
 
 
 @pytest.fixture(scope="session")

@@ -71,4 +71,4 @@ def test_the_integration_tests_pass_on_servers_in_containers(tmp_path):
 
     started = docker("events", f"--since={began}", f"--until={time.time()}", "-f", "event=start", "--format={{.From}}")
     assert {images.nats(), images.minio()} <= set(started.stdout.split())
-    assert not docker("ps", "--all", "--quiet").stdout
+    assert not docker("ps", "--all", "--quiet", "--filter=label=org.testcontainers").stdout

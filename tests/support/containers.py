@@ -1,4 +1,4 @@
-"""NATS and MinIO in containers, for a machine that has Docker and wants neither program."""
+"""NATS and MinIO in containers, through testcontainers."""
 
 import dataclasses
 import os

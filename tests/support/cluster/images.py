@@ -51,6 +51,13 @@ def modelyard(target):
 
 
 @cache
+def unpacked(image):
+    """The folder that holds the image's files, which a pod can mount; copying torch to the node takes a minute."""
+    holder = docker("run", "--detach", "--network=none", "--entrypoint=sleep", image, "inf").stdout.strip()
+    return Path(docker("inspect", "--format={{.GraphDriver.Data.MergedDir}}", holder).stdout.strip())
+
+
+@cache
 def nats():
     return _with_program("nats", next(tools.NATS.folder.glob("usr/*bin/nats-server")))
 
@@ -64,9 +71,13 @@ def minio():
 def vllm():
     """Laid out like the makers' image, except that a pod has to mount the packages at `VLLM_PACKAGES`."""
     script = "#!/opt/vllm/bin/python\nfrom vllm.entrypoints.cli.main import main\nif __name__ == '__main__': main()\n"
-    return with_vllm_script("vllm", script, "RUN python -m venv --without-pip /opt/vllm")
+    # The command asks for the version of a distribution called `vllm`, and the CPU build has another name.
+    alias = f"/usr/local/lib/python{tools.PYTHON}/vllm-0+cpu.dist-info"
+    naming = rf"RUN mkdir {alias} && printf 'Name: vllm\nVersion: 0+cpu\n' >{alias}/METADATA"
+    return with_vllm_script("vllm", script, "RUN python -m venv --without-pip /opt/vllm", naming)
 
 
+@cache
 def with_vllm_script(name, script, *steps):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "vllm").write_text(script)

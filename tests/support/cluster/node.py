@@ -31,7 +31,6 @@ class Node:
             containerd = stack.enter_context(self._containerd())
             stack.enter_context(self.control_plane)
             containerd.until(Path(_CONTAINERD).exists)
-            self.load(images.base())
             for daemon in (self._scheduler(), self._proxy(), self._dns()):
                 stack.enter_context(daemon)
             stack.enter_context(self._kubelet()).until(self._takes_pods)
@@ -43,8 +42,8 @@ class Node:
         self._running.close()
 
     def load(self, *names):
-        """Copies images from the sandbox's Docker."""
-        saving = [tools.program("docker"), f"--host={DOCKER}", "save", *names]
+        """Copies images from the sandbox's Docker, with the one that holds each pod's namespaces."""
+        saving = [tools.program("docker"), f"--host={DOCKER}", "save", images.base(), *names]
         with subprocess.Popen(saving, stdout=subprocess.PIPE) as save:
             ctr = [tools.program("ctr"), f"--address={_CONTAINERD}", "--namespace=k8s.io"]
             run(*ctr, "images", "import", "-", stdin=save.stdout)

@@ -21,18 +21,15 @@ PATIENCE = 400
 
 class Release:
     def __init__(self, node):
-        self._node, self.namespace = node, node.control_plane.new_namespace()
+        self.namespace = node.control_plane.new_namespace()
         kubeconfig = node.control_plane.admin_kubeconfig(self.namespace)
         self.kubectl, self._helm = Kubectl(kubeconfig), Helm(kubeconfig)
 
     def install(self, values):
-        self._node.load(images.minio(), images.nats(), images.modelyard("slim"), images.modelyard("uploader"))
+        """The node has to have the images that `values` names, and MinIO's."""
         self._start_store()
         self.kubectl.apply(*(_volume(f"{self.namespace}-{number}") for number in range(3)))
         own = {
-            "images.slim": images.modelyard("slim"),
-            "images.uploader": images.modelyard("uploader"),
-            "images.nats": images.nats(),
             "s3.endpoint": "http://store:9000",
             "s3.bucket": BUCKET,
             "s3.secret": "store-writer",

@@ -45,6 +45,9 @@ def _root_file_system(packages, folder):
     """What the Dockerfile asks of a base image: sh, and a Python like this one with the libraries that wheels need."""
     from_debian(packages[1:], folder)
     from_conda_forge(packages[:1], folder / "usr" / "local", seen_as="/usr/local")
+    # The interpreter is linked statically, and every byte is copied several times on its way to the node.
+    for unused in folder.glob("usr/local/lib/libpython*"):
+        unused.unlink()
 
 
 def _wheels(_, folder):
@@ -79,11 +82,15 @@ CONTAINER_PROGRAMS = Download(
     ],
     from_debian,
 )
-# The chart's `sync_interval` needs NATS 2.10, which Debian 12 does not have.
-NATS = Download("nats-trixie", ["nats-server"], lambda packages, folder: from_debian(packages, folder, "trixie"))
+# The chart needs a newer NATS than Debian 12's, and Debian 13's 2.10.27 sometimes leaves a server out of a new cluster.
+NATS = Download("nats-forky", ["nats-server"], lambda packages, folder: from_debian(packages, folder, "forky"))
 BASE = Download(
     "base-image",
-    [f"python {PYTHON}.*", "busybox-static", "libc6", "libgcc-s1", "libstdc++6", "libnuma1", "zlib1g"],
+    [
+        *(f"python {PYTHON}.*", "busybox-static", "libc6", "libgcc-s1", "libstdc++6", "zlib1g"),
+        # vLLM's CPU build loads libnuma and runs lscpu.
+        *("libnuma1", "util-linux", "libsmartcols1"),
+    ],
     _root_file_system,
 )
 WHEELS = Download("wheels", [PYTHON, repr(_REQUIREMENTS), _CONSTRAINTS.read_text()], _wheels)
