@@ -31,7 +31,7 @@ test-slow: $(VENV)/.dev
 .PHONY: test-cluster
 test-cluster: $(VENV)/.dev
 	if $(BIN)/python -m tests.support.cluster --can-run-containers; then infra/install-test-vllm.sh $(VENV)-vllm; fi
-	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/python -m tests.support.cluster -m cluster
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/python -m tests.support.cluster -m cluster tests/cluster
 
 test-all: test test-slow test-cluster
 
