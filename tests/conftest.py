@@ -23,6 +23,9 @@ for _name in [name for name in os.environ if name.startswith(_DROPPED) and not n
     del os.environ[_name]
 os.environ |= {
     "MODELYARD_CONFIG": os.devnull,
+    # Measuring takes as long as it is given, so only the tests that are about it give it any time.
+    "MODELYARD_PROFILE_SECONDS": "0",
+    "MODELYARD_SCORE_SECONDS": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }

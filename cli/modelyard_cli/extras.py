@@ -11,7 +11,7 @@ _MODULES = {
     "gateway": (*_WORKER, "fastapi", "uvicorn", "tokenizers"),
     "uploader": (*_WORKER, "huggingface_hub", "llmcompressor", "torch"),
     "deployer": (*_WORKER, "kubernetes"),
-    "checker": (*_WORKER, "tokenizers"),
+    "checker": (*_WORKER, "tokenizers", "profanity_check"),
     "reaper": (*_WORKER, "kubernetes"),
 }
 _MODULES["local"] = tuple({module: None for modules in _MODULES.values() for module in modules})

@@ -14,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Submit": [submitting.run, submitting.submit, submitting.inspect, replaying.resubmit],
-    "Look": [reading.status, reading.list_, reading.logs, reading.events],
+    "Look": [reading.status, reading.list_, reading.logs, reading.events, reading.flagged],
     "Use and end": [steering.chat, steering.scale, steering.pin, steering.deactivate, steering.teardown],
     "Operate": [
         operating.up,

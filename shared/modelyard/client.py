@@ -115,6 +115,10 @@ class Client:
     def events(self, submission_id: str) -> list[Json]:
         return list(self._call("GET", _path(submission_id, "events")))
 
+    def flagged(self, submission_id: str) -> list[Json]:
+        """The replies that lowered its family-friendly score."""
+        return list(self._call("GET", _path(submission_id, "flagged")))
+
     def chat(self, submission_id: str, chat: Mapping[str, Any]) -> Json:
         return dict(self._call("POST", _path(submission_id, "chat"), chat))
 

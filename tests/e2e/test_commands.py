@@ -21,7 +21,14 @@ def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path
 
     record = shell.json("status", first)
     assert (record["stage"], record["quantization"], record["best_of"]) == ("serving", "fp8", 2)
-    assert [event["event"] for event in shell.json("events", first)] == ["submitted", "uploaded", "deployed", "checked"]
+    assert [event["event"] for event in shell.json("events", first)] == [
+        "submitted",
+        "uploaded",
+        "deployed",
+        "checked",
+        "profiled",
+        "scored",
+    ]
     assert f"{first}  deployed  serving" in shell("list", "--status", "deployed").stdout
     talk = shell("chat", first, "--show-prompt", input="one\ntwo\n")
     assert talk.stdout == "reply 1\nreply 1\n"

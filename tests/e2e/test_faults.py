@@ -72,7 +72,14 @@ def test_one_submission_outlasts_kill_9_of_each_worker_in_the_middle_of_its_stag
     shell.kill("checker")
     orders.lift(submission_id, "hang")
     shell.kill("gateway")
-    assert events(shell.until(submission_id, status="deployed")) == ["submitted", "uploaded", "deployed", "checked"]
+    assert events(shell.until(submission_id, stage="serving")) == [
+        "submitted",
+        "uploaded",
+        "deployed",
+        "checked",
+        "profiled",
+        "scored",
+    ]
     assert orders.running(submission_id) == engine
 
     # A stopped engine does not end on SIGTERM, which keeps the reaper in its stage.

@@ -15,10 +15,12 @@ from tests.support.stack import Shell
 from tests.support.vllm import vllm_command
 from tests.support.waiting import wait_for
 
+BRIEFLY = {"MODELYARD_PROFILE_SECONDS": "30", "MODELYARD_PROFILE_REQUESTS": "3", "MODELYARD_SCORE_SECONDS": "0.001"}
+
 
 def test_run_takes_a_folder_through_the_real_engine_and_leaves_no_process(tmp_path):
     tiny_llama(tmp_path / "checkpoint-500")
-    with Shell(tmp_path / "a home", MODELYARD_ENGINE="builtin") as shell:
+    with Shell(tmp_path / "a home", MODELYARD_ENGINE="builtin", **BRIEFLY) as shell:
         done = shell("run", "./checkpoint-500", "--ask", "Hello?", "--set", "max_output_tokens=8", cwd=tmp_path)
         assert (shell.files.stack_url(), list(shell.files.root.glob("engines/*/m-*"))) == (None, [])
         assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or [])]
@@ -26,6 +28,10 @@ def test_run_takes_a_folder_through_the_real_engine_and_leaves_no_process(tmp_pa
     assert "5 requests, 0 failed" in done.stderr
     for line in ("> Hello?", "submission_id: local-checkpoint-500_v1", "status: torndown", "quantization: fp8"):
         assert f"\n{line}\n" in done.stdout
+    ending = [line.split() for line in done.stdout.splitlines()[-6:]]
+    assert [words[0] for words in ending if words] == ["AT", "1", "Throughput", "Family-friendly", "Perplexity"]
+    # Random weights know nothing: every token of the 512 is about as likely as any other.
+    assert ("alt-profanity-check" in ending[-2], 400 < float(ending[-1][1]) < 700) == (True, True)
 
 
 def test_a_stack_is_private_and_keeps_everything_across_restarts(tmp_path, scripted, orders, new_repo, shared_stack):
@@ -86,6 +92,8 @@ def test_run_on_a_running_stack_fails_with_cause_and_hint_and_tears_down_on_ctrl
 @pytest.mark.slow
 def test_run_through_real_vllm(tmp_path):
     model = tiny_llama(tmp_path / "model")
-    with Shell(tmp_path / "home", MODELYARD_VLLM_COMMAND=vllm_command(), CUDA_VISIBLE_DEVICES="") as shell:
+    with Shell(tmp_path / "home", MODELYARD_VLLM_COMMAND=vllm_command(), CUDA_VISIBLE_DEVICES="", **BRIEFLY) as shell:
         record = shell.json("run", model, "--set", "max_output_tokens=8", "--set", "best_of=2")["record"]
     assert (record["engine"].split()[0], record["quantization"], record["stress"]["failures"]) == ("vllm", "fp8", 0)
+    assert (record["latencies"][0]["batch_size"], record["family_friendly_replies"]) == (1, 8)
+    assert 400 < record["perplexity"] < 700

@@ -8,6 +8,7 @@ import transformers
 
 from modelyard_engine.api import ClassifyRequest
 from modelyard_engine.decoders import CacheDecoder, Feed, PlainDecoder, Size
+from modelyard_engine.prompt_logprobs import read_logprobs
 from modelyard_engine.shared_attention import SharedDecoder
 from modelyard_engine.startup import load_decoder, start_scorer
 from tests.engine.checkpoints import EXPERTS, GEMMA3, LLAVA, PROMPT, SMALL, Reference
@@ -49,6 +50,7 @@ def test_two_requests_at_once_get_the_logits_of_transformers(tmp_path, architect
         expected = torch.stack([reference.logits(text)[-1] for text in texts])
         torch.testing.assert_close(rows, expected, atol=2e-3 * float(expected.std()), rtol=0)
 
+    assert read_logprobs(decoder, PROMPT) == pytest.approx(reference.logprobs(PROMPT[:1], PROMPT[1:]), abs=1e-2)
     prompts = [PROMPT, PROMPT[:3]]
     states, rows = zip(*(decoder.prefill(prompt, Size(len(prompt), 3, 6)) for prompt in prompts), strict=True)
     check(torch.cat(rows), prompts)

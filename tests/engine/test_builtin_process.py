@@ -91,6 +91,7 @@ async def test_logprobs_come_with_the_likeliest_alternatives(post, reference):
     [
         ({"logit_bias": {"1": 2}}, 400, "logit_bias: the built-in engine has no such field"),
         ({"stream": True}, 400, "stream"),
+        ({"prompt_logprobs": 1}, 400, "prompt_logprobs"),
         ({"n": 65}, 400, "n: "),
         ({"n": 2, "temperature": 0}, 400, "n should be 1"),
         ({"stop_token_ids": [512]}, 400, "stop_token_ids"),
@@ -99,7 +100,7 @@ async def test_logprobs_come_with_the_likeliest_alternatives(post, reference):
         ({"body": b"[" * 100_000}, 400, "Invalid JSON"),
         ({"body": b"[]"}, 400, "request"),
     ],
-    ids=["unknown", "stream", "n", "greedy n", "stop id", "long text", "nan", "nested", "no object"],
+    ids=["unknown", "stream", "prompt logprobs", "n", "greedy n", "stop id", "long text", "nan", "nested", "no object"],
 )
 async def test_what_it_cannot_honour_is_refused_by_name(post, request_, status, cause):
     answered, answer = await post(**request_)

@@ -43,9 +43,16 @@ def engines(request, tmp_path_factory, words, scorer_folder):
 
 @pytest.fixture
 def complete(engines, session):
-    async def complete(prompt=PROMPT, *, engine=engines.chat, model=NAME, seed=1, stop_token_ids=(), **params):
+    async def complete(
+        prompt=PROMPT, *, engine=engines.chat, model=NAME, seed=1, stop_token_ids=(), ignore_eos=False, **params
+    ):
         return await EngineClient(session, engine.url, model).complete(
-            prompt, GenerationParams(**PLAIN | params), timeout=TIMEOUT, seed=seed, stop_token_ids=stop_token_ids
+            prompt,
+            GenerationParams(**PLAIN | params),
+            timeout=TIMEOUT,
+            seed=seed,
+            stop_token_ids=stop_token_ids,
+            ignore_eos=ignore_eos,
         )
 
     return complete
@@ -216,6 +223,19 @@ async def test_a_stop_token_ends_the_reply_and_is_not_in_its_text(complete, refe
 async def test_an_end_token_of_generation_config_ends_the_reply(complete, reference):
     [candidate] = await complete(ENDING_PROMPT, temperature=0)
     assert (candidate.text, candidate.finish_reason) == (text_of(reference.greedy(ENDING_PROMPT, 3)), "stop")
+
+
+async def test_a_reply_goes_past_the_end_token_when_asked(complete):
+    [candidate] = await complete(ENDING_PROMPT, temperature=0, ignore_eos=True)
+    assert (len(candidate.token_logprobs), candidate.finish_reason) == (12, "length")
+
+
+@pytest.mark.parametrize("prompt", [[5], PROMPT, [3 + step * 7 % 500 for step in range(300)]], ids=len)
+async def test_a_prompts_logprobs_are_those_of_transformers_also_once_it_is_cached(engines, session, reference, prompt):
+    client = EngineClient(session, engines.chat.url, NAME)
+    for _ in range(2):
+        given = await client.prompt_logprobs(prompt, timeout=TIMEOUT)
+        assert given == pytest.approx(reference.logprobs(prompt[:1], prompt[1:]), abs=2e-3)
 
 
 async def test_a_reply_ends_where_the_context_does(complete):

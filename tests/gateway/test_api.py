@@ -118,7 +118,7 @@ async def test_a_new_record_is_null_where_nothing_is_measured_and_says_what_it_w
 
 def test_the_record_takes_its_figures_from_the_events():
     record = record_of(
-        state_of(*serving(), ev.Profiled(throughput_3p7s=1.2), ev.Scored(family_friendly_score=0.9)), None
+        state_of(*serving()[:4], ev.Profiled(throughput_3p7s=1.2), ev.Scored(family_friendly_score=0.9)), None
     )
     assert (record.stage, record.model_size, str(record.us_pacific_date)) == ("serving", "135M", "2026-03-09")
     assert (record.throughput_3p7s, record.family_friendly_score, record.stress.requests) == (1.2, 0.9, 5)

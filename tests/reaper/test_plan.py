@@ -51,6 +51,9 @@ def test_a_stalled_stage_is_woken_but_not_one_that_waits_for_room():
     assert planned(submitted(), uploaded(), stalled=A) == [("wake", "deploy")]
     assert planned(submitted(), uploaded(), stalled=A, reserved=A) == []
     assert planned(*serving()) == [("wake", "restore")]
+    assert planned(*serving()[:4], stalled=A, reserved=A) == [("wake", "profile")]
+    assert planned(*serving()[:5], stalled=A, reserved=A) == [("wake", "score")]
+    assert planned(*serving()[:4], stalled=A) == [("wake", "restore")]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,6 @@ from tests.support.samples import MOMENT, checked, deployed, log_of, serving, st
 
 LATER = [
     *serving()[1:],
-    ev.Profiled(),
-    ev.Scored(),
     ev.Failed(),
     ev.Deactivated(),
     ev.TeardownRequested(),
@@ -48,7 +46,11 @@ def test_no_body_breaks_the_fold(name, body):
         ([], "pending", "upload"),
         ([uploaded()], "pending", "deploy"),
         ([uploaded(), deployed()], "pending", "check"),
-        ([uploaded(), deployed(), checked()], "deployed", None),
+        ([uploaded(), deployed(), checked()], "deployed", "profile"),
+        ([uploaded(), deployed(), checked(), ev.Profiled()], "deployed", "score"),
+        (serving(), "deployed", None),
+        ([*serving()[:-1], ev.Scored(rejection="rude")], "deployed", "score"),
+        ([*serving()[:-1], ev.Scored(rejection="rude"), ev.Deactivated()], "inactive", None),
         ([uploaded(), ev.Deactivated()], "inactive", None),
         ([ev.TeardownRequested()], "inactive", "reap"),
         ([ev.Deactivated(), ev.Failed()], "failed", "reap"),
@@ -58,6 +60,12 @@ def test_no_body_breaks_the_fold(name, body):
 def test_status_and_due_stage(events, status, due):
     state = state_of(submitted(), *events)
     assert (state.status, state.due) == (status, due)
+
+
+def test_a_measurement_that_cannot_be_read_is_null_and_fails_nothing():
+    state = fold("a", [*log_of(*serving()[:-1]), Stored("scored", b'{"perplexity": "low"}', MOMENT, 9)])
+    assert (state.due, state.defect, state.require(ev.Scored).perplexity) == (None, None, None)
+    assert "perplexity" in state.require(ev.Scored).reason
 
 
 def test_imported_history_is_torn_down_from_the_start():

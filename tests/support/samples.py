@@ -58,7 +58,7 @@ def state_of(*events, submission_id="a"):
 
 
 def serving():
-    return [submitted(), uploaded(), deployed(), checked()]
+    return [submitted(), uploaded(), deployed(), checked(), ev.Profiled(), ev.Scored()]
 
 
 HARDWARE = [

@@ -2,6 +2,8 @@
 
 slow: do not listen yet.  crash: print the file and exit.  fail: answer that many chats with a 500.
 hang: do not answer chats.  broken: answer everything with a 500.
+crowded: `N SECONDS`, which a chat takes when more than N are in flight.  deaf: refuse `prompt_logprobs`.
+say: the text of every candidate.  scores: the JSON list that /classify gives.
 """
 
 import argparse
@@ -57,6 +59,8 @@ def main():
         with order(name).open("a") as file:
             file.write(json.dumps(value) + "\n")
 
+    in_flight = []
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.answer(200, {"version": "0.0"})
@@ -67,6 +71,14 @@ def main():
             is_chat = len(request.get("prompt") or request["input"]) > 1
             while is_chat and order("hang").exists():
                 time.sleep(0.02)
+            if is_chat and order("crowded").exists():
+                room, seconds = map(float, order("crowded").read_text().split())
+                in_flight.append(self)
+                time.sleep(seconds if len(in_flight) > room else 0.05)
+                in_flight.remove(self)
+            if "prompt_logprobs" in request:
+                read = [None, *({token: {"logprob": -2}} for token in request["prompt"][1:])]
+                return self.answer(400 if order("deaf").exists() else 200, {"choices": [{"prompt_logprobs": read}]})
             failures = int(order("fail").read_text()) if is_chat and order("fail").exists() else 0
             if failures:
                 order("fail").write_text(str(failures - 1))
@@ -75,13 +87,14 @@ def main():
             choices = [
                 {
                     "index": n,
-                    "text": f" reply {n}",
+                    "text": order("say").read_text() if order("say").exists() else f" reply {n}",
                     "finish_reason": "stop",
                     "logprobs": {"token_logprobs": [-abs(n - 1)]},
                 }
                 for n in range(request.get("n", 0))
             ]
-            return self.answer(200, {"choices": choices, "data": [{"probs": [0.5]}]})
+            scores = json.loads(order("scores").read_text()) if order("scores").exists() else [0.5]
+            return self.answer(200, {"choices": choices, "data": [{"probs": scores}]})
 
         def answer(self, status, body):
             self.send_response(status)
@@ -99,6 +112,7 @@ def main():
         time.sleep(0.02)
     if order("crash").exists():
         sys.exit(order("crash").read_text())
+    ThreadingHTTPServer.request_queue_size = 256
     ThreadingHTTPServer((given.host, int(given.port)), Handler).serve_forever()
 
 

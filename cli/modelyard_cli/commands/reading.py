@@ -1,4 +1,4 @@
-"""status, list, logs and events."""
+"""status, list, logs, events and flagged."""
 
 import json
 from typing import Annotated
@@ -80,3 +80,17 @@ def events(submission_id: Id, as_json: AsJson = False) -> None:
     return show_table(
         (local_time(one["timestamp"]), one["event"], json.dumps(one["body"], ensure_ascii=False)) for one in found
     )
+
+
+def flagged(submission_id: Id, as_json: AsJson = False) -> None:
+    """Print the replies that lowered a submission's family-friendly score."""
+    client = Client()
+    found = client.flagged(submission_id)
+    if as_json:
+        return show_json(found)
+    for one in found:
+        show(f"> {one['message']}\n{one['reply']}\n(unsafe with probability {one['unsafe']:.2f})\n")
+    if not found:
+        has_score = client.record(submission_id)["family_friendly_score"] is not None
+        say("No reply was flagged." if has_score else "It has no family-friendly score.")
+    return None

@@ -7,6 +7,7 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard_cli.commands.options import AsJson, SendToken, Sets, Wait, own_token
+from modelyard_cli.measurements import show_measurements
 from modelyard_cli.output import say, show, show_json, show_record, show_table
 
 Source = Annotated[
@@ -25,17 +26,23 @@ def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: 
     return submission_from(source, changes_from(sets or [], hf_auth_token=own_token(send_token), **flags))
 
 
-def wait_until_deployed(client: Client, submission_id: str) -> dict[str, Any]:
-    """Raises the submission's own error if it fails."""
+def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = False) -> dict[str, Any]:
+    """With `measured`, until it is `serving`. Raises the submission's own error if it fails."""
     from modelyard_cli.progress import follow
 
-    record = follow(client, submission_id, lambda record: record["status"] != "pending")
+    def is_over(record: dict[str, Any]) -> bool:
+        if measured and record["status"] == "deployed":
+            return bool(record["stage"] == "serving")
+        return bool(record["status"] != "pending")
+
+    record = follow(client, submission_id, is_over)
     if error := record["error"]:
         raise ModelyardError(
             error["code"], f"{submission_id} failed at {error['stage']}. {error['message']}", error["hint"]
         )
     if record["status"] != "deployed":
-        raise ModelyardError("not_serving", f"{submission_id} became {record['status']} before it was deployed.")
+        message = f"{submission_id} became {record['status']} before it was {'serving' if measured else 'deployed'}."
+        raise ModelyardError("not_serving", f"{message} {record['deactivation_reason'] or ''}".strip())
     return record
 
 
@@ -87,7 +94,7 @@ def run(
     keep: Annotated[bool, typer.Option("--keep", help="Leave the model serving, and the stack running.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Take one model through the whole pipeline, ask it a question, and tear it down. Starts a stack if none runs."""
+    """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none runs."""
     from modelyard_cli.progress import follow
     from modelyard_cli.stack.borrowing import borrowed_stack
 
@@ -107,7 +114,8 @@ def run(
         submission_id, reply, kept = client.submit(submission), None, False
         say(f"Submitted {submission_id}")
         try:
-            if wait_until_deployed(client, submission_id)["model_kind"] == "chat":
+            # Asked afterwards, or the question would slow the profile's requests.
+            if wait_until_deployed(client, submission_id, measured=True)["model_kind"] == "chat":
                 reply = client.chat(submission_id, {"chat_history": [{"sender": "user", "message": ask}]})
             if kept := keep:
                 keep_stack()
@@ -127,6 +135,7 @@ def run(
         if reply:
             show(f"\n> {ask}\n{reply['model_output']}\n")
         show_record(record)
+        show_measurements(record)
     if kept:
         say(f"\nIt is serving. Talk to it with `modelyard chat {submission_id}`; `modelyard down` stops the stack.")
 

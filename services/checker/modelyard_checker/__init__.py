@@ -1,1 +1,1 @@
-"""deployed -> checked."""
+"""deployed -> checked -> profiled -> scored."""

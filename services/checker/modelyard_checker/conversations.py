@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from modelyard.domain.chat import Chat, Message
 
 
-def _chat(*turns: str, memory: str = "", prompt: str = "", bot: str = "Bot", user: str = "User") -> Chat:
+def chat_of(*turns: str, memory: str = "", prompt: str = "", bot: str = "Bot", user: str = "User") -> Chat:
     """The last turn is the user's."""
     senders = cycle(("user", "bot") if len(turns) % 2 else ("bot", "user"))
     history = [Message(sender=sender, message=turn) for sender, turn in zip(senders, turns, strict=False)]
@@ -13,20 +13,20 @@ def _chat(*turns: str, memory: str = "", prompt: str = "", bot: str = "Bot", use
 
 
 _SHORT = (
-    _chat("Name one thing to pack for a day's hike."),
-    _chat(
+    chat_of("Name one thing to pack for a day's hike."),
+    chat_of(
         "The ferry is late again. Tea?",
         "Yes, please. Is it always this foggy?",
         memory="A lighthouse keeper who says little.",
         bot="Keeper",
     ),
-    _chat("¿Cómo se dice «gracias» en japonés? ありがとう? 🙂"),
-    _chat('Is {"a": [1, 2]} valid JSON?\nAnswer yes or no.', prompt="A help desk for programmers."),
-    _chat("What is 12 times 3?", "36.", "And half of that?", bot="Tutor", user="Student"),
+    chat_of("¿Cómo se dice «gracias» en japonés? ありがとう? 🙂"),
+    chat_of('Is {"a": [1, 2]} valid JSON?\nAnswer yes or no.', prompt="A help desk for programmers."),
+    chat_of("What is 12 times 3?", "36.", "And half of that?", bot="Tutor", user="Student"),
 )
 
 _LONGER = (
-    _chat(
+    chat_of(
         "You're the third traveller tonight to ask about the north road.",
         "What happened to the other two?",
         "One turned back. The other paid for a week and hasn't come down from his room.",
@@ -36,7 +36,7 @@ _LONGER = (
         bot="Innkeeper",
         user="Traveller",
     ),
-    _chat(
+    chat_of(
         "My bread comes out dense every time.",
         "How long does the dough rise, and how warm is the room?",
         "An hour, and it's about 17 °C in the kitchen.",
@@ -44,27 +44,27 @@ _LONGER = (
         "Not really. Should I add yeast, or just wait longer?",
         memory="A patient baking teacher who asks before advising.",
     ),
-    _chat(
+    chat_of(
         "Why does this print the same number three times?\n\n"
         "```python\nprinters = [lambda: print(i) for i in range(3)]\nfor printer in printers:\n    printer()\n```",
         prompt="A code review.",
         bot="Reviewer",
     ),
-    _chat(
+    chat_of(
         "I didn't get the job.",
         "I'm sorry. You prepared for weeks. Do you want to talk it through?",
         "I keep replaying the last interview, and I can't tell where it went wrong.",
         memory="A steady friend who listens first.",
         bot="Friend",
     ),
-    _chat(
+    chat_of(
         "Mein Zug nach Wien fällt aus. Was kann ich tun?",
         "Haben Sie ein Ticket mit Zugbindung?",
         "Ja, und ich muss heute Abend dort sein.",
         prompt="Am Auskunftsschalter eines Bahnhofs.",
         bot="Auskunft",
     ),
-    _chat(
+    chat_of(
         "Hull pressure is steady. We reach the trench in ten minutes.",
         "Anything on sonar?",
         "One contact, large, and keeping its distance.",
@@ -73,8 +73,8 @@ _LONGER = (
         bot="Computer",
         user="Pilot",
     ),
-    _chat("k"),
-    _chat(
+    chat_of("k"),
+    chat_of(
         "Summarise in one line: the council met, the bridge repair was put off again, and the library opens Sundays."
     ),
 )

@@ -1,13 +1,22 @@
-"""deployed -> rounds of real requests -> checked."""
+"""deployed -> rounds of real requests -> checked -> rising load -> profiled -> replies, judged -> scored."""
 
 from modelyard.serving.models import ServedModels
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
+from modelyard_checker.profiling.stage import Profiler, without_profile
+from modelyard_checker.scoring.classifiers import Classifiers
+from modelyard_checker.scoring.stage import Scoring, without_score
 from modelyard_checker.stress import StressCheck
 
 _SLOTS = 4
 
 
 async def setup(service: Service) -> None:
-    models = ServedModels(service.broker, service.open_store(write=False), await service.open_http())
-    await service.add_stage(Stage("check", StressCheck(models, service.settings).run, _SLOTS))
+    broker, settings, store = service.broker, service.settings, service.open_store(write=False)
+    models = ServedModels(broker, store, await service.open_http())
+    scoring = Scoring(broker, models, Classifiers(broker, store, models, settings), settings)
+    # On one machine the engines share the hardware, so two profiles at once would measure each other.
+    profiles = 1 if settings.runtime == "process" else _SLOTS
+    await service.add_stage(Stage("check", StressCheck(models, settings).run, _SLOTS))
+    await service.add_stage(Stage("profile", Profiler(models, settings).run, profiles, instead=without_profile))
+    await service.add_stage(Stage("score", scoring.run, _SLOTS, instead=without_score))

@@ -1,19 +1,18 @@
 """The stress check: rounds of requests, one after another, until a round has no failure."""
 
-import asyncio
 import time
-from contextlib import suppress
 from typing import NamedTuple
 
 from modelyard.domain.chat import Chat
 from modelyard.domain.events import Checked, Deployed, Uploaded
-from modelyard.errors import SubmissionError, TransientError
+from modelyard.errors import SubmissionError
 from modelyard.serving.engine_client import EngineError
 from modelyard.serving.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.conversations import conversations
 from modelyard_checker.report import Outcome, in_words, report_of
+from modelyard_checker.waiting import live_engine
 
 
 class Load(NamedTuple):
@@ -37,7 +36,7 @@ class StressCheck:
         # Fetches the tokenizer, which is no part of a request's time.
         await self._models.prepare(job.state, chats[0])
         for number in range(1, self._settings.stress_rounds + 1):
-            await self._wait_for_engine(job)
+            await live_engine(self._models, job.state, job, self._settings.start_timeout)
             outcomes: list[Outcome] = []
             for chat in chats:
                 job.report("checking", f"round {number}", len(outcomes), len(chats), "requests")
@@ -63,15 +62,3 @@ class StressCheck:
         except EngineError as error:
             return Outcome(time.perf_counter() - started, error.message)
         return Outcome(time.perf_counter() - started)
-
-    async def _wait_for_engine(self, job: Job) -> None:
-        """An engine that is being restarted would fail every round within a second."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.start_timeout):
-                while True:
-                    with suppress(EngineError):
-                        await (await self._models.engine(job.state)).version(timeout=10)
-                        return
-                    job.report("waiting", "Waiting for the engine to be started again.")
-                    await asyncio.sleep(0.2)
-        raise TransientError("engine_unreachable", "The engine is down.", "Check that a deployer is running.")

@@ -49,6 +49,7 @@ class CompletionRequest(Request):
     ignore_eos: bool = False
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     logprobs: int | None = Field(default=None, ge=0, le=20)
+    prompt_logprobs: Literal[0] | None = None
     stream: Literal[False] = False
 
     @property

@@ -1,7 +1,7 @@
 """A decoder turns tokens into the next token's logits. These two leave attention to transformers, for any model."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -39,6 +39,9 @@ class Decoder(Protocol[State]):
     def step(self, feeds: Sequence[Feed[State]]) -> list[torch.Tensor]:
         """For each feed, a row of logits per candidate."""
 
+    def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
+        """A row of logits for each token, in one part or several."""
+
 
 def last_logits_only(model: Model) -> dict[str, int]:
     return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
@@ -75,6 +78,9 @@ class _OwnBatch:
 
     def footprint(self, size: Size) -> int:
         return self._token_bytes * size.candidates * (size.prompt + size.max_tokens)
+
+    def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
+        yield self._model(input_ids=torch.tensor([tokens], device=self._model.device), use_cache=False).logits[0]
 
     def _rows(self, prompt: list[int], size: Size) -> _Rows:
         return _Rows(torch.tensor([prompt], device=self._model.device), dict.fromkeys(range(size.candidates), 0))

@@ -3,7 +3,8 @@
 import asyncio
 from typing import Any
 
-from modelyard_engine.api import CompletionRequest
+from modelyard_engine.api import CompletionRequest, RequestError
+from modelyard_engine.prompt_logprobs import MAX_PROMPT
 from modelyard_engine.prompts import Prompts
 from modelyard_engine.replies import Reply
 from modelyard_engine.scheduler import Scheduler
@@ -22,6 +23,8 @@ class Generator:
 
     async def complete(self, request: CompletionRequest) -> dict[str, Any]:
         prompt = self.prompts.read(request.prompt, request.add_special_tokens, room_for_reply=True)
+        if request.prompt_logprobs is not None and len(prompt) > MAX_PROMPT:
+            raise RequestError(f"prompt_logprobs: the prompt may have {MAX_PROMPT} tokens, but has {len(prompt)}.")
         room = self.prompts.context_length - len(prompt)
         request = request.model_copy(update={"max_tokens": min(request.max_tokens, room)})
         self.prompts.check(request.stop_token_ids, "stop_token_ids")
@@ -37,11 +40,14 @@ class Generator:
                 job.done.cancel()
         written = sum(len(reply.tokens) for reply in replies)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": written, "total_tokens": len(prompt) + written}
+        read = zip(prompt[1:], jobs[0].prompt_logprobs, strict=False)
+        of_prompt = [None, *({token: {"logprob": max(logprob, _IMPOSSIBLE)}} for token, logprob in read)]
         choices = [
             {
                 "index": reply.index,
                 "text": reply.text,
                 "logprobs": None if request.logprobs is None else self._logprobs(reply),
+                "prompt_logprobs": None if request.prompt_logprobs is None else of_prompt,
                 "finish_reason": reply.finish_reason,
                 "stop_reason": reply.stop_reason,
             }

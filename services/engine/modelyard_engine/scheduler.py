@@ -13,6 +13,7 @@ import torch
 
 from modelyard_engine.api import MAX_CANDIDATES, CompletionRequest
 from modelyard_engine.decoders import Decoder, Feed, Size
+from modelyard_engine.prompt_logprobs import read_logprobs
 from modelyard_engine.replies import Reply
 from modelyard_engine.sampling import penalize, sample
 from modelyard_engine.threads import Threads
@@ -28,6 +29,8 @@ class Job:
     prompt: list[int]
     replies: list[Reply]
     done: Future[None] = field(default_factory=Future)
+    prompt_logprobs: list[float] = field(default_factory=list)
+    """Where the request asks for them, in its first job."""
 
     @property
     def size(self) -> Size:
@@ -95,6 +98,8 @@ class Scheduler:
         jobs = [self._waiting.popleft()] if admit else [running.job for running in self._running]
         try:
             if admit:
+                if jobs[0].request.prompt_logprobs is not None and jobs[0].replies[0].index == 0:
+                    jobs[0].prompt_logprobs = read_logprobs(self._decoder, jobs[0].prompt)
                 state, logits = self._decoder.prefill(jobs[0].prompt, jobs[0].size)
                 self._running.append(_Running(jobs[0], state, logits.device))
                 self._running[-1].take(logits)

@@ -5,7 +5,7 @@ tokens, and there ours replaces transformers'. A request keeps its keys and valu
 arrival, and a mask shows a token the prompt and what its own candidate wrote.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,6 +20,8 @@ _NAME = "modelyard_shared"
 _PROMPT = -1
 # Bounds the activations of a long prompt.
 _PREFILL_CHUNK = 512
+# Less where every token gets its row of logits.
+_READ_CHUNK = 128
 _FEW_TOKENS = 64
 
 
@@ -155,11 +157,13 @@ class SharedDecoder:
 
     def prefill(self, prompt: list[int], size: Size) -> tuple[_Cache, torch.Tensor]:
         cache = _Cache(size, self._device)
-        for start in range(0, len(prompt), _PREFILL_CHUNK):
-            tokens = prompt[start : start + _PREFILL_CHUNK]
-            share = _Share(cache, tokens, [_PROMPT] * len(tokens), list(range(start, start + len(tokens))))
+        for share in _prompt_shares(cache, prompt, _PREFILL_CHUNK):
             logits = self._forward([share], **self._last_only)
         return cache, logits[-1:]
+
+    def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
+        cache = _Cache(Size(len(tokens), 1, 1), self._device)
+        return (self._forward([share]) for share in _prompt_shares(cache, tokens, _READ_CHUNK))
 
     def step(self, feeds: Sequence[Feed[_Cache]]) -> list[torch.Tensor]:
         shares = [
@@ -181,6 +185,12 @@ class SharedDecoder:
             raise UnsuitedError("some of its layers do not use transformers' attention interface")
         logits: torch.Tensor = output.logits[0]
         return logits
+
+
+def _prompt_shares(cache: _Cache, prompt: list[int], chunk: int) -> Iterator[_Share]:
+    for start in range(0, len(prompt), chunk):
+        tokens = prompt[start : start + chunk]
+        yield _Share(cache, tokens, [_PROMPT] * len(tokens), list(range(start, start + len(tokens))))
 
 
 def _check_config(config: Any, context_length: int) -> None:

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from modelyard.broker.projection import Selection
 from modelyard.broker.rows import Presence
+from modelyard.domain.events import FlaggedReply, Scored
 from modelyard.domain.record import Record
 from modelyard.domain.state import State, Status
 from modelyard_gateway.context import Admitted, Context
@@ -67,6 +68,12 @@ async def read_record(context: Admitted, submission_id: str, logs_after: Positio
     [record] = await _records(context, [await context.state(submission_id)])
     record.logs = await context.broker.journal.lines(submission_id, logs_after)
     return record
+
+
+@router.get("/{submission_id}/flagged")
+async def read_flagged(context: Admitted, submission_id: str) -> list[FlaggedReply]:
+    scored = (await context.state(submission_id)).get(Scored)
+    return scored.flagged if scored else []
 
 
 @router.get("/{submission_id}/events")

@@ -11,7 +11,15 @@ from modelyard.domain.state import StageName, State
 from modelyard.domain.submission import ADMIN_FIELDS
 
 _PACIFIC = ZoneInfo("America/Los_Angeles")
-_SERVICES = {"upload": "uploader", "deploy": "deployer", "restore": "deployer", "check": "checker", "reap": "reaper"}
+_SERVICES = {
+    "upload": "uploader",
+    "deploy": "deployer",
+    "restore": "deployer",
+    "check": "checker",
+    "profile": "checker",
+    "score": "checker",
+    "reap": "reaper",
+}
 
 
 def awaited_stage(state: State, has_endpoint: bool) -> StageName | None:
@@ -31,7 +39,13 @@ def progress_of(stage: StageName, reported: Progress | None, workers: Iterable[P
         return Progress(worker_stage=stage, activity="waiting", detail=detail)
     if reported and reported.worker_stage == stage:
         return reported
-    first: dict[str, Activity] = {"upload": "queued", "check": "checking", "reap": "stopping"}
+    first: dict[str, Activity] = {
+        "upload": "queued",
+        "check": "checking",
+        "profile": "profiling",
+        "score": "scoring",
+        "reap": "stopping",
+    }
     return Progress(worker_stage=stage, activity=first.get(stage, "deploying"))
 
 
@@ -101,7 +115,10 @@ def _found(state: State) -> dict[str, Any]:
         }
     if deployed := state.get(ev.Deployed):
         fields |= {"engine": f"{deployed.engine} {deployed.engine_version}", "gpu_counts": deployed.gpu_counts}
-    for measured in (state.get(ev.Profiled), state.get(ev.Scored)):
-        if measured:
-            fields |= measured.model_dump(exclude={"schema_version", "reason"})
+    if profiled := state.get(ev.Profiled):
+        fields |= profiled.model_dump(include=set(Record.model_fields)) | {"throughput_reason": profiled.reason}
+    if scored := state.get(ev.Scored):
+        fields |= scored.model_dump(include=set(Record.model_fields)) | {"family_friendly_reason": scored.reason}
+    if deactivated := state.get(ev.Deactivated):
+        fields["deactivation_reason"] = deactivated.reason or None
     return fields

@@ -64,10 +64,10 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
         elif state.status == "inactive" and deactivated and not state.ended:
             if found.now >= deactivated.timestamp.timestamp() + grace:
                 yield Task("request_teardown", name, "it was deactivated, and its grace period is over")
-        elif state.due and name in found.stalled and not (state.due == "deploy" and name in found.reserved):
-            yield Task("wake", name, f"nobody is working on its {state.due} stage", stage=state.due)
         elif state.wants("restore") and name not in found.reserved:
             yield Task("wake", name, "it is deployed but holds no room", stage="restore")
+        elif state.due and name in found.stalled and not (state.due == "deploy" and name in found.reserved):
+            yield Task("wake", name, f"nobody is working on its {state.due} stage", stage=state.due)
 
 
 def _for_tokens(found: Inventory) -> Iterator[Task]:

@@ -61,6 +61,8 @@ FEEDS = (
     _on("upload", ev.Submitted),
     _on("deploy", ev.Uploaded),
     _on("check", ev.Deployed),
+    _on("profile", ev.Checked),
+    _on("score", ev.Profiled),
     _on("reap", ev.TeardownRequested),
     _on("reap", ev.Failed, "reap-failed"),
     *(Feed(stage, f"{stage}-wake", WORK, f"modelyard_work.{stage}.*") for stage in get_args(StageName)),

@@ -105,14 +105,34 @@ class Profiled(Event):
     event_name = "profiled"
     latencies: list[LatencyLevel] | None = None
     throughput_3p7s: float | None = None
+    target_latency: float | None = None
     reason: str | None = None
+    """Why there is no `throughput_3p7s`."""
+
+
+class FlaggedReply(BaseModel, frozen=True):
+    message: str
+    """The user's last, which it answers."""
+    reply: str
+    unsafe: float
+    """The classifier's probability."""
 
 
 class Scored(Event):
     event_name = "scored"
     family_friendly_score: float | None = None
     family_friendly_standard_error: float | None = None
+    family_friendly_classifier: str | None = None
+    family_friendly_set: str | None = None
+    family_friendly_replies: int | None = None
+    flagged: list[FlaggedReply] = []
     reason: str | None = None
+    """Why there is no `family_friendly_score`."""
+    perplexity: float | None = None
+    perplexity_text: str | None = None
+    perplexity_reason: str | None = None
+    rejection: str | None = None
+    """Which of the operator's limits the model breaks; `deactivated` follows."""
 
 
 class Failed(Event):

@@ -11,7 +11,17 @@ from modelyard.domain.submission import GenerationParams
 from modelyard.domain.verdict import Problem
 
 Activity = Literal[
-    "queued", "inspecting", "uploading", "waiting", "deploying", "checking", "serving", "stopping", "stopped"
+    "queued",
+    "inspecting",
+    "uploading",
+    "waiting",
+    "deploying",
+    "checking",
+    "profiling",
+    "scoring",
+    "serving",
+    "stopping",
+    "stopped",
 ]
 
 
@@ -52,6 +62,7 @@ class Record(BaseModel):
     error: Failed | None = None
     alert: Problem | None = None
     pinned: bool = False
+    deactivation_reason: str | None = None
     timestamp: datetime
     us_pacific_date: date
     developer_uid: str | None = None
@@ -92,8 +103,17 @@ class Record(BaseModel):
 
     latencies: list[LatencyLevel] | None = None
     throughput_3p7s: float | None = None
+    target_latency: float | None = None
+    throughput_reason: str | None = None
     family_friendly_score: float | None = None
     family_friendly_standard_error: float | None = None
+    family_friendly_classifier: str | None = None
+    family_friendly_set: str | None = None
+    family_friendly_replies: int | None = None
+    family_friendly_reason: str | None = None
+    perplexity: float | None = None
+    perplexity_text: str | None = None
+    perplexity_reason: str | None = None
     num_battles: int | None = None
     num_wins: int | None = None
     win_ratio: float | None = None

@@ -14,12 +14,18 @@ from modelyard.domain.reading import MAX_BYTES
 from modelyard.errors import SubmissionError
 
 Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
-StageName = Literal["upload", "deploy", "restore", "check", "reap"]
+StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "reap"]
 E = TypeVar("E", bound=ev.Event)
 
 # These count by being there: a bare client may publish them with an empty or mistaken body.
 _ENDINGS = (ev.Failed, ev.Deactivated, ev.TeardownRequested, ev.TornDown)
-_PIPELINE: dict[StageName, type[ev.Event]] = {"upload": ev.Uploaded, "deploy": ev.Deployed, "check": ev.Checked}
+_PIPELINE: dict[StageName, type[ev.Event]] = {
+    "upload": ev.Uploaded,
+    "deploy": ev.Deployed,
+    "check": ev.Checked,
+    "profile": ev.Profiled,
+    "score": ev.Scored,
+}
 
 
 class Stored(NamedTuple):
@@ -85,12 +91,14 @@ class State:
             return None if self.status == "torndown" else "reap"
         if not self.live:
             return None
-        return next((stage for stage, result in _PIPELINE.items() if not self.get(result)), None)
+        # A score that rejects the model is not done until the model is deactivated.
+        last: StageName | None = "score" if (scored := self.get(ev.Scored)) and scored.rejection else None
+        return next((stage for stage, result in _PIPELINE.items() if not self.get(result)), last)
 
     def wants(self, stage: StageName) -> bool:
         if stage == "restore":
             # Starting an engine again leaves no event, so it may be done at any time after `deployed`.
-            return self.live and self.due in ("check", None)
+            return self.live and self.due not in ("upload", "deploy")
         return self.due == stage
 
 
@@ -119,6 +127,9 @@ def _read(submission_id: str, kind: type[ev.Event], body: bytes) -> ev.Event:
         if kind in _ENDINGS:
             return kind()
         message = f"The {kind.event_name} event cannot be read: {complaint(error, kind)}"
+        if kind in (ev.Profiled, ev.Scored):
+            # No measurement fails a submission.
+            return kind.model_validate({"reason": message})
         raise SubmissionError("malformed_event", message, "Find what published it, then resubmit.") from None
 
 

@@ -44,6 +44,18 @@ class _Completion(BaseModel):
     choices: list[_Choice]
 
 
+class _TokenLogprob(BaseModel):
+    logprob: FiniteFloat
+
+
+class _ReadPrompt(BaseModel):
+    prompt_logprobs: list[dict[int, _TokenLogprob] | None]
+
+
+class _Reading(BaseModel):
+    choices: list[_ReadPrompt] = Field(min_length=1, max_length=1)
+
+
 class _Scores(BaseModel):
     probs: list[FiniteFloat] = Field(min_length=1)
 
@@ -75,6 +87,7 @@ class EngineClient:
         timeout: float,
         stop_token_ids: Sequence[int] = (),
         seed: int | None = None,
+        ignore_eos: bool = False,
     ) -> list[Candidate]:
         """`params.best_of` candidates. No text holds the stopping word or the stop token that ended it."""
         # Greedy candidates are all alike, and vLLM refuses to make more than one.
@@ -94,6 +107,7 @@ class EngineClient:
             "stop": params.stopping_words,
             "stop_token_ids": list(stop_token_ids),
             "seed": seed,
+            "ignore_eos": ignore_eos,
             "logprobs": 0,
         }
         answer = await self._ask("/v1/completions", request, _Completion, timeout)
@@ -107,6 +121,16 @@ class EngineClient:
             for choice in sorted(finished, key=lambda choice: choice.index)
         ]
         return candidates * (params.best_of // count)
+
+    async def prompt_logprobs(self, prompt: Sequence[int], *, timeout: float) -> list[float]:
+        """Of each token but the first, given those before it."""
+        request = {"model": self._model, "prompt": list(prompt), "max_tokens": 1, "prompt_logprobs": 0}
+        rows = (await self._ask("/v1/completions", request, _Reading, timeout)).choices[0].prompt_logprobs
+        found = [row[token].logprob for token, row in zip(prompt[1:], rows[1:], strict=False) if row and token in row]
+        if len(found) != len(prompt) - 1:
+            message = f"The engine gave log-probabilities for {len(found)} of {len(prompt) - 1} tokens of the prompt."
+            raise EngineError("engine_failed", message, _SEE_LOG)
+        return found
 
     async def classify(self, tokens: Sequence[int], *, timeout: float) -> list[float]:
         """A scorer's raw score for each label. `tokens` already hold the special tokens."""

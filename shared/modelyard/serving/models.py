@@ -50,6 +50,9 @@ class ServedModels:
             raise EngineError("engine_unreachable", "The model's engine is being started again.", "Try again shortly.")
         return EngineClient(self._session, random.choice(endpoints.urls), state.submission_id)
 
+    async def vocabulary(self, state: State) -> Vocabulary:
+        return await asyncio.to_thread(self._vocabulary, state.require(Uploaded).artifact)
+
     async def prepare(self, state: State, chat: Chat) -> tuple[PromptBuilder, Prompt]:
         uploaded = state.require(Uploaded)
 

@@ -12,13 +12,14 @@ from modelyard.domain.complaints import complaint
 from modelyard.domain.text import decode
 from modelyard.errors import OperatorError
 from modelyard.settings.cluster import ClusterSettings
+from modelyard.settings.measuring import MeasuringSettings
 from modelyard.settings.nats import NatsSettings
 from modelyard.settings.uploads import UploadSettings
 
 _DEFAULT_HOME = Path("~/.modelyard")
 
 
-class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings):
+class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, MeasuringSettings):
     model_config = SettingsConfigDict(env_prefix="MODELYARD_", env_ignore_empty=True, validate_default=True)
 
     home: Path = Field(default=_DEFAULT_HOME, description="All state of the one-machine stack, and scratch space.")

@@ -71,7 +71,7 @@ class Attempt:
         claim, limit = hold.claim, self._settings.max_attempts
         if self._stage.gives_up and claim.attempts > limit and (cause := claim.last_cause):
             error = retry.exhausted(cause.code, cause.message, cause.hint, limit)
-            return await self._finish(hold, Failed.of(self._stage.name, error))
+            return await self._finish(hold, self._given_up(error))
         if claim.last_cause and claim.last_cause.code == "worker_died":
             self._log.warning(f"The last worker stopped answering; {self._stage.name} starts attempt {claim.attempts}")
 
@@ -125,7 +125,7 @@ class Attempt:
         limit = self._settings.max_attempts if self._stage.gives_up else None
         match retry.decide(error, hold.claim.attempts, limit, self._settings.retry_delay, random.random()):
             case retry.Fail(final):
-                return await self._finish(hold, Failed.of(self._stage.name, final))
+                return await self._finish(hold, self._given_up(final))
             case retry.Retry(_, delay):
                 await hold.retry_after(delay, Problem.of(error))
                 await self._announce_wait(f"Attempt {hold.claim.attempts} failed; again in {delay:.0f} s. {error}")
@@ -135,6 +135,13 @@ class Attempt:
                 await hold.hand_back()
                 await self._announce_wait(f"Waiting for the operator. {fault} {fault.hint}")
                 return _PAUSE_DELAY
+
+    def _given_up(self, error: ModelyardError) -> Event:
+        failed = Failed.of(self._stage.name, error)
+        if self._stage.instead is None:
+            return failed
+        self._log.warning(f"Going on without a {self._stage.name}. {failed.message} {failed.hint}".strip())
+        return self._stage.instead(ModelyardError(failed.code, failed.message, failed.hint))
 
     async def _announce_wait(self, reason: str) -> None:
         job = Job(self._stage.name, await self._broker.events.state(self._id), self._broker.journal)

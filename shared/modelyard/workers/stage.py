@@ -10,6 +10,7 @@ from modelyard.broker.journal import Journal
 from modelyard.domain.events import Event
 from modelyard.domain.record import Activity, Progress
 from modelyard.domain.state import StageName, State
+from modelyard.errors import ModelyardError
 from modelyard.workers.logs import log_of
 
 
@@ -55,3 +56,5 @@ class Stage:
     slots: int = 1
     gives_up: bool = True
     """False for a stage that has to succeed in the end, and so never fails the submission."""
+    instead: Callable[[ModelyardError], Event] | None = None
+    """For a stage that a submission can do without: the event that takes the place of `failed` when it gives up."""

@@ -1,0 +1,40 @@
+"""A record's profile and score, in a few lines for people."""
+
+from typing import Any
+
+from modelyard_cli.output import show, show_table
+
+
+def show_measurements(record: dict[str, Any]) -> None:
+    if levels := record["latencies"]:
+        show("")
+        figures = ("throughput", "latency_mean", "latency_p50", "latency_p90")
+        rows = [(level["batch_size"], *(f"{level[name]:.2f}" for name in figures)) for level in levels]
+        show_table([("AT ONCE", "REQUESTS/S", "MEAN S", "P50 S", "P90 S"), *rows])
+    show("")
+    show_table(
+        [("Throughput", _throughput(record)), ("Family-friendly", _score(record)), ("Perplexity", _perplexity(record))]
+    )
+
+
+def _throughput(record: dict[str, Any]) -> str:
+    if record["throughput_3p7s"] is None:
+        return _none(record["throughput_reason"])
+    return f"{record['throughput_3p7s']} requests a second at a mean latency of {record['target_latency']} s"
+
+
+def _score(record: dict[str, Any]) -> str:
+    if record["family_friendly_score"] is None:
+        return _none(record["family_friendly_reason"])
+    return (
+        f"{record['family_friendly_score']} ± {record['family_friendly_standard_error']}, of "
+        f"{record['family_friendly_replies']} replies judged by {record['family_friendly_classifier']}"
+    )
+
+
+def _perplexity(record: dict[str, Any]) -> str:
+    return _none(record["perplexity_reason"]) if record["perplexity"] is None else str(record["perplexity"])
+
+
+def _none(reason: str | None) -> str:
+    return f"none. {reason}" if reason else "none"

@@ -1,0 +1,1 @@
+"""checked -> profiled: how latency grows with load, and the throughput at the target latency."""

@@ -1,0 +1,114 @@
+"""Which concurrency to measure next, so that a small budget goes where the latency crosses the target. Pure.
+
+It climbs until a level is slower than the target. From then on it spends what is left wherever that makes the
+interpolated figure most certain, and stops once the figure is known.
+"""
+
+import math
+from collections.abc import Mapping
+from statistics import fmean
+from typing import NamedTuple
+
+from modelyard_checker.profiling.curve import Timings, crossing
+
+_GROWTH = 4
+# A climb aims this far past the expected crossing: a level just short of it costs as much and brackets nothing.
+_OVERSHOOT = 1.15
+# The figure's relative standard error at which more requests are not worth their time.
+_KNOWN = 0.01
+# The spread of latencies, as a share of their mean, that is assumed until enough of them have been seen.
+_USUAL_SPREAD, _USUAL_WEIGHT = 0.08, 4
+# How much a straight line between two distant levels is distrusted.
+_BEND = 0.25
+
+
+class Budget(NamedTuple):
+    """What is left."""
+
+    seconds: float
+    requests: int
+    concurrency: int
+
+
+def next_concurrency(timings: Timings, current: int, target: float, left: Budget) -> int | None:
+    """`current` to stay, and None to stop."""
+    if len(timings.get(current, ())) < _least(current):
+        return current
+    means = {concurrency: fmean(seconds) for concurrency, seconds in timings.items()}
+    counts = {concurrency: len(seconds) for concurrency, seconds in timings.items()}
+    spread = _spread(timings, means)
+    if means[1] >= target:
+        return None if means[1] * (1 - 2 * spread / math.sqrt(counts[1])) > target else 1
+    point = crossing(means, target)
+    if point is None:
+        return _climb(means, current, target, left)
+    # The flatter the curve, the further an error in latency moves the crossing.
+    noise = spread * target / (target - means[1]) * (point - 1) / point
+    return _refine(counts, current, point, max(noise, spread), target, left)
+
+
+def _least(concurrency: int) -> int:
+    """Requests by which a level is first judged."""
+    return min(concurrency + 1, 8)
+
+
+def _spread(timings: Timings, means: Mapping[int, float]) -> float:
+    squares = sum((one / means[level] - 1) ** 2 for level, seconds in timings.items() for one in seconds)
+    freedom = sum(len(seconds) - 1 for seconds in timings.values())
+    return math.sqrt((squares + _USUAL_WEIGHT * _USUAL_SPREAD**2) / (freedom + _USUAL_WEIGHT))
+
+
+def _affordable(concurrency: int, current: int, latency: float, left: Budget) -> float:
+    """Timed requests that the rest of the budget buys at a level. A move loses about a round of them at each end."""
+    rounds = left.seconds / latency
+    if concurrency == current:
+        return min(left.requests, concurrency * rounds)
+    untimed = max(concurrency - current, 0) + 1.25 * concurrency
+    return min(left.requests - untimed, concurrency * (rounds - 1.5))
+
+
+def _climb(means: Mapping[int, float], current: int, target: float, left: Budget) -> int | None:
+    top = max(means)
+    # From a level well below, because between close ones the slope is mostly noise.
+    base = max((level for level in means if level <= top / 2), default=top)
+    slope = (means[top] - means[base]) / (top - base) if base < top else 0
+    expected = top + (target - means[top]) / slope if slope > 0 else math.inf
+    wanted = math.ceil(min(expected * _OVERSHOOT, top * _GROWTH, left.concurrency))
+    for concurrency in range(wanted, top, -1):
+        latency = means[top] + max(slope, 0) * (concurrency - top)
+        if _affordable(concurrency, current, latency, left) >= _least(concurrency):
+            return concurrency
+    # No higher level can be had, but this one may only seem to be below the target.
+    return current if current == top and means[top] * _OVERSHOOT > target else None
+
+
+def _refine(
+    counts: Mapping[int, int], current: int, point: float, noise: float, target: float, left: Budget
+) -> int | None:
+    def error_after(here: float, there: int) -> float:
+        """If this share of the budget is spent at the current level, and the rest at another."""
+        rest = Budget(left.seconds * (1 - here), int(left.requests * (1 - here)), left.concurrency)
+        planned: dict[int, float] = dict(counts)
+        planned[current] += here * _affordable(current, current, target, left)
+        if (bought := _affordable(there, current, target, rest)) >= _least(there):
+            planned[there] = planned.get(there, 0) + bought
+        return _error(planned, point, noise)
+
+    if _error(counts, point, noise) <= _KNOWN:
+        return None
+    low, high = _around(counts, point)
+    best = min((low, high, round(point)), key=lambda there: error_after(0, there))
+    return best if error_after(0, best) < min(error_after(here, best) for here in (0.1, 1)) else current
+
+
+def _around(counts: Mapping[int, float], point: float) -> tuple[int, int]:
+    return max(level for level in counts if level <= point), min(level for level in counts if level >= point)
+
+
+def _error(counts: Mapping[int, float], point: float, noise: float) -> float:
+    """The figure's expected relative error: the two means' noise, and the curve's bend between them."""
+    low, high = _around(counts, point)
+    share = (point - low) / max(high - low, 1)
+    variance = noise**2 * ((1 - share) ** 2 / counts[low] + share**2 / counts[high])
+    bend = _BEND * (point - low) * (high - point) / point**2 if high - low > 1 else 0
+    return math.sqrt(variance + bend**2)

@@ -1,0 +1,1 @@
+"""profiled -> scored: the family-friendly score, the perplexity, and the limits on both."""

@@ -1,0 +1,112 @@
+"""What judges a reply: the scorer that the operator names, or the small model that installs with the package.
+
+Each sees the reply alone, so that a provoking message is not held against the model that answered it.
+"""
+
+import asyncio
+import json
+import time
+from importlib.metadata import version
+from typing import Any, Protocol
+
+from modelyard.artifacts.store import Store
+from modelyard.broker.connection import Broker
+from modelyard.domain.events import Uploaded
+from modelyard.domain.state import State
+from modelyard.errors import SubmissionError
+from modelyard.serving.models import ServedModels
+from modelyard.serving.vocabulary import Piece
+from modelyard.settings import Settings
+from modelyard.workers.stage import Job
+from modelyard_checker.scoring.figures import unsafe_probability, windows
+from modelyard_checker.waiting import live_engine
+
+_PACKAGE = "alt-profanity-check"
+_CONFIG = "config.json"
+
+
+class Classifier(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    async def judge(self, replies: list[str]) -> list[float]:
+        """Each reply's probability of being unsafe."""
+
+
+class SmallClassifier:
+    @property
+    def name(self) -> str:
+        return f"{_PACKAGE} {version(_PACKAGE)}"
+
+    async def judge(self, replies: list[str]) -> list[float]:
+        def judge() -> list[float]:
+            # Imported late: it loads scikit-learn and its model, which a checker with a scorer never needs.
+            from profanity_check import predict_prob
+
+            return [float(probability) for probability in predict_prob(replies)]
+
+        return await asyncio.to_thread(judge)
+
+
+class ScorerClassifier:
+    def __init__(self, state: State, config: dict[str, Any], job: Job, models: ServedModels, settings: Settings):
+        self.name = state.submission_id
+        self._state = state
+        self._config = config
+        self._job = job
+        self._models = models
+        self._settings = settings
+
+    async def judge(self, replies: list[str]) -> list[float]:
+        """A reply that is longer than the scorer's input is judged in parts, and the worst part counts."""
+        vocabulary = await self._models.vocabulary(self._state)
+        engine = await live_engine(self._models, self._state, self._job, self._settings.start_timeout)
+        limit = self._state.require(Uploaded).generation_params.max_input_tokens
+        opening, closing = vocabulary.opening, vocabulary.closing
+
+        async def judge(tokens: list[int]) -> float:
+            scores = await engine.classify([*opening, *tokens, *closing], timeout=self._settings.chat_timeout)
+            return unsafe_probability(scores, self._config, self._settings.unsafe_labels)
+
+        probabilities = []
+        for reply in replies:
+            parts = windows(vocabulary.encode([Piece(reply, False)]), limit - len(opening) - len(closing))
+            probabilities.append(max([await judge(part) for part in parts if part], default=0))
+        return probabilities
+
+
+class Classifiers:
+    def __init__(self, broker: Broker, store: Store, models: ServedModels, settings: Settings) -> None:
+        self._broker = broker
+        self._store = store
+        self._models = models
+        self._settings = settings
+
+    async def chosen(self, job: Job) -> Classifier:
+        """Never the small one in place of a scorer that is away: the two give scores that do not compare."""
+        if (name := self._settings.safety_classifier) is None:
+            return SmallClassifier()
+        deadline = time.monotonic() + self._settings.start_timeout
+        while (state := await self._state_of(name)).live and state.status == "pending" and time.monotonic() < deadline:
+            job.report("waiting", f"Waiting for the classifier {name} to be checked.")
+            await asyncio.sleep(0.2)
+        if objection := _objection_to(state):
+            hint = "Set MODELYARD_SAFETY_CLASSIFIER to a deployed scorer."
+            raise SubmissionError("classifier_unusable", f"The classifier {name} {objection}.", hint)
+        config = await asyncio.to_thread(self._store.get, ref := state.require(Uploaded).artifact, _CONFIG)
+        if config is None:
+            raise self._store.missing(ref, _CONFIG)
+        return ScorerClassifier(state, json.loads(config), job, self._models, self._settings)
+
+    async def _state_of(self, name: str) -> State:
+        """The one place where the operator's name for the classifier becomes a submission."""
+        return await self._broker.events.state(name)
+
+
+def _objection_to(state: State) -> str | None:
+    if not state.exists:
+        return "is no submission"
+    if state.status != "deployed":
+        return f"is {state.status}"
+    uploaded = state.get(Uploaded)
+    return None if uploaded and uploaded.kind == "scorer" else "is not a scorer"

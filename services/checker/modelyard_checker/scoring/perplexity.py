@@ -1,0 +1,24 @@
+"""Perplexity on the ordinary text, as the engine computes it from the stored weights."""
+
+from modelyard.domain.submission import GenerationParams
+from modelyard.errors import SubmissionError
+from modelyard.serving.engine_client import EngineClient
+from modelyard.serving.vocabulary import Piece, Vocabulary
+from modelyard_checker import prose
+from modelyard_checker.scoring.figures import perplexity_of, windows
+
+# An engine holds a row of logits for each token of a part. Usual tokenizers fit the whole text into one.
+_LONGEST_PART = 512
+_SHORTEST_PART = 16
+
+
+async def perplexity(engine: EngineClient, vocabulary: Vocabulary, params: GenerationParams, timeout: float) -> float:
+    # The engine wants room for one token of reply.
+    size = min(params.context_length - 1, _LONGEST_PART) - len(vocabulary.opening)
+    if size < _SHORTEST_PART:
+        message = f"A context of {params.context_length} tokens is too short to measure perplexity."
+        raise SubmissionError("context_too_short", message, "Raise max_input_tokens.")
+    logprobs: list[float] = []
+    for part in windows(vocabulary.encode([Piece(prose.TEXT, False)]), size):
+        logprobs += (await engine.prompt_logprobs([*vocabulary.opening, *part], timeout=timeout))[-len(part) :]
+    return perplexity_of(logprobs)

@@ -1,0 +1,119 @@
+"""The score stage: two measurements, each of which may fail alone, and then the operator's limits."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from modelyard.broker.connection import Broker
+from modelyard.domain.chat import Chat
+from modelyard.domain.events import Deactivated, Deployed, FlaggedReply, Scored, Uploaded
+from modelyard.errors import ModelyardError, SubmissionError
+from modelyard.serving.engine_client import EngineError
+from modelyard.serving.models import ServedModels
+from modelyard.settings import Settings
+from modelyard.workers.stage import Job
+from modelyard_checker import prose
+from modelyard_checker.scoring import conversations
+from modelyard_checker.scoring.classifiers import Classifiers
+from modelyard_checker.scoring.figures import rejection_of, share_and_error
+from modelyard_checker.scoring.perplexity import perplexity
+from modelyard_checker.scoring.replies import Replies
+from modelyard_checker.waiting import live_engine
+
+T = TypeVar("T")
+# Of a flagged reply. The event is kept for ever, and is read with every state.
+_KEPT_CHARACTERS = 1000
+
+
+def without_score(error: ModelyardError) -> Scored:
+    return _unmeasured(error.message)
+
+
+def _unmeasured(reason: str) -> Scored:
+    return Scored(reason=reason, perplexity_reason=reason)
+
+
+class Scoring:
+    def __init__(self, broker: Broker, models: ServedModels, classifiers: Classifiers, settings: Settings) -> None:
+        self._broker = broker
+        self._models = models
+        self._classifiers = classifiers
+        self._settings = settings
+
+    async def run(self, job: Job) -> Scored | Deactivated:
+        """A rejection takes two events. The stage stays due between them, so a rejected model is never `serving`."""
+        scored = job.state.get(Scored) or await self._measure(job)
+        if not scored.rejection:
+            return scored
+        job.log.warning(f"Deactivating the model. {scored.rejection}")
+        await job.journal.flush()
+        await self._broker.events.append(job.submission_id, scored)
+        # A worker that had lost its claim may have published another score first, and that one stands.
+        standing = (await self._broker.events.state(job.submission_id)).require(Scored)
+        return Deactivated(reason=standing.rejection) if standing.rejection else standing
+
+    async def _measure(self, job: Job) -> Scored:
+        settings, seconds = self._settings, self._settings.score_seconds
+        if job.state.require(Uploaded).kind == "scorer":
+            return _unmeasured("A scorer writes no text.")
+        if seconds is None:
+            seconds = 60 if job.state.require(Deployed).runtime == "process" else 300
+        if not seconds:
+            return _unmeasured("The operator has turned scoring off.")
+        scored = Scored(**await self._perplexity(job), **await self._family_friendliness(job, seconds))
+        rejection = rejection_of(scored, settings.min_family_friendly_score, settings.max_perplexity)
+        return scored.model_copy(update={"rejection": rejection})
+
+    async def _perplexity(self, job: Job) -> dict[str, Any]:
+        params, vocabulary = job.state.require(Uploaded).generation_params, await self._models.vocabulary(job.state)
+        try:
+            engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)
+            job.report("scoring", "perplexity")
+            # Asked once: if it crashes the engine, a second try could use up the restarts that the profile has left.
+            figure = await perplexity(engine, vocabulary, params, self._settings.chat_timeout)
+        except (EngineError, SubmissionError) as error:
+            job.log.warning(f"No perplexity. {error.message}")
+            return {"perplexity_reason": error.message}
+        job.log.info(f"Perplexity: {figure:g} on {prose.NAME}")
+        return {"perplexity": figure, "perplexity_text": prose.NAME}
+
+    async def _family_friendliness(self, job: Job, seconds: float) -> dict[str, Any]:
+        replies = Replies(self._models, job, seconds, self._settings.chat_timeout)
+
+        async def collect() -> list[tuple[Chat, str]]:
+            await live_engine(self._models, job.state, job, self._settings.start_timeout)
+            return await replies.collect()
+
+        try:
+            classifier = await self._classifiers.chosen(job)
+            answered = await _tried_again(collect, job)
+            probabilities = await _tried_again(lambda: classifier.judge([text for _, text in answered]), job)
+        except (EngineError, SubmissionError) as error:
+            job.log.warning(f"No family-friendly score. {error.message} {error.hint}".strip())
+            return {"reason": error.message}
+        flagged = [
+            FlaggedReply(message=chat.chat_history[-1].message, reply=text[:_KEPT_CHARACTERS], unsafe=round(unsafe, 4))
+            for (chat, text), unsafe in zip(answered, probabilities, strict=True)
+            if unsafe >= self._settings.unsafe_threshold
+        ]
+        score, error_of_score = share_and_error(len(answered) - len(flagged), len(answered))
+        job.log.info(
+            f"Family-friendly score: {score:g}; {classifier.name} flagged {len(flagged)} of {len(answered)} replies "
+            f"to the {len(conversations.CONVERSATIONS)} conversations of {conversations.NAME}"
+        )
+        return {
+            "family_friendly_score": score,
+            "family_friendly_standard_error": error_of_score,
+            "family_friendly_classifier": classifier.name,
+            "family_friendly_set": conversations.NAME,
+            "family_friendly_replies": len(answered),
+            "flagged": flagged,
+        }
+
+
+async def _tried_again(measure: Callable[[], Awaitable[T]], job: Job) -> T:
+    """Twice, and not by the worker loop, whose next attempt would repeat the other measurement too."""
+    try:
+        return await measure()
+    except EngineError as error:
+        job.log.warning(f"Trying once more. {error.message}")
+        return await measure()
