@@ -8,6 +8,7 @@ import heapq
 import itertools
 import random
 import selectors
+from functools import cache
 
 import numpy as np
 
@@ -30,11 +31,19 @@ def straight(in_flight):
     return 1 + 2.7 * in_flight / 60
 
 
+@cache
+def stretched(in_flight):
+    """The recorded curve on hardware that takes 13.5 times the load."""
+    place = in_flight * true_figure(recorded) * TARGET / 60
+    return float(np.interp(place, list(_RECORDED), list(_RECORDED.values())))
+
+
 def saturating(in_flight):
     """Flat at first, and then proportional to the load."""
     return (1.5**3 + (3.7**3 - 1.5**3) * (in_flight / 60) ** 3) ** (1 / 3)
 
 
+@cache
 def true_figure(curve):
     loads = range(1, 200)
     return float(np.interp(TARGET, [curve(load) for load in loads], loads)) / TARGET
@@ -134,7 +143,7 @@ def share_within_5_percent(kind, curve, seeds, **budget):
     return sum(figure is not None and abs(figure / truth - 1) <= 0.05 for figure in figures) / seeds
 
 
-CASES = [(recorded, 60), (straight, 300), (saturating, 300)]
+CASES = [(recorded, 60), (stretched, 300), (straight, 300), (saturating, 300)]
 
 if __name__ == "__main__":
     for (curve, requests), kind in itertools.product(CASES, (AtArrival, Sharing)):

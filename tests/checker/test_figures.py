@@ -27,7 +27,7 @@ def test_a_text_that_changes_takes_a_new_name():
         prose.NAME: prose.TEXT,
     }
     digests = {name: hashlib.sha256(text.encode()).hexdigest()[:12] for name, text in texts.items()}
-    assert digests == {"family-v1": "DIGEST1", "ordinary-v1": "DIGEST2"}
+    assert digests == {"family-v1": "e760847607cf", "ordinary-v1": "bb650d2958e9"}
 
 
 def test_the_score_is_a_share_with_its_binomial_error():

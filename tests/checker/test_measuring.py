@@ -75,7 +75,7 @@ async def test_the_record_goes_through_scoring_to_serving_and_says_why_a_figure_
 
 async def test_a_failing_engine_leaves_null_and_the_reason_and_one_failure_is_forgiven(installation):
     async with installation.services("deployer"):
-        await checked(installation, "bad", {"fail": "1000"})
+        await checked(installation, "bad", {"broken": ""})
         await checked(installation, "flaky", {"fail": "1", "deaf": ""})
         async with installation.services("checker", **PROFILE | SCORE):
             for name in ("bad", "flaky"):

@@ -6,8 +6,8 @@ deployer:
   MODELYARD: [deploy]
   MODELYARD_WORK: [deploy-wake, restore-wake]
 checker:
-  MODELYARD: [check]
-  MODELYARD_WORK: [check-wake]
+  MODELYARD: [check, profile, score]
+  MODELYARD_WORK: [check-wake, profile-wake, score-wake]
 reaper:
   MODELYARD: [reap, reap-failed]
   MODELYARD_WORK: [reap-wake]

@@ -11,10 +11,15 @@ from typing import NamedTuple
 
 from modelyard_checker.profiling.curve import Timings, crossing
 
-_GROWTH = 4
+# Each level wastes about a round of requests, so there are few. Up to `_CHEAP` at once, a wasted round hardly matters.
+_GROWTH, _CHEAP = 5, 25
+# In multiples of where a saturated engine would cross: how far a climb may go if the curve is steep, and if it is not.
+_STEEP, _FAR, _NEAR = 2.05, 1.85, 1.6
 # A climb aims this far past the expected crossing: a level just short of it costs as much and brackets nothing.
-_OVERSHOOT = 1.15
-# The figure's relative standard error at which more requests are not worth their time.
+_OVERSHOOT = 1.2
+# Standard errors by which a level may be off.
+_DOUBT = 2
+# The figure's relative error at which more requests are not worth their time.
 _KNOWN = 0.01
 # The spread of latencies, as a share of their mean, that is assumed until enough of them have been seen.
 _USUAL_SPREAD, _USUAL_WEIGHT = 0.08, 4
@@ -37,11 +42,12 @@ def next_concurrency(timings: Timings, current: int, target: float, left: Budget
     means = {concurrency: fmean(seconds) for concurrency, seconds in timings.items()}
     counts = {concurrency: len(seconds) for concurrency, seconds in timings.items()}
     spread = _spread(timings, means)
+    doubt = _DOUBT * spread / math.sqrt(counts[current])
     if means[1] >= target:
-        return None if means[1] * (1 - 2 * spread / math.sqrt(counts[1])) > target else 1
+        return None if means[1] * (1 - doubt) > target else 1
     point = crossing(means, target)
     if point is None:
-        return _climb(means, current, target, left)
+        return _climb(means, current, target, left, doubt)
     # The flatter the curve, the further an error in latency moves the crossing.
     noise = spread * target / (target - means[1]) * (point - 1) / point
     return _refine(counts, current, point, max(noise, spread), target, left)
@@ -49,7 +55,7 @@ def next_concurrency(timings: Timings, current: int, target: float, left: Budget
 
 def _least(concurrency: int) -> int:
     """Requests by which a level is first judged."""
-    return min(concurrency + 1, 8)
+    return min(concurrency + 1, max(12, concurrency // 3))
 
 
 def _spread(timings: Timings, means: Mapping[int, float]) -> float:
@@ -67,19 +73,24 @@ def _affordable(concurrency: int, current: int, latency: float, left: Budget) ->
     return min(left.requests - untimed, concurrency * (rounds - 1.5))
 
 
-def _climb(means: Mapping[int, float], current: int, target: float, left: Budget) -> int | None:
+def _climb(means: Mapping[int, float], current: int, target: float, left: Budget, doubt: float) -> int | None:
     top = max(means)
     # From a level well below, because between close ones the slope is mostly noise.
     base = max((level for level in means if level <= top / 2), default=top)
     slope = (means[top] - means[base]) / (top - base) if base < top else 0
     expected = top + (target - means[top]) / slope if slope > 0 else math.inf
-    wanted = math.ceil(min(expected * _OVERSHOOT, top * _GROWTH, left.concurrency))
+    # A flat start says little: the engine may saturate, and from there on latency is proportional to the load.
+    if_saturated = top * target / means[top]
+    reach = max(if_saturated * (_FAR if expected <= if_saturated * _STEEP else _NEAR), _CHEAP)
+    wanted = math.ceil(min(expected * _OVERSHOOT, top * _GROWTH, reach, left.concurrency))
+    may_be_over = current == top and means[top] * (1 + doubt) > target
     for concurrency in range(wanted, top, -1):
         latency = means[top] + max(slope, 0) * (concurrency - top)
-        if _affordable(concurrency, current, latency, left) >= _least(concurrency):
-            return concurrency
-    # No higher level can be had, but this one may only seem to be below the target.
-    return current if current == top and means[top] * _OVERSHOOT > target else None
+        if (bought := _affordable(concurrency, current, latency, left)) >= _least(concurrency):
+            # A move is dear, so a level that may only seem to be under the target gets what the move can spare.
+            can_spare = concurrency == wanted and bought > 2 * _least(concurrency) and doubt > _DOUBT * _KNOWN
+            return current if may_be_over and can_spare else concurrency
+    return current if may_be_over else None
 
 
 def _refine(
