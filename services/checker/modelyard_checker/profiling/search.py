@@ -14,7 +14,7 @@ from modelyard_checker.profiling.curve import Timings, crossing
 # Each level wastes about a round of requests, so there are few. Up to `_CHEAP` at once, a wasted round hardly matters.
 _GROWTH, _CHEAP = 5, 25
 # In multiples of where a saturated engine would cross: how far a climb may go if the curve is steep, and if it is not.
-_STEEP, _FAR, _NEAR = 2.05, 1.85, 1.6
+_STEEP, _FAR, _NEAR = 1.85, 1.8, 1.6
 # A climb aims this far past the expected crossing: a level just short of it costs as much and brackets nothing.
 _OVERSHOOT = 1.2
 # Standard errors by which a level may be off.
