@@ -25,6 +25,8 @@ _KNOWN = 0.01
 _USUAL_SPREAD, _USUAL_WEIGHT = 0.08, 4
 # How much a straight line between two distant levels is distrusted.
 _BEND = 0.25
+# Rounds of requests that it plans ahead.
+_HORIZON = 5
 
 
 class Budget(NamedTuple):
@@ -96,6 +98,9 @@ def _climb(means: Mapping[int, float], current: int, target: float, left: Budget
 def _refine(
     counts: Mapping[int, int], current: int, point: float, noise: float, target: float, left: Budget
 ) -> int | None:
+    # With a boundless budget, a little more of the current level would always seem free.
+    left = left._replace(requests=min(left.requests, math.ceil(_HORIZON * (point + 10))))
+
     def error_after(here: float, there: int) -> float:
         """If this share of the budget is spent at the current level, and the rest at another."""
         rest = Budget(left.seconds * (1 - here), int(left.requests * (1 - here)), left.concurrency)
