@@ -69,6 +69,9 @@ def follow(client: Client, submission_id: str, until: Callable[[Record], bool], 
             is_over = until(record)
             if step and (is_over or record["stage"] != step.activity):
                 failed = record["status"] == "failed"
+                if step.activity == "scoring":
+                    # It may end short of its total; the log has the count.
+                    step.progress = {}
                 if step.progress and not failed and record["stage"] != "waiting":
                     step.progress["done"] = step.progress["total"]
                 step.detail = ""

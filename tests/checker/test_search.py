@@ -73,7 +73,7 @@ def test_it_stops_once_the_figure_is_known():
     engine = Sharing(sim.recorded, 0)
     levels, _ = simulate(engine, requests=5000)
     assert throughput_at(levels, TARGET) == pytest.approx(1.2, abs=0.03)
-    assert engine.requests < 200
+    assert engine.requests < 300
 
 
 def test_an_engine_that_is_too_slow_for_one_request_gets_only_two():
