@@ -1,4 +1,7 @@
-"""One level of the profile beside guidellm's, in turns, on one real vLLM.
+"""One level of the profile beside guidellm's, on real vLLM.
+
+Each loads an engine of its own, of one thread, at the same time: whatever else the machine does then slows both alike.
+They swap engines between rounds.
 
 python -m venv .venv-guidellm && .venv-guidellm/bin/pip install guidellm==0.8.1
 MODELYARD_TEST_VLLM=.venv-vllm/bin/python python -m benchmarks.profile_against_guidellm .venv-guidellm/bin/guidellm
@@ -10,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -29,21 +33,25 @@ from tests.support.vllm import vllm_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARAMS = GenerationParams(max_input_tokens=128, max_output_tokens=16, best_of=1)
-CONCURRENCY, TIMED, ROUNDS = 4, 16, 3
+CONCURRENCY, TIMED, ROUNDS = 4, 24, 2
 
 
-async def ours(url: str, folder: Path) -> list[float]:
+async def ours(url: str, folder: Path, until: asyncio.Future) -> list[tuple[float, float]]:
+    """When each timed request ended, and its latency."""
+    found = []
+
     def choose(timings, current, left):
-        return CONCURRENCY if len(timings.get(CONCURRENCY, ())) < TIMED else None
+        found.extend((time.time(), seconds) for seconds in timings.get(CONCURRENCY, [])[len(found) :])
+        return None if until.done() else CONCURRENCY
 
     requests = Requests(uploaded(generation_params=PARAMS), Vocabulary((folder / "tokenizer.json").read_text()))
-    load = ClosedLoop(Budget(600, 1000, CONCURRENCY))
     async with aiohttp.ClientSession() as session:
-        await load.run(partial(requests.send, EngineClient(session, url, NAME), 600), choose)
-    return load.timings[CONCURRENCY]
+        send = partial(requests.send, EngineClient(session, url, NAME), 600)
+        await ClosedLoop(Budget(3600, 10**6, CONCURRENCY)).run(send, choose)
+    return found
 
 
-def theirs(guidellm: str, url: str, folder: Path, report: Path, seed: int) -> list[float]:
+def theirs(guidellm: str, url: str, folder: Path, report: Path, seed: int) -> list[tuple[float, float]]:
     """Without its first and last round of requests, during which the load rises and drains."""
     sampling = PARAMS.model_dump(include={"temperature", "top_k"}) | {"logprobs": 0}
     options = {
@@ -64,19 +72,27 @@ def theirs(guidellm: str, url: str, folder: Path, report: Path, seed: int) -> li
     done = json.loads(report.read_text())["benchmarks"][0]["requests"]["successful"]
     done.sort(key=lambda request: request["request_start_time"])
     assert {request["output_tokens"] for request in done} == {PARAMS.max_output_tokens}
-    return [request["request_latency"] for request in done[CONCURRENCY:-CONCURRENCY]]
+    return [(request["request_end_time"], request["request_latency"]) for request in done[CONCURRENCY:-CONCURRENCY]]
+
+
+async def side_by_side(guidellm: str, urls: list[str], folder: Path, report: Path, seed: int) -> tuple[float, float]:
+    """Both means, of the requests that ended in the same span of time."""
+    running = asyncio.ensure_future(asyncio.to_thread(theirs, guidellm, urls[1], folder, report, seed))
+    mine, peer = await ours(urls[0], folder, running), await running
+    first, last = min(peer)[0], max(peer)[0]
+    return fmean(seconds for end, seconds in mine if first <= end <= last), fmean(seconds for _, seconds in peer)
 
 
 def main(guidellm: str, scratch: Path) -> None:
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
     means = []
-    # The engine computes on one thread, which leaves a core to whichever load generator is running.
-    with Engine(engine_spec(engine="vllm"), folder, scratch / "vllm.log", vllm_command()) as engine:
-        url = engine.ready().url
+    start = partial(Engine, engine_spec(engine="vllm"), folder, vllm_command=vllm_command())
+    with start(scratch / "one.log") as one, start(scratch / "other.log") as other:
+        urls = [one.ready().url, other.ready().url]
         for number in range(1, ROUNDS + 1):
-            mine = fmean(asyncio.run(ours(url, folder)))
-            peer = fmean(theirs(guidellm, url, folder, scratch / f"{number}.json", number))
+            mine, peer = asyncio.run(side_by_side(guidellm, urls, folder, scratch / f"{number}.json", number))
             means.append((mine, peer))
+            urls.reverse()
             print(f"round {number}: {mine:.3f} s, guidellm {peer:.3f} s; load {os.getloadavg()[0]:.1f}", flush=True)
     mine, peer = map(fmean, zip(*means, strict=True))
     print(f"mean latency at {CONCURRENCY} at once: {mine:.3f} s, guidellm {peer:.3f} s, {mine / peer - 1:+.1%}")
