@@ -8,14 +8,21 @@ from typing import Annotated
 import typer
 
 from modelyard import ModelyardError, __version__
-from modelyard_cli.commands import credentials, operating, reading, replaying, steering, submitting
+from modelyard_cli.commands import chatting, credentials, operating, reading, replaying, steering, submitting
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Submit": [submitting.run, submitting.submit, submitting.inspect, replaying.resubmit],
     "Look": [reading.status, reading.list_, reading.logs, reading.events, reading.flagged],
-    "Use and end": [steering.chat, steering.scale, steering.pin, steering.deactivate, steering.teardown],
+    "Use and end": [
+        chatting.chat,
+        steering.alias,
+        steering.scale,
+        steering.pin,
+        steering.deactivate,
+        steering.teardown,
+    ],
     "Operate": [
         operating.up,
         operating.down,

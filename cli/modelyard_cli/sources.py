@@ -8,6 +8,7 @@ from modelyard.domain import reading
 from modelyard.domain.submission import GenerationParams
 from modelyard.errors import SubmissionError
 
+_REPOS = ("model_repo", "reward_repo")
 _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
 
 
@@ -22,8 +23,9 @@ def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
         raise SubmissionError("no_such_file", f"There is no file {source}.", "Check the path.")
     else:
         fields, base = {"model_repo": source}, Path()
-    if isinstance(repo := fields.get("model_repo"), str):
-        fields["model_repo"] = resolve_folder(repo.strip(), base)
+    for key in _REPOS:
+        if isinstance(repo := fields.get(key), str):
+            fields[key] = resolve_folder(repo.strip(), base)
     request = reading.validate(reading.merged(fields, changes))
     return request.model_dump(mode="json", exclude_unset=True)
 
@@ -61,7 +63,7 @@ def _value(key: str, text: str) -> object:
     if key.endswith("_template"):
         # It starts with a brace but is no mapping, and a shell leaves \n as two characters.
         return text.replace("\\n", "\n")
-    if key == "model_repo":
+    if key in _REPOS:
         return resolve_folder(text.strip(), Path())
     try:
         return reading.read_value(text)

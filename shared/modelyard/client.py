@@ -128,11 +128,20 @@ class Client:
     def pin(self, submission_id: str, pinned: bool = True) -> Json:
         return dict(self._call("POST", _path(submission_id, "pin"), {"pinned": pinned}))
 
-    def deactivate(self, submission_id: str, reason: str = "") -> Json:
-        return dict(self._call("POST", _path(submission_id, "deactivate"), reason=reason or None))
+    def deactivate(self, submission_id: str, reason: str = "", *, force: bool = False) -> Json:
+        return dict(self._call("POST", _path(submission_id, "deactivate"), reason=reason or None, force=force or None))
 
-    def teardown(self, submission_id: str, reason: str = "") -> Json:
-        return dict(self._call("POST", _path(submission_id, "teardown"), reason=reason or None))
+    def teardown(self, submission_id: str, reason: str = "", *, force: bool = False) -> Json:
+        return dict(self._call("POST", _path(submission_id, "teardown"), reason=reason or None, force=force or None))
+
+    def aliases(self) -> dict[str, str]:
+        return dict(self._call("GET", "/aliases"))
+
+    def alias(self, name: str, submission_id: str) -> Json:
+        return dict(self._call("PUT", f"/aliases/{quote(name, safe='')}", {"submission_id": submission_id}))
+
+    def remove_alias(self, name: str) -> Json:
+        return dict(self._call("DELETE", f"/aliases/{quote(name, safe='')}"))
 
     def workers(self) -> list[Json]:
         return list(self._call("GET", "/workers"))

@@ -34,12 +34,18 @@ def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path
     assert talk.stdout == "reply 1\nreply 1\n"
     assert "reply 1<|im_end|>\n<|im_start|>user\ntwo" in talk.stderr
 
+    shell("alias", "prod", first)
+    talk = shell("chat", "prod", input="one\n/retry\n/scores\n/reset\ntwo\n/prompt\n/quit\nthree\n")
+    assert (talk.stdout, "-6.000  'reply 7'" in talk.stderr) == ("reply 1\n" * 3, True)
+    assert ("user\ntwo" in talk.stderr, "user\none" in talk.stderr) == (True, False)
+
     copied = reading.validate(reading.read_fields(shell("status", first).stdout.encode()))
     assert (copied.model_name, copied.formatter.model_dump()) == ("[bold] #1", record["formatter"])
 
     downloads = hub.downloads
     new_repo(repo)
-    again = shell.json("resubmit", first, "--same-revision", "--set", "temperature=0.5", "--wait")
+    again = shell.json("resubmit", first, "--same-revision", "--set", "temperature=0.5", "--alias", "prod", "--wait")
+    assert shell.json("alias") == {"prod": again["submission_id"]}
     assert (again["submission_id"], again["commit"], again["replay_of"]) == ("test-life_v2", record["commit"], first)
     assert (again["generation_params"]["temperature"], again["best_of"]) == (0.5, 2)
     assert again["artifact"] == record["artifact"] | {"reused": True}

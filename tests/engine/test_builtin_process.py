@@ -90,7 +90,7 @@ async def test_logprobs_come_with_the_likeliest_alternatives(post, reference):
     ("request_", "status", "cause"),
     [
         ({"logit_bias": {"1": 2}}, 400, "logit_bias: the built-in engine has no such field"),
-        ({"stream": True}, 400, "stream"),
+        ({"stream": True, "n": 2}, 400, "stream"),
         ({"prompt_logprobs": 1}, 400, "prompt_logprobs"),
         ({"n": 65}, 400, "n: "),
         ({"n": 2, "temperature": 0}, 400, "n should be 1"),

@@ -305,6 +305,31 @@ async def test_classify_gives_the_raw_scores_of_transformers(engines, session, s
     assert scores == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+async def test_classify_scores_several_inputs_in_order(engines, session, scorer_folder):
+    inputs, scorer = (
+        [PROMPT, PROMPT[:2], PROMPT * 3],
+        Reference(scorer_folder, transformers.AutoModelForSequenceClassification),
+    )
+    found = await EngineClient(session, engines.scorer.url, NAME).classify_all(inputs, timeout=TIMEOUT)
+    assert found == [pytest.approx(scorer.logits(tokens).tolist(), abs=1e-4) for tokens in inputs]
+
+
+async def test_a_stream_adds_up_to_the_whole_reply_and_never_shows_its_stopping_word(engines, session):
+    engine = EngineClient(session, engines.chat.url, NAME)
+    params = GenerationParams(temperature=0, best_of=1, max_output_tokens=16, stopping_words=[])
+    [free] = await engine.complete(PROMPT, params, timeout=TIMEOUT)
+    middle = len(free.text) // 2
+    for stops, reason in (([], "length"), ([free.text[middle - 3 : middle + 6]], "stop")):
+        asked = params.model_copy(update={"stopping_words": stops})
+        [whole] = await engine.complete(PROMPT, asked, timeout=TIMEOUT)
+        parts = [part async for part in engine.stream(PROMPT, asked, timeout=TIMEOUT)]
+        assert ("".join(part.text for part in parts), parts[-1].finish_reason) == (whole.text, reason)
+        assert [one for part in parts for one in part.token_logprobs] == pytest.approx(whole.token_logprobs, abs=1e-3)
+        assert len(parts) > 1
+    with pytest.raises(EngineError, match="refused"):
+        await anext(engine.stream([9] * (CONTEXT_LENGTH + 1), params, timeout=TIMEOUT))
+
+
 async def test_classify_takes_a_list_of_texts_and_activates_by_default(engines, session, scorer_folder):
     texts = ["The lighthouse keeper", "wrote every week."]
     async with session.post(f"{engines.scorer.url}/classify", json={"model": NAME, "input": texts}) as response:

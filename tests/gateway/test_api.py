@@ -2,9 +2,6 @@ import asyncio
 import json
 from datetime import UTC, datetime
 
-import aiohttp
-import pytest
-
 from modelyard.broker import topology
 from modelyard.domain import events as ev
 from modelyard_gateway.records import model_size, record_of
@@ -13,38 +10,6 @@ from tests.support.samples import serving, state_of, submitted, uploaded
 from tests.support.waiting import eventually
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
-
-
-class Api:
-    def __init__(self, session):
-        self.session = session
-
-    async def call(self, method, path, body=None, **options):
-        async with self.session.request(
-            method, path, **options, **({"json": body} if body is not None else {})
-        ) as answer:
-            self.headers = answer.headers
-            return answer.status, await answer.json()
-
-    async def ok(self, method, path, body=None, **options):
-        status, answer = await self.call(method, path, body, **options)
-        assert status == 200, answer
-        return answer
-
-    async def refused(self, method, path, body=None, **options):
-        status, answer = await self.call(method, path, body, **options)
-        assert set(answer["error"]) == {"code", "message", "hint"}
-        return status, answer["error"]["code"]
-
-    async def submit(self, **fields):
-        return (await self.ok("POST", "/models/submit", {"model_repo": "owner/model"} | fields))["submission_id"]
-
-
-@pytest.fixture
-async def api(installation):
-    url, headers = f"http://127.0.0.1:{installation.settings.port}", {"Authorization": f"Bearer {KEY}"}
-    async with installation.services("gateway", max_chats=1), aiohttp.ClientSession(url, headers=headers) as session:
-        yield Api(session)
 
 
 async def test_scale_and_pin_show_in_the_record_with_the_deployers_alert(api, installation):
@@ -182,10 +147,15 @@ async def test_chat_is_for_deployed_models_only(api, installation):
         installation.orders.lift("a", "slow")
         await installation.event("a", ev.Checked)
         await installation.event("scorer", ev.Checked)
-        assert await api.ok("POST", "/models/a/chat", HI | {"bot_name": "B"}) == {
+        reply = await api.ok("POST", "/models/a/chat", HI | {"bot_name": "B"})
+        assert [one["score"] for one in reply.pop("candidates")] == [0, -1, -1, -2, -3, -4, -5, -6]
+        assert reply == {
             "model_input": "B's Persona: \n####\n\n<START>\nUser: hi\nB:",
             "model_output": "reply 1",
             "model_name": "a",
+            "submission_id": "a",
+            "reward_model": "logprob",
+            "degraded": None,
         }
         assert await api.refused("POST", "/models/scorer/chat", HI) == (409, "not_a_chat_model")
         assert await api.refused("POST", "/models/a/chat", {"history": []}) == (422, "invalid_request")

@@ -84,3 +84,21 @@ def test_a_cached_copy_goes_with_its_artifact_but_not_while_the_store_is_silent(
 def test_a_token_that_no_live_submission_came_with_is_dropped_after_a_while():
     assert planned(submitted(request_id="r"), tokens={"r": 0, "fresh": NOW}) == []
     assert planned(submitted(request_id="r"), ev.Failed(), tokens={"r": 0}) == [("drop_token", None)]
+
+
+@pytest.mark.parametrize(
+    ("user", "found", "is_kept"),
+    [
+        ([submitted(reward_repo="owner/model")], {}, True),
+        ([submitted(reward_repo="owner/model"), uploaded(reward_model="a")], {}, True),
+        ([submitted(reward_repo="owner/model"), uploaded(reward_model="a"), ev.Failed()], {}, False),
+        ([submitted()], {}, False),
+        ([submitted()], {"grace": 101}, True),
+        ([submitted()], {"aliases": {"judge": "a"}}, True),
+        ([submitted()], {"pinned": A}, True),
+        ([submitted()], {"operators_scorers": ("a",)}, True),
+    ],
+)
+def test_a_scorer_that_came_with_a_reward_repo_goes_with_its_last_user(user, found, is_kept):
+    states = {"a": state_of(submitted(on_demand=True)), "b": state_of(*user, submission_id="b")}
+    assert planned(states=states, **found) == ([] if is_kept else [("request_teardown", None)])

@@ -1,12 +1,14 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from modelyard.domain.chat import Chat, Message
-from modelyard.domain.formatter import PRESETS, Formatter
+from modelyard.domain.formatter import PLACEHOLDERS, PRESETS, Formatter
 from modelyard.serving.engine_client import Candidate
-from modelyard.serving.models import best
+from modelyard.serving.judging import by_logprob
 from modelyard.serving.prompt import PromptBuilder
 from modelyard.serving.vocabulary import Piece, Vocabulary
 
@@ -98,7 +100,37 @@ def test_there_is_one_bos_when_the_template_has_one_too():
     assert build(chat_of("hi"), Formatter(memory_template="<s>{memory}")).tokens.count(BOS) == 1
 
 
-def test_a_scorers_input_is_closed():
+@given(chats.filter(lambda chat: chat.chat_history), st.sampled_from(list(PRESETS.values())), st.integers(20, 200))
+def test_the_response_template_and_a_newest_message_that_fits_are_kept_whole(chat, formatter, budget):
+    bare = formatter.model_copy(update={"memory_template": "", "prompt_template": ""})
+    end = build(chat.model_copy(update={"chat_history": chat.chat_history[-1:]}), bare)
+    prompt = build(chat, formatter, budget)
+    assert prompt.tokens.count(BOS) == 1
+    assert prompt.text.endswith(end.text) or len(end.tokens) > budget
+
+
+@given(chats, st.integers(120, 300))
+def test_what_is_kept_of_the_history_is_its_newest_whole_messages_and_no_more_would_fit(chat, budget):
+    chat = chat.model_copy(update={"memory": "", "prompt": ""})
+    history, chatml = chat.chat_history, PRESETS["chatml"]
+    tails = [build(chat.model_copy(update={"chat_history": history[n:]}), chatml) for n in range(len(history))]
+    if fitting := [tail for tail in tails if len(tail.tokens) <= budget]:
+        assert build(chat, chatml, budget) == fitting[0]
+
+
+@given(st.text("abc_.[0]!:r ", max_size=8).filter(lambda name: name != "message"))
+def test_any_other_placeholder_is_refused_by_name(name):
+    with pytest.raises(ValueError, match=re.escape(f"placeholder {{{name}}}")):
+        Formatter(user_template=f"{{user_name}}: {{{name}}}")
+
+
+@given(chats)
+def test_empty_templates_give_a_prompt_all_the_same(chat):
+    assert build(chat, Formatter(**dict.fromkeys(PLACEHOLDERS, ""))).tokens == [BOS]
+
+
+def test_a_scorers_input_is_closed_and_opens_no_turn():
+    assert build(chat_of("hi", "hello"), closed=True).text.endswith("Bot: hello\n")
     assert build(chat_of("one " * 100), budget=40, closed=True).tokens[-1] == EOS
 
 
@@ -127,4 +159,4 @@ def test_the_end_of_a_turn_and_special_stopping_words_stop_by_id():
 
 def test_the_best_candidate_is_the_likeliest_that_says_something():
     candidates = [Candidate("a", [-3.0], "stop"), Candidate(" ", [-0.1], "stop"), Candidate("b", [-2.0, -2.0], "stop")]
-    assert best(candidates).text == "b"
+    assert [one.text for one, _ in by_logprob(candidates).candidates] == ["b", "a", " "]

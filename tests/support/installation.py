@@ -29,7 +29,7 @@ class Installation:
         chosen = {"engine": "vllm", "vllm_command": self.orders.command, "admin_key": KEY, "engine_memory": "64GiB"}
         self.settings = type(settings)(**dict(settings) | quick | chosen)
         save_tokenizer(folder)
-        self._tokenizer = (folder / "tokenizer.json").read_bytes()
+        self.tokenizer = (folder / "tokenizer.json").read_bytes()
 
     @asynccontextmanager
     async def services(self, *names, **changes):
@@ -55,11 +55,21 @@ class Installation:
         address = hashlib.sha256((artifact or name).encode()).hexdigest()[:32]
         await self.broker.events.append(name, samples.submitted(replicas=replicas, **asked or {}))
         ref = ev.ArtifactRef(address=address, generation=(await self.broker.artifacts.join(address, name)).generation)
-        file = await asyncio.to_thread(self.store.put, ref, "tokenizer.json", self._tokenizer)
+        file = await asyncio.to_thread(self.store.put, ref, "tokenizer.json", self.tokenizer)
         await asyncio.to_thread(self.store.put_manifest, ref, Manifest(files=[file]))
         await self.broker.artifacts.mark_ready(ref)
         await self.broker.events.append(name, samples.uploaded(artifact=ref, **fields))
         return ref
+
+    async def serve(self, name, **options):
+        """With a deployer running, and no checker."""
+        await self.upload(name, **options)
+        await self.event(name, ev.Deployed)
+        await self.pass_checks(name)
+
+    async def pass_checks(self, name):
+        for event in (samples.checked(), ev.Profiled(), ev.Scored()):
+            await self.broker.events.append(name, event)
 
     async def event(self, name, kind):
         async def found():

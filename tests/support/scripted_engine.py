@@ -3,12 +3,13 @@
 slow: do not listen yet.  crash: print the file and exit.  fail: answer that many chats with a 500.
 hang: do not answer chats.  broken: answer everything with a 500.
 crowded: `N SECONDS`, which a chat takes when more than N are in flight.  deaf: refuse `prompt_logprobs`.
-say: the text of every candidate.  scores: the JSON list that /classify gives.
+say: the text of every candidate.  scores: the JSON list that /classify gives, plus one for each further input.
 """
 
 import argparse
 import json
 import os
+import select
 import shlex
 import sys
 import time
@@ -35,6 +36,9 @@ class Orders:
 
     def requests(self, submission_id):
         return self._lines(f"{submission_id}.requests")
+
+    def hangups(self, submission_id):
+        return len(self._lines(f"{submission_id}.hangups"))
 
     def running(self, submission_id):
         from tests.support.processes import is_alive
@@ -68,9 +72,11 @@ def main():
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             note("requests", request)
-            is_chat = len(request.get("prompt") or request["input"]) > 1
-            while is_chat and order("hang").exists():
-                time.sleep(0.02)
+            is_chat = len(request.get("prompt") or request["input"][0]) > 1
+            if request.get("stream") and not order("broken").exists():
+                return self.stream()
+            if is_chat and not self.outlasts_hanging():
+                return None
             if is_chat and order("crowded").exists():
                 room, seconds = map(float, order("crowded").read_text().split())
                 in_flight.append(self)
@@ -94,7 +100,24 @@ def main():
                 for n in range(request.get("n", 0))
             ]
             scores = json.loads(order("scores").read_text()) if order("scores").exists() else [0.5]
-            return self.answer(200, {"choices": choices, "data": [{"probs": scores}]})
+            data = [{"probs": [score + n for score in scores]} for n in range(len(request.get("input", [])))]
+            return self.answer(200, {"choices": choices, "data": data})
+
+        def stream(self):
+            self.send_response(200)
+            self.end_headers()
+            for text, reason in ((" ", None), (" one ", None), ("two", None), (" \n", "stop")):
+                if text == "two" and (not self.outlasts_hanging() or order("fail").exists()):
+                    return
+                choice = {"index": 0, "text": text, "finish_reason": reason, "logprobs": {"token_logprobs": [-1]}}
+                self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+
+        def outlasts_hanging(self):
+            while order("hang").exists():
+                if select.select([self.connection], [], [], 0.02)[0]:
+                    note("hangups", {})
+                    return False
+            return True
 
         def answer(self, status, body):
             self.send_response(status)

@@ -1,5 +1,6 @@
 """The usual path, and `inspect` beside it."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modelyard.broker.connection import ONLY
+from modelyard.domain import events as ev
 from modelyard.domain.formatter import PRESETS
 from modelyard.domain.sizing import GIB, Device, Hardware
 from modelyard.domain.verdict import INSPECT_SUBJECT, Verdict
@@ -108,3 +110,15 @@ def test_the_service_itself_loads_no_heavy_library():
     heavy = "{'torch', 'transformers', 'llmcompressor'}"
     script = f"import sys, modelyard_uploader.service; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+async def test_a_reward_repo_is_submitted_once_and_again_only_when_that_one_has_ended(uploader, llama):
+    repo = uploader.publish(llama)
+    uploader.publish(llama, "owner/judge", token="hf_secret")
+    asked = {"reward_repo": "https://huggingface.co/owner/judge", "token": "hf_secret"}
+    together = await asyncio.gather(*(uploader.upload(repo, **asked) for _ in range(2)))
+    assert [one.reward_model for one in together] == ["owner-judge_v1"] * 2
+    assert isinstance(await uploader.outcome("owner-judge_v1"), ev.Uploaded)
+    assert (await uploader.upload(repo, developer_uid="guest", **asked)).reward_model == "owner-judge_v2"
+    await uploader.broker.events.append("owner-judge_v1", ev.TeardownRequested())
+    assert (await uploader.upload(repo, **asked)).reward_model == "owner-judge_v3"

@@ -9,6 +9,8 @@ import typer
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AliasName = Annotated[str | None, typer.Option("--alias", help="Move this alias to it once it is serving.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Then tear down what the alias named before.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is deployed; exit 1 if it fails.")]
 Sets = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")

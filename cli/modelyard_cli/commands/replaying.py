@@ -25,6 +25,8 @@ def resubmit(
     until: options.Until = None,
     again: Annotated[bool, typer.Option("--again", help="In bulk, include those resubmitted before.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be resubmitted.")] = False,
+    alias: options.AliasName = None,
+    replace: options.Replace = False,
     wait: options.Wait = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -34,10 +36,13 @@ def resubmit(
     filters = options.filters_of(status, error_code, repo, since, until)
     if bool(submission_id) == any(filters.values()):
         raise typer.BadParameter("give either an id or filters, such as --status failed --since 2h")
-    changes = changes_from(sets or [], hf_auth_token=options.own_token(send_token))
+    changes = changes_from(
+        sets or [], hf_auth_token=options.own_token(send_token), alias=alias, replace=replace or None
+    )
     client = Client()
     if submission_id and not dry_run:
-        return announce(client, client.resubmit(submission_id, changes, same_revision=same_revision), wait, as_json)
+        again_as = client.resubmit(submission_id, changes, same_revision=same_revision)
+        return announce(client, again_as, wait, as_json, changes.get("alias"))
     if submission_id:
         chosen = [submission_id]
     else:

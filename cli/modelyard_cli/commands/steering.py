@@ -1,47 +1,35 @@
-"""chat, scale, pin, deactivate and teardown."""
+"""alias, scale, pin, deactivate and teardown."""
 
-import sys
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
-from modelyard import Client
+from modelyard import Client, ModelyardError
 from modelyard_cli.commands.options import AsJson, Id
-from modelyard_cli.output import say, show, show_json
+from modelyard_cli.output import show, show_json, show_table
 
 Reason = Annotated[str, typer.Option(help="Why; it is kept in the event.")]
+Force = Annotated[bool, typer.Option("--force", help="Even if it is a scorer that is in use.")]
 
 
-def chat(
-    submission_id: Id,
-    message: Annotated[str | None, typer.Argument(help="Without one, a conversation is read line by line.")] = None,
-    memory: Annotated[str, typer.Option(help="Who the bot is; the system message.")] = "",
-    show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Print the exact prompt too.")] = False,
+def alias(
+    name: Annotated[str | None, typer.Argument(help="Without one, all are listed.")] = None,
+    submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="What it should name.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the alias; its model stays.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Talk to a deployed model."""
-    client, history = Client(), []
-    for text in [message] if message is not None else _typed_lines():
-        history.append({"sender": "user", "message": text})
-        reply = client.chat(submission_id, {"memory": memory, "chat_history": history})
-        history.append({"sender": "bot", "message": reply["model_output"]})
-        if show_prompt:
-            say(reply["model_input"])
-        if as_json:
-            show_json(reply)
-        else:
-            show(reply["model_output"])
-
-
-def _typed_lines() -> Iterator[str]:
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "")
-        except EOFError:
-            return
-        if line.strip():
-            yield line
+    """Move a name to a deployed submission, in one step. It is accepted wherever an id is."""
+    if remove and (submission_id or not name):
+        raise typer.BadParameter("--remove takes a name and no id")
+    client = Client()
+    if name and (remove or submission_id):
+        answer = client.alias(name, submission_id) if submission_id else client.remove_alias(name)
+        done = f"{name} names {answer['submission_id']}" if submission_id else f"{name} is removed"
+        return show_json(answer) if as_json else show(done)
+    found = {known: target for known, target in client.aliases().items() if name in (None, known)}
+    if name and not found:
+        raise ModelyardError("not_found", f"There is no alias {name!r}.", "See `modelyard alias`.")
+    return show_json(found) if as_json else show_table(found.items())
 
 
 def scale(
@@ -64,21 +52,23 @@ def pin(
     (show_json if as_json else show)(answer if as_json else f"{submission_id} is {'not ' if off else ''}pinned")
 
 
-def deactivate(submission_id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
+def deactivate(submission_id: Id, reason: Reason = "", force: Force = False, as_json: AsJson = False) -> None:
     """Refuse its chats and cancel unfinished stages. It is torn down after a grace period."""
-    answer = Client().deactivate(submission_id, reason)
+    answer = Client().deactivate(submission_id, reason, force=force)
     (show_json if as_json else show)(answer if as_json else f"{submission_id} is {answer['status']}")
 
 
 def teardown(
     submission_id: Id,
     reason: Reason = "",
+    force: Force = False,
     wait: Annotated[bool, typer.Option("--wait", help="Return only when everything is gone.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove a submission's engine and all else that it holds, from any state. This is final."""
     client = Client()
-    answer = client.teardown(submission_id, reason)
+    answer = client.teardown(submission_id, reason, force=force)
+    submission_id = answer["submission_id"]
     if wait:
         answer["status"] = next(one["status"] for one in client.watch(submission_id) if one["status"] == "torndown")
     done = "is torndown" if answer["status"] == "torndown" else "is being torn down"

@@ -1,12 +1,13 @@
 """run, submit and inspect."""
 
 import signal
+import time
 from typing import Annotated, Any
 
 import typer
 
 from modelyard import Client, ModelyardError
-from modelyard_cli.commands.options import AsJson, SendToken, Sets, Wait, own_token
+from modelyard_cli.commands.options import AliasName, AsJson, Replace, SendToken, Sets, Wait, own_token
 from modelyard_cli.measurements import show_measurements
 from modelyard_cli.output import say, show, show_json, show_record, show_table
 
@@ -18,9 +19,10 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit.")]
 Name = Annotated[str | None, typer.Option(help="A name of your own for it.")]
 Quantization = Annotated[str | None, typer.Option(help="auto, none, fp8, fp8_block, w8a8 or w4a16.")]
 FormatterName = Annotated[str | None, typer.Option(help="auto, plain, chatml, llama3, gemma or mistral.")]
+_PROMOTION_SECONDS = 30
 
 
-def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: str | None) -> dict[str, Any]:
+def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: object) -> dict[str, Any]:
     from modelyard_cli.sources import changes_from, submission_from
 
     return submission_from(source, changes_from(sets or [], hf_auth_token=own_token(send_token), **flags))
@@ -46,12 +48,25 @@ def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = 
     return record
 
 
-def announce(client: Client, submission_id: str, wait: bool, as_json: bool) -> None:
+def _wait_for_alias(client: Client, submission_id: str, alias: str) -> None:
+    deadline = time.monotonic() + _PROMOTION_SECONDS
+    for record in client.watch(submission_id):
+        if alias in (record["aliases"] or []):
+            return say(f"{alias} names {submission_id}")
+        if time.monotonic() > deadline:
+            break
+    hint = f"`modelyard logs {submission_id}` says why, if a reaper is running."
+    raise ModelyardError("wait_timeout", f"{submission_id} is serving, but {alias} has not moved to it.", hint)
+
+
+def announce(client: Client, submission_id: str, wait: bool, as_json: bool, alias: str | None = None) -> None:
     if not as_json:
         show(submission_id)
     try:
         if wait:
-            wait_until_deployed(client, submission_id)
+            wait_until_deployed(client, submission_id, measured=bool(alias))
+        if wait and alias:
+            _wait_for_alias(client, submission_id, alias)
     finally:
         if as_json:
             show_json(client.record(submission_id) if wait else {"submission_id": submission_id})
@@ -65,6 +80,8 @@ def submit(
     formatter: FormatterName = None,
     sets: Sets = None,
     send_token: SendToken = False,
+    alias: AliasName = None,
+    replace: Replace = False,
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
@@ -77,9 +94,11 @@ def submit(
         model_name=name,
         quantization_mode=quantization,
         formatter=formatter,
+        alias=alias,
+        replace=replace or None,
     )
     client = Client()
-    announce(client, client.submit(submission), wait, as_json)
+    announce(client, client.submit(submission), wait, as_json, submission.get("alias"))
 
 
 def run(
@@ -122,7 +141,7 @@ def run(
         finally:
             record = client.record(submission_id)
             if not kept and record["status"] != "failed":
-                client.teardown(submission_id, "the run is over")
+                client.teardown(submission_id, "the run is over", force=True)
                 seen = max((line["sequence"] for line in record["logs"]), default=0)
                 follow(client, submission_id, lambda record: record["status"] == "torndown", skip_logs=seen)
                 record = client.record(submission_id)

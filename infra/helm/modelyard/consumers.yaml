@@ -9,5 +9,5 @@ checker:
   MODELYARD: [check, profile, score]
   MODELYARD_WORK: [check-wake, profile-wake, score-wake]
 reaper:
-  MODELYARD: [reap, reap-failed]
-  MODELYARD_WORK: [reap-wake]
+  MODELYARD: [reap, reap-failed, promote]
+  MODELYARD_WORK: [reap-wake, promote-wake]

@@ -1,6 +1,6 @@
 """deployed -> rounds of real requests -> checked -> rising load -> profiled -> replies, judged -> scored."""
 
-from modelyard.serving.models import ServedModels
+from modelyard.serving.models import open_models
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
 from modelyard_checker.profiling.stage import Profiler, without_profile
@@ -13,7 +13,7 @@ _SLOTS = 4
 
 async def setup(service: Service) -> None:
     broker, settings, store = service.broker, service.settings, service.open_store(write=False)
-    models = ServedModels(broker, store, await service.open_http())
+    models = await open_models(service, store)
     scoring = Scoring(broker, models, Classifiers(broker, store, models, settings), settings)
     # On one machine the engines share the hardware, so two profiles at once would measure each other.
     profiles = 1 if settings.runtime == "process" else _SLOTS

@@ -11,7 +11,7 @@ def admit(ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float)
     """In order of arrival. A waiter that does not fit is passed until it has waited `overtake_limit`."""
     if hardware.nodes:
         return Ledger(reservations=[_on_a_node(entry, hardware) for entry in ledger.reservations])
-    for waiter in (entry for entry in ledger.reservations if entry.devices is None):
+    for waiter in _queue(ledger):
         devices = _place(waiter.need, waiter.replicas, free_memory(ledger, hardware))
         if len(devices) == waiter.replicas:
             ledger = ledger.with_(waiter.model_copy(update={"devices": devices}))
@@ -29,6 +29,10 @@ def is_on(reservation: Reservation, hardware: Hardware) -> bool:
     places = (node for node in hardware.nodes or [hardware] if node.name == reservation.node)
     held = {name for replica in reservation.devices or [] for name in replica}
     return any(held <= {device.id for device in place.devices} for place in places)
+
+
+def _queue(ledger: Ledger) -> list[Reservation]:
+    return [entry for entry in ledger.reservations if entry.devices is None and not entry.awaits_scorer]
 
 
 def _on_a_node(entry: Reservation, hardware: Hardware) -> Reservation:
@@ -62,7 +66,7 @@ def too_many_replicas(need: Need, replicas: int) -> SubmissionError:
 def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware) -> str:
     free = free_memory(ledger, hardware)
     missing = waiter.replicas - waiter.placed
-    ahead = next((entry for entry in ledger.reservations if entry.devices is None), None)
+    ahead = next(iter(_queue(ledger)), None)
     if ahead and len(_place(waiter.need, missing, free)) == missing:
         return f"Waiting behind {ahead.submission_id}, which needs more room and has waited longer."
     shares = waiter.need.devices * missing

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from modelyard.broker.connection import ONLY, Broker
 from modelyard.domain.events import Deployed, Submitted, Uploaded
-from modelyard.domain.sizing import Fit, Hardware, choices, fit_of
+from modelyard.domain.sizing import Fit, Hardware, Need, choices, fit_of
 from modelyard.domain.state import State
 from modelyard.runtimes.ledger import Ledger, Reservation
 from modelyard.runtimes.runtime import Crash, Runtime
@@ -35,7 +35,7 @@ class Capacity:
         name = state.submission_id
         old = (await self._broker.ledger.get(ONLY) or Ledger()).find(name)
         # The hardware or the engine may have changed since the stack last ran.
-        valid = old if old and admission.is_on(old, self.hardware) else None
+        valid = old if old and not old.awaits_scorer and admission.is_on(old, self.hardware) else None
         fresh = valid if valid and valid.devices and is_running else self._fresh(state, replicas)
 
         def enter(ledger: Ledger) -> Ledger:
@@ -46,6 +46,13 @@ class Capacity:
 
         ledger = await self.admit(enter)
         return ledger.find(name) or fresh, ledger
+
+    async def await_scorer(self, submission_id: str) -> None:
+        """Noted without any room, so that the reconciler looks after it. One that has room already keeps it."""
+        entry = Reservation(
+            submission_id=submission_id, need=Need(0, 0, 0), replicas=0, since=time.time(), awaits_scorer=True
+        )
+        await self.admit(lambda ledger: ledger if ledger.find(submission_id) else ledger.with_(entry))
 
     def spec(self, state: State, reservation: Reservation) -> EngineSpec:
         [hardware] = choices(self.hardware, reservation.node)

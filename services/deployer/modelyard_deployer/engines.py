@@ -17,6 +17,7 @@ from modelyard.workers.stage import Job
 from modelyard_deployer.admission import reason_to_wait
 from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.readiness import Blocked, NoRoom, Readiness
+from modelyard_deployer.scorers import awaited_scorer
 
 _CRASHES = ("engine_crashed", "engine_crash_loop", "out_of_memory", "init_failed")
 
@@ -69,6 +70,9 @@ class Engines:
 
     async def _bring_up(self, job: Job, replicas: int, seen: Sighting) -> Deployed | None:
         try:
+            if reason := await awaited_scorer(self._broker, job.state, self._settings.default_reward_model):
+                await self._capacity.await_scorer(job.submission_id)
+                raise NoRoom(reason)
             reservation, ledger = await self._capacity.reserve(job.state, replicas, is_running=bool(seen.up))
             if reservation.devices is None:
                 raise NoRoom(reason_to_wait(reservation, ledger, self._capacity.hardware))

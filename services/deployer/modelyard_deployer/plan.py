@@ -22,7 +22,7 @@ class Situation:
     """As last asked for."""
     published: frozenset[str]
     no_room: str | None
-    """Why some replica has none, in the ledger or on the cluster."""
+    """Why some replica has none, in the ledger or on the cluster, or may not ask for any yet."""
     is_crash_loop: bool = False
     """Too many crashes, and not pinned."""
 
@@ -33,6 +33,8 @@ def next_step(now: Situation) -> Step | None:
         # What runs is the reaper's to remove, after the grace period.
         return "leave_queue" if now.reservation.devices is None else None
     due: Step = "deploy" if state.due == "deploy" else "restore"
+    if now.reservation.awaits_scorer:
+        return None if now.no_room else due
     if now.reservation.devices is None:
         return due if due == "deploy" and now.replicas != now.reservation.replicas else None
     if now.replicas != now.reservation.replicas or len(now.reservation.devices) > now.replicas or not seen.intact:

@@ -1,24 +1,29 @@
 """The deployer's periodic look at what should run and what does. The work itself goes through the worker loop."""
 
+from contextlib import suppress
+
 from modelyard.broker.connection import Broker
 from modelyard.broker.rows import Condition, Endpoints, Steering
 from modelyard.domain.events import Submitted
 from modelyard.domain.record import Activity, Progress
-from modelyard.domain.state import StageName
+from modelyard.domain.state import StageName, State
+from modelyard.errors import SubmissionError
 from modelyard.runtimes.ledger import Ledger, Reservation
 from modelyard.runtimes.runtime import Runtime
+from modelyard.settings import Settings
 from modelyard.workers.logs import log_of
 from modelyard_deployer.admission import reason_to_wait
 from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.plan import Situation, condition_of, next_step
+from modelyard_deployer.scorers import awaited_scorer
 
 
 class Reconciler:
-    def __init__(self, broker: Broker, runtime: Runtime, capacity: Capacity, max_restarts: int) -> None:
+    def __init__(self, broker: Broker, runtime: Runtime, capacity: Capacity, settings: Settings) -> None:
         self._broker = broker
         self._runtime = runtime
         self._capacity = capacity
-        self._max_restarts = max_restarts
+        self._settings = settings
 
     async def run(self) -> None:
         ledger = await self._capacity.admit()
@@ -36,16 +41,24 @@ class Reconciler:
         crashes = (
             await self._capacity.count_crashes(name, seen.crashes) if seen.crashes and state.wants("restore") else 0
         )
-        lacks_room = reservation.placed < reservation.replicas
         return Situation(
             state=state,
             reservation=reservation,
             seen=seen,
             replicas=replicas,
             published=frozenset(endpoints.urls if endpoints else []),
-            no_room=reason_to_wait(reservation, ledger, self._capacity.hardware) if lacks_room else seen.waiting,
-            is_crash_loop=crashes > self._max_restarts and not steering.pinned,
+            no_room=await self._held_up(state, reservation, ledger) or seen.waiting,
+            is_crash_loop=crashes > self._settings.max_restarts and not steering.pinned,
         )
+
+    async def _held_up(self, state: State, reservation: Reservation, ledger: Ledger) -> str | None:
+        if reservation.placed < reservation.replicas:
+            return reason_to_wait(reservation, ledger, self._capacity.hardware)
+        # If its scorer has failed, the stage is woken and says so.
+        with suppress(SubmissionError):
+            if reservation.awaits_scorer:
+                return await awaited_scorer(self._broker, state, self._settings.default_reward_model)
+        return None
 
     async def _reconcile(self, now: Situation) -> None:
         name = now.state.submission_id

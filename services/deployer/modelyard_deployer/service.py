@@ -20,4 +20,4 @@ async def setup(service: Service) -> None:
     engines = Engines(broker, runtime, capacity, await service.open_http(), settings)
     await service.add_stage(Stage("deploy", engines.deploy, _SLOTS))
     await service.add_stage(Stage("restore", engines.restore, _SLOTS, gives_up=False))
-    service.every(settings.reconcile_interval, Reconciler(broker, runtime, capacity, settings.max_restarts).run)
+    service.every(settings.reconcile_interval, Reconciler(broker, runtime, capacity, settings).run)

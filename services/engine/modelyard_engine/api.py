@@ -50,7 +50,7 @@ class CompletionRequest(Request):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     logprobs: int | None = Field(default=None, ge=0, le=20)
     prompt_logprobs: Literal[0] | None = None
-    stream: Literal[False] = False
+    stream: bool = False
 
     @property
     def greedy(self) -> bool:
@@ -65,4 +65,6 @@ class CompletionRequest(Request):
     def _one_greedy_candidate(self) -> "CompletionRequest":
         if self.greedy and self.n > 1:
             raise ValueError("n should be 1 at temperature 0, where all candidates are alike")
+        if self.stream and self.n > 1:
+            raise ValueError("n should be 1 in a stream")
         return self

@@ -1,6 +1,7 @@
 """A chat model behind /v1/completions."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from modelyard_engine.api import CompletionRequest, RequestError
@@ -22,15 +23,7 @@ class Generator:
         self._special = {token for token, entry in added.items() if entry.special}
 
     async def complete(self, request: CompletionRequest) -> dict[str, Any]:
-        prompt = self.prompts.read(request.prompt, request.add_special_tokens, room_for_reply=True)
-        if request.prompt_logprobs is not None and len(prompt) > MAX_PROMPT:
-            raise RequestError(f"prompt_logprobs: the prompt may have {MAX_PROMPT} tokens, but has {len(prompt)}.")
-        room = self.prompts.context_length - len(prompt)
-        request = request.model_copy(update={"max_tokens": min(request.max_tokens, room)})
-        self.prompts.check(request.stop_token_ids, "stop_token_ids")
-        stop_tokens = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._end_tokens)
-        context = [token for token in prompt if token not in self._special]
-        replies = [Reply(index, request, stop_tokens, self._decode, context) for index in range(request.n)]
+        request, prompt, replies = self._prepare(request)
         jobs = self._scheduler.submit(request, prompt, replies)
         try:
             for job in jobs:
@@ -55,19 +48,53 @@ class Generator:
         ]
         return {"object": "text_completion", "choices": choices, "usage": usage}
 
+    async def stream(self, request: CompletionRequest) -> AsyncGenerator[dict[str, Any]]:
+        """A chunk for each token of the one candidate."""
+        request, prompt, [reply] = self._prepare(request)
+        loop, written = asyncio.get_running_loop(), asyncio.Queue[tuple[str, str | None] | None]()
+        reply.on_token = lambda: loop.call_soon_threadsafe(
+            written.put_nowait, (reply.settled_text, reply.finish_reason)
+        )
+        [job] = self._scheduler.submit(request, prompt, [reply])
+        job.done.add_done_callback(lambda _: loop.call_soon_threadsafe(written.put_nowait, None))
+        sent = position = 0
+        try:
+            while step := await written.get():
+                text, reason = step
+                logprobs = None if request.logprobs is None else self._logprobs(reply, slice(position, position + 1))
+                choice = {"index": 0, "text": text[sent:], "logprobs": logprobs, "finish_reason": reason}
+                sent, position = max(sent, len(text)), position + 1
+                yield {"object": "text_completion", "choices": [choice]}
+            job.done.result()
+        finally:
+            job.done.cancel()
+
+    def _prepare(self, request: CompletionRequest) -> tuple[CompletionRequest, list[int], list[Reply]]:
+        prompt = self.prompts.read(request.prompt, request.add_special_tokens, room_for_reply=True)
+        if request.prompt_logprobs is not None and len(prompt) > MAX_PROMPT:
+            raise RequestError(f"prompt_logprobs: the prompt may have {MAX_PROMPT} tokens, but has {len(prompt)}.")
+        room = self.prompts.context_length - len(prompt)
+        request = request.model_copy(update={"max_tokens": min(request.max_tokens, room)})
+        self.prompts.check(request.stop_token_ids, "stop_token_ids")
+        stop_tokens = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._end_tokens)
+        context = [token for token in prompt if token not in self._special]
+        replies = [Reply(index, request, stop_tokens, self._decode, context) for index in range(request.n)]
+        return request, prompt, replies
+
     def _decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
         return str(self.prompts.tokenizer.decode(tokens, **options))
 
-    def _logprobs(self, reply: Reply) -> dict[str, Any]:
+    def _logprobs(self, reply: Reply, part: slice = slice(None)) -> dict[str, Any]:
+        tokens, logprobs = reply.tokens[part], reply.logprobs[part]
         steps = [
             {token: logprob} | others
-            for token, logprob, others in zip(reply.tokens, reply.logprobs, reply.alternatives, strict=True)
+            for token, logprob, others in zip(tokens, logprobs, reply.alternatives[part], strict=True)
         ]
         texts = {token: self._decode([token], skip_special_tokens=False) for token in set().union(*steps)}
         return {
-            "tokens": [texts[token] for token in reply.tokens],
-            "token_logprobs": [max(logprob, _IMPOSSIBLE) for logprob in reply.logprobs],
+            "tokens": [texts[token] for token in tokens],
+            "token_logprobs": [max(logprob, _IMPOSSIBLE) for logprob in logprobs],
             "top_logprobs": [{texts[token]: max(step[token], _IMPOSSIBLE) for token in step} for step in steps],
-            "text_offset": reply.offsets,
+            "text_offset": reply.offsets[part],
         }

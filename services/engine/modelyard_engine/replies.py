@@ -26,6 +26,8 @@ class Reply:
         self.text = ""
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
+        self.on_token: Callable[[], object] = lambda: None
+        """Called on the model's thread."""
         self._request = request
         self._stop_tokens = stop_tokens
         self._decode = decode
@@ -34,7 +36,21 @@ class Reply:
         self._context_text = decode(self._context)
         self._pending: list[int] = []
 
+    @property
+    def settled_text(self) -> str:
+        """Without an end that may yet turn out to begin a stopping word."""
+        if self.finish_reason:
+            return self.text
+        starts = (word[:length] for word in self._request.stop for length in range(1, len(word)))
+        return self.text[
+            : len(self.text) - max((len(start) for start in starts if self.text.endswith(start)), default=0)
+        ]
+
     def add(self, token: int, logprob: float, alternatives: dict[int, float]) -> None:
+        self._add(token, logprob, alternatives)
+        self.on_token()
+
+    def _add(self, token: int, logprob: float, alternatives: dict[int, float]) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.alternatives.append(alternatives)

@@ -5,7 +5,8 @@ import logging
 import socket
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -25,11 +26,17 @@ MAX_REQUESTS = 128
 MAX_BODY = 16 * 2**20
 
 _Asked = TypeVar("_Asked", bound=Request)
+_Fields = dict[str, Any]
+_Answer = Awaitable[_Fields] | AsyncGenerator[_Fields]
 
 
 def generator_app(name: str, generator: Generator) -> web.Application:
     app = _app(name, generator.prompts.context_length)
-    app.router.add_post("/v1/completions", _handler(name, "cmpl", CompletionRequest, generator.complete))
+
+    def answer(asked: CompletionRequest) -> _Answer:
+        return generator.stream(asked) if asked.stream else generator.complete(asked)
+
+    app.router.add_post("/v1/completions", _handler(name, "cmpl", CompletionRequest, answer))
     return app
 
 
@@ -63,12 +70,10 @@ def _app(name: str, context_length: int) -> web.Application:
     return app
 
 
-def _handler(
-    name: str, prefix: str, shape: type[_Asked], answer: Callable[[_Asked], Awaitable[dict[str, Any]]]
-) -> Handler:
+def _handler(name: str, prefix: str, shape: type[_Asked], answer: Callable[[_Asked], _Answer]) -> Handler:
     in_flight = 0
 
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.StreamResponse:
         nonlocal in_flight
         if in_flight >= MAX_REQUESTS:
             raise RequestError(f"The engine already has {MAX_REQUESTS} requests; try again later.", 429)
@@ -77,13 +82,32 @@ def _handler(
             asked = _parse(await request.read(), shape)
             if asked.model not in (None, name):
                 raise RequestError(f"The model `{asked.model}` does not exist; this engine serves `{name}`.", 404)
-            fields = await answer(asked)
+            head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
+            if isinstance(coming := answer(asked), AsyncGenerator):
+                return await _stream(request, head, coming)
+            return web.json_response(head | await coming)
         finally:
             in_flight -= 1
-        head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
-        return web.json_response(head | fields)
 
     return handle
+
+
+async def _stream(request: web.Request, head: _Fields, chunks: AsyncGenerator[_Fields]) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    async with aclosing(chunks):
+        try:
+            async for chunk in chunks:
+                await response.prepare(request)
+                await response.write(f"data: {json.dumps(head | chunk)}\n\n".encode())
+        except ConnectionError:
+            return response
+        except Exception as error:
+            # Until the first chunk an error can still have its status.
+            if not response.prepared:
+                raise
+            await response.write(f"data: {json.dumps({'error': {'message': str(error)[:2000]}})}\n\n".encode())
+    await response.write(b"data: [DONE]\n\n")
+    return response
 
 
 def _parse(body: bytes, shape: type[_Asked]) -> _Asked:

@@ -31,11 +31,9 @@ class Context:
     admin_key: str
     chats: int = 0
 
-    async def state(self, submission_id: str) -> State:
-        state = await self.broker.events.state(submission_id)
-        if not state.exists:
-            raise Refusal("not_found", f"There is no submission {submission_id[:80]!r}.", "See `modelyard list`.")
-        return state
+    async def state(self, name: str) -> State:
+        """By id or by alias."""
+        return existing(await self.broker.aliases.state(name))
 
     async def ask(self, service: str, subject: str, request: BaseModel, timeout: float) -> Msg:
         try:
@@ -47,6 +45,12 @@ class Context:
         except nats.errors.TimeoutError:
             message = f"No {service} answered within {timeout:.0f} s."
         raise ModelyardError("service_unavailable", message, f"Start one with `modelyard serve {service}`.")
+
+
+def existing(state: State) -> State:
+    if not state.exists:
+        raise Refusal("not_found", f"There is no submission {state.submission_id[:80]!r}.", "See `modelyard list`.")
+    return state
 
 
 async def _admitted(request: Request) -> Context:

@@ -22,6 +22,8 @@ _STATUS = {
     "not_serving": 409,
     "not_a_chat_model": 409,
     "not_replayable": 409,
+    "scorer_in_use": 409,
+    "alias_taken": 409,
     "too_large": 413,
     "too_many_chats": 429,
     "internal_error": 500,

@@ -11,7 +11,9 @@ from modelyard.broker.rows import SubmissionToken
 from modelyard.domain.events import ADMIN, Submitted, Uploaded
 from modelyard.domain.ids import submission_id
 from modelyard.domain.reading import MAX_BYTES, SubmitRequest, merged, validate
+from modelyard.domain.rewards import objection_to
 from modelyard.domain.state import State, Stored
+from modelyard.domain.submission import DEFAULT_REWARD
 from modelyard_gateway.context import Context
 from modelyard_gateway.errors import Refusal
 
@@ -25,6 +27,10 @@ async def submit(context: Context, request: SubmitRequest, replay_of: str | None
         raise Refusal(
             "too_large", f"As JSON the submission has over {MAX_BYTES // 1024} KiB.", "Shorten its templates."
         )
+    if request.reward_model != DEFAULT_REWARD:
+        scorer = await context.broker.aliases.state(request.reward_model)
+        if objection := objection_to(request.reward_model, scorer):
+            raise objection
     if request.hf_auth_token:
         await context.broker.tokens.put(request_id, SubmissionToken(token=request.hf_auth_token, stored_at=time.time()))
     version = await next_version(context, event.model_repo)
@@ -64,7 +70,10 @@ async def replay_of(context: Context, state: State, changes: dict[str, Any], sam
     submitted, uploaded = state.get(Submitted), state.get(Uploaded)
     if submitted is None:
         raise Refusal("not_replayable", f"{state.submission_id} was never a valid submission.", "Submit it anew.")
-    fields = submitted.as_given()
+    # An experiment on what serves `prod` must not take its place unasked.
+    fields = {key: value for key, value in submitted.as_given().items() if key not in ("alias", "replace")}
+    if changes.get("reward_model") or changes.get("reward_repo"):
+        fields = {key: value for key, value in fields.items() if key not in ("reward_model", "reward_repo")}
     if same_revision:
         if not (uploaded and uploaded.commit):
             why = "is a folder, which has no commit" if submitted.is_folder else "ended before its commit was recorded"

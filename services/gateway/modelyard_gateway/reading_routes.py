@@ -9,6 +9,7 @@ from modelyard.broker.projection import Selection
 from modelyard.broker.rows import Presence
 from modelyard.domain.events import FlaggedReply, Scored
 from modelyard.domain.record import Record
+from modelyard.domain.rewards import scorer_named_by
 from modelyard.domain.state import State, Status
 from modelyard_gateway.context import Admitted, Context
 from modelyard_gateway.records import awaited_stage, progress_of, record_of
@@ -20,6 +21,7 @@ Position = Annotated[int, Query(ge=0, lt=2**62)]
 async def _records(context: Context, states: list[State]) -> list[Record]:
     broker, records = context.broker, []
     workers: list[Presence] | None = None
+    aliases = await broker.aliases.targets()
     for state in states:
         endpoints = await broker.endpoints.get(state.submission_id) if state.wants("restore") else None
         progress = None
@@ -27,6 +29,9 @@ async def _records(context: Context, states: list[State]) -> list[Record]:
             workers = workers or list((await broker.workers.items()).values())
             progress = progress_of(stage, await broker.journal.progress(state.submission_id), workers)
         record = record_of(state, progress)
+        record.aliases = [name for name, target in aliases.items() if target == state.submission_id] or None
+        if scorer := scorer_named_by(state):
+            record.scorer = aliases.get(scorer, scorer)
         if steering := await broker.steering.get(state.submission_id):
             record.replicas, record.pinned = steering.replicas or record.replicas, steering.pinned
         if state.wants("restore") and (condition := await broker.conditions.get(state.submission_id)):
@@ -66,7 +71,7 @@ async def list_submissions(
 @router.get("/{submission_id}")
 async def read_record(context: Admitted, submission_id: str, logs_after: Position = 0) -> Record:
     [record] = await _records(context, [await context.state(submission_id)])
-    record.logs = await context.broker.journal.lines(submission_id, logs_after)
+    record.logs = await context.broker.journal.lines(record.submission_id, logs_after)
     return record
 
 

@@ -87,7 +87,7 @@ def _asked_for(state: State) -> dict[str, Any]:
     name = submitted.model_name or state.submission_id
     copied = {"developer_uid", "replay_of", "model_repo", "revision", "reward_model", "replicas", "quantization_mode"}
     return {
-        **submitted.model_dump(include={*copied, *ADMIN_FIELDS}),
+        **submitted.model_dump(include={*copied, *ADMIN_FIELDS, "reward_repo", "reward_formatter"}),
         **in_effect.generation_params.model_dump(include={"best_of", "max_input_tokens", "max_output_tokens"}),
         "generation_params": in_effect.generation_params,
         "formatter": in_effect.formatter,

@@ -11,10 +11,10 @@ from fastapi import FastAPI
 from modelyard import __version__
 from modelyard.broker.projection import Projection
 from modelyard.errors import OperatorError
-from modelyard.serving.models import ServedModels
+from modelyard.serving.models import open_models
 from modelyard.settings.home import Home
 from modelyard.workers.service import Service
-from modelyard_gateway import errors, operator_routes, reading_routes, submission_routes
+from modelyard_gateway import alias_routes, chat_routes, errors, operator_routes, reading_routes, submission_routes
 from modelyard_gateway.context import Context
 
 
@@ -30,7 +30,7 @@ def build_app(context: Context) -> FastAPI:
     app = FastAPI(title="Modelyard", version=__version__, docs_url=None, redoc_url=None)
     app.state.context = context
     errors.install(app)
-    for routes in (submission_routes, reading_routes, operator_routes):
+    for routes in (chat_routes, submission_routes, reading_routes, alias_routes, operator_routes):
         app.include_router(routes.router)
     return app
 
@@ -39,7 +39,7 @@ async def setup(service: Service) -> None:
     broker, settings = service.broker, service.settings
     key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
-    models = ServedModels(broker, service.open_store(write=False), await service.open_http())
+    models = await open_models(service, service.open_store(write=False))
     app = build_app(Context(settings, broker, projection, models, key))
     service.every(5, projection.catch_up, when_ready=False)
 

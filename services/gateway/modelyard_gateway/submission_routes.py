@@ -5,8 +5,9 @@ from pydantic import BaseModel
 
 from modelyard.broker.rows import Steering
 from modelyard.domain import ids, reading
-from modelyard.domain.chat import Chat, Reply
 from modelyard.domain.events import ADMIN, Deactivated, Submitted, TeardownRequested, Uploaded
+from modelyard.domain.rewards import users_of
+from modelyard.domain.state import State
 from modelyard.domain.submission import Replicas
 from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, Verdict
 from modelyard.errors import ModelyardError
@@ -60,8 +61,9 @@ async def inspect(context: Admitted, request: Request, manifest: bool = False) -
 async def resubmit(
     context: Admitted, submission_id: str, request: Request, same_revision: bool = False, dry_run: bool = False
 ) -> dict[str, str | None]:
-    replay = await intake.replay_of(context, await context.state(submission_id), await _fields(request), same_revision)
-    return {"submission_id": None if dry_run else await intake.submit(context, replay, replay_of=submission_id)}
+    state = await context.state(submission_id)
+    replay = await intake.replay_of(context, state, await _fields(request), same_revision)
+    return {"submission_id": None if dry_run else await intake.submit(context, replay, replay_of=state.submission_id)}
 
 
 @router.post("/{submission_id}/scale")
@@ -74,8 +76,9 @@ async def pin(context: Admitted, submission_id: str, request: Request) -> dict[s
     return await _steer(context, submission_id, await read_json(request, Pin))
 
 
-async def _steer(context: Context, submission_id: str, change: Scale | Pin) -> dict[str, object]:
-    state, fields = await context.state(submission_id), change.model_dump()
+async def _steer(context: Context, name: str, change: Scale | Pin) -> dict[str, object]:
+    state, fields = await context.state(name), change.model_dump()
+    submission_id = state.submission_id
     if not state.live:
         raise Refusal("not_serving", f"{submission_id} is {state.status}, so it has no engines.", "Resubmit it.")
     await context.broker.steering.change(submission_id, lambda old: (old or Steering()).model_copy(update=fields))
@@ -85,33 +88,32 @@ async def _steer(context: Context, submission_id: str, change: Scale | Pin) -> d
 
 @router.post("/{submission_id}/deactivate")
 @router.get("/{submission_id}/deactivate", include_in_schema=False)
-async def deactivate(context: Admitted, submission_id: str, reason: str = "") -> dict[str, str]:
-    if (await context.state(submission_id)).live:
-        await context.broker.events.append(submission_id, Deactivated(reason=reason[:_MAX_REASON]))
-    return await _status(context, submission_id)
+async def deactivate(context: Admitted, submission_id: str, reason: str = "", force: bool = False) -> dict[str, str]:
+    state = await _to_be_ended(context, submission_id, force)
+    if state.live:
+        await context.broker.events.append(state.submission_id, Deactivated(reason=reason[:_MAX_REASON]))
+    return await _status(context, state.submission_id)
 
 
 @router.post("/{submission_id}/teardown")
 @router.get("/{submission_id}/teardown", include_in_schema=False)
-async def teardown(context: Admitted, submission_id: str, reason: str = "") -> dict[str, str]:
-    if (await context.state(submission_id)).status != "torndown":
-        await context.broker.events.append(submission_id, TeardownRequested(by=ADMIN, reason=reason[:_MAX_REASON]))
-    return await _status(context, submission_id)
+async def teardown(context: Admitted, submission_id: str, reason: str = "", force: bool = False) -> dict[str, str]:
+    state = await _to_be_ended(context, submission_id, force)
+    if state.status != "torndown":
+        await context.broker.events.append(
+            state.submission_id, TeardownRequested(by=ADMIN, reason=reason[:_MAX_REASON])
+        )
+    return await _status(context, state.submission_id)
 
 
-@router.post("/{submission_id}/chat")
-async def chat(context: Admitted, submission_id: str, request: Request) -> Reply:
-    conversation = await read_json(request, Chat)
-    state = await context.state(submission_id)
-    if state.status != "deployed" or not state.wants("restore"):
-        hint = "Wait until it is deployed." if state.live else "Resubmit it."
-        raise Refusal("not_serving", f"{submission_id} is {state.status}, so it takes no chats.", hint)
-    if state.require(Uploaded).kind == "scorer":
-        raise Refusal("not_a_chat_model", f"{submission_id} is a scorer, and writes no text.", "Choose a chat model.")
-    if context.chats >= context.settings.max_chats:
-        raise Refusal("too_many_chats", f"This gateway has {context.chats} chats in flight.", "Try again shortly.")
-    context.chats += 1
-    try:
-        return await context.models.reply(state, conversation, context.settings.chat_timeout)
-    finally:
-        context.chats -= 1
+async def _to_be_ended(context: Context, name: str, force: bool) -> State:
+    state = await context.state(name)
+    uploaded = state.get(Uploaded)
+    if state.live and not force and (uploaded is None or uploaded.kind == "scorer"):
+        await context.projection.catch_up()
+        aliases = await context.broker.aliases.targets()
+        if users := users_of(state, context.projection.live(), aliases, context.settings.operators_scorers):
+            more = f" and {len(users) - 5} more" if len(users) > 5 else ""
+            message = f"{state.submission_id} is the scorer of {', '.join(users[:5])}{more}."
+            raise Refusal("scorer_in_use", message, "End those first, or use force, and they do without it.")
+    return state

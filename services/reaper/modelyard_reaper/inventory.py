@@ -44,6 +44,8 @@ async def take_inventory(
         engines=frozenset(engines),
         reserved=frozenset(reserved),
         stalled=frozenset([name for name, state in states.items() if await _is_stalled(broker, state, delivered)]),
+        aliases=await broker.aliases.targets(),
+        pinned=frozenset([name for name in states if (row := await broker.steering.get(name)) and row.pinned]),
         tokens=tokens,
         entries=entries,
         stored=stored,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from modelyard.artifacts.registry import ArtifactEntry
 from modelyard.artifacts.store import OpenUpload
 from modelyard.domain import events as ev
+from modelyard.domain.rewards import users_of
 from modelyard.domain.sizing import in_units
 from modelyard.domain.state import StageName, State
 from modelyard.domain.sweep import Chore, ChoreKind
@@ -26,6 +27,9 @@ class Inventory:
     reserved: frozenset[str] = frozenset()
     stalled: frozenset[str] = frozenset()
     """Submissions whose due stage has had its message, and has no worker on it."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    pinned: frozenset[str] = frozenset()
+    operators_scorers: tuple[str, ...] = ()
     tokens: Mapping[str, float] = field(default_factory=dict)
     entries: Mapping[str, ArtifactEntry] = field(default_factory=dict)
     stored: Mapping[ev.ArtifactRef, int] | None = None
@@ -64,10 +68,21 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
         elif state.status == "inactive" and deactivated and not state.ended:
             if found.now >= deactivated.timestamp.timestamp() + grace:
                 yield Task("request_teardown", name, "it was deactivated, and its grace period is over")
+        elif _is_unused_scorer(state, found, grace):
+            yield Task("request_teardown", name, "it came with a reward_repo, and nothing uses it any more")
         elif state.wants("restore") and name not in found.reserved:
             yield Task("wake", name, "it is deployed but holds no room", stage="restore")
         elif state.due and name in found.stalled and not (state.due == "deploy" and name in found.reserved):
             yield Task("wake", name, f"nobody is working on its {state.due} stage", stage=state.due)
+
+
+def _is_unused_scorer(state: State, found: Inventory, grace: float) -> bool:
+    name, submitted = state.submission_id, state.get(ev.Submitted)
+    if not (state.live and submitted and submitted.on_demand) or name in {*found.pinned, *found.aliases.values()}:
+        return False
+    # The one that asked for it may be newer than this listing.
+    is_new = found.now < state.history[0].timestamp.timestamp() + grace
+    return not is_new and not users_of(state, found.states.values(), found.aliases, found.operators_scorers)
 
 
 def _for_tokens(found: Inventory) -> Iterator[Task]:

@@ -12,6 +12,7 @@ from modelyard.domain.sweep import SWEEP_SUBJECT, SweepRequest
 from modelyard.runtimes.choice import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
+from modelyard_reaper.promotion import Promotion
 from modelyard_reaper.removal import EARLIER_STAGES, Removal
 from modelyard_reaper.sweep import Sweep
 
@@ -44,5 +45,6 @@ async def setup(service: Service) -> None:
         await message.respond(report.model_dump_json().encode())
 
     await service.add_stage(Stage("reap", reap, _SLOTS, gives_up=False))
+    await service.add_stage(Stage("promote", Promotion(broker, projection, settings).run, _SLOTS, gives_up=False))
     await broker.client.subscribe(SWEEP_SUBJECT, queue="reaper", cb=answer)
     service.every(settings.sweep_interval, sweep.routine)

@@ -1,6 +1,7 @@
 """The sweep: take the inventory, plan, and carry the plan out."""
 
 import asyncio
+from dataclasses import replace
 
 import structlog
 
@@ -35,6 +36,7 @@ class Sweep:
         problems: list[str] = []
         async with self._one_at_a_time:
             found = await take_inventory(self._broker, self._runtime, self._removal, self._projection, problems)
+            found = replace(found, operators_scorers=tuple(self._settings.operators_scorers))
             for task in plan_sweep(found, self._settings.deactivation_grace, self._settings.artifact_retention):
                 chore = task.as_chore()
                 if task.unknown and not request.remove_unknown:

@@ -10,6 +10,7 @@ from modelyard_uploader.building.turns import obtain
 from modelyard_uploader.children.forks import WarmParent
 from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.responder import Responder
+from modelyard_uploader.reward_repo import scorer_for
 from modelyard_uploader.workshop import Workshop, store_connections
 
 _SCRATCH_SWEEP = 60
@@ -39,6 +40,9 @@ async def upload(shop: Workshop, inspector: Inspector, job: Job) -> Uploaded:
     own = await shop.broker.tokens.get(submitted.request_id) if submitted.request_id else None
     found = await inspector.inspect(submitted, own.token if own else None)
     _announce(job, found)
+    # Before the weights move, so that the scorer is prepared meanwhile.
+    repo = submitted.reward_repo if found.description.kind == "chat" else None
+    scorer = await scorer_for(shop.broker, job, repo, own.token if own else None) if repo else None
 
     if submitted.is_folder:
         job.report("inspecting", "hashing the folder's files")
@@ -46,7 +50,7 @@ async def upload(shop: Workshop, inspector: Inspector, job: Job) -> Uploaded:
     ref, reused = await obtain(shop, job, address, partial(_build, shop, inspector, job, found))
     if reused:
         job.log.info("The same files are stored already, so no weights move")
-    return found.as_event(ref, shop.store.uri(ref), reused)
+    return found.as_event(ref, shop.store.uri(ref), reused).model_copy(update={"reward_model": scorer})
 
 
 async def _build(shop: Workshop, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:

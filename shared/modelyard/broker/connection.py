@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from modelyard.artifacts.registry import ArtifactEntry, Registry
 from modelyard.broker import rows, topology
 from modelyard.broker.access import NatsAccess, fault_of
+from modelyard.broker.aliases import Alias, Aliases
 from modelyard.broker.claims import Claim, Claims
 from modelyard.broker.event_log import EventLog
 from modelyard.broker.journal import Journal
@@ -53,6 +54,7 @@ class Broker:
 
         self.events = EventLog(self.js)
         self.journal = Journal(self.js)
+        self.aliases = Aliases(self._table("aliases", Alias), self.events)
         self.claims = Claims(self._table("claims", Claim), settings.lease)
         self.artifacts = Registry(self._table("artifacts", ArtifactEntry))
         self.ledger = self._table("ledger", Ledger)

@@ -93,6 +93,9 @@ class Projection:
         """Submissions that are live, or still on their way to `torndown`."""
         return [row[0] for row in self._db.execute("SELECT id FROM submissions WHERE unsettled")]
 
+    def live(self) -> list[State]:
+        return [state for state in map(self._state, self.unsettled()) if state.live]
+
     def highest_version(self, model_repo: str) -> int:
         query = "SELECT max(version) FROM submissions WHERE model_repo = ?"
         return int(self._db.execute(query, [model_repo]).fetchone()[0] or 0)

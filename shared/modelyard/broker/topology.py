@@ -63,6 +63,7 @@ FEEDS = (
     _on("check", ev.Deployed),
     _on("profile", ev.Checked),
     _on("score", ev.Profiled),
+    _on("promote", ev.Scored),
     _on("reap", ev.TeardownRequested),
     _on("reap", ev.Failed, "reap-failed"),
     *(Feed(stage, f"{stage}-wake", WORK, f"modelyard_work.{stage}.*") for stage in get_args(StageName)),

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, Field
 
+MAX_MESSAGES = 10_000
+
 
 class Message(BaseModel, frozen=True):
     sender: str = Field(max_length=256)
@@ -11,15 +13,31 @@ class Message(BaseModel, frozen=True):
 class Chat(BaseModel, frozen=True, extra="forbid"):
     memory: str = ""
     prompt: str = ""
-    chat_history: list[Message] = Field(default=[], max_length=10_000)
+    chat_history: list[Message] = Field(default=[], max_length=MAX_MESSAGES)
     bot_name: str = Field(default="Bot", max_length=256)
     user_name: str = Field(default="User", max_length=256)
 
+    @property
+    def size(self) -> int:
+        """In characters, with a guess for what a template adds to each message."""
+        return len(self.memory) + len(self.prompt) + sum(len(one.message) + 20 for one in self.chat_history)
+
     def is_users(self, message: Message) -> bool:
         return message.sender.lower() == "user" or message.sender == self.user_name != self.bot_name
+
+
+class ScoredText(BaseModel, frozen=True):
+    text: str
+    score: float
 
 
 class Reply(BaseModel, frozen=True):
     model_input: str
     model_output: str
     model_name: str
+    submission_id: str
+    reward_model: str
+    """The scorer that chose, or `logprob`."""
+    degraded: str | None
+    """Why it was not the one that should have."""
+    candidates: list[ScoredText]

@@ -32,6 +32,7 @@ class Submitted(Submission, Event):
     request_id: str | None = Field(default=None, min_length=1, max_length=128)
     replay_of: str | None = Field(default=None, max_length=64)
     imported: bool = False
+    on_demand: bool = False
 
     @model_validator(mode="after")
     def _overrides_are_the_admins(self) -> Self:
@@ -71,6 +72,8 @@ class Uploaded(Event):
     """Set when the formatter is the model's own chat template: the text that opens a chat without a memory."""
     generation_params: GenerationParams
     """With defaults adjusted to the model."""
+    reward_model: str | None = None
+    """The scorer that a `reward_repo` came to."""
 
 
 class Deployed(Event):

@@ -13,6 +13,13 @@ def is_valid_id(text: str) -> bool:
     return re.fullmatch(ID_PATTERN, text) is not None
 
 
+def checked_alias(name: str) -> str:
+    """One that looked like a version could be hidden by a later submission's id."""
+    if not is_valid_id(name) or name in ("default", "logprob") or re.search(r"_v[0-9]+$", name):
+        raise ValueError(f"should match {ID_PATTERN}, not end like a version (_v1), and not be default or logprob")
+    return name
+
+
 def submission_id(model_repo: str, version: int) -> str:
     # A folder goes by its last part: the whole path would fill the id, and start it with a dash.
     name = f"local/{PurePosixPath(model_repo).name}" if model_repo.startswith("/") else model_repo

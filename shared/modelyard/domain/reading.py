@@ -77,7 +77,7 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     for key, value in changes.items():
         if isinstance(value, dict):
             old = result.get(key)
-            if key == "formatter" and isinstance(old, str) and old in PRESETS:
+            if key.endswith("formatter") and isinstance(old, str) and old in PRESETS:
                 old = PRESETS[old].model_dump()
             result[key] = merged(old if isinstance(old, dict) else {}, value)
         elif value is None and key in result:

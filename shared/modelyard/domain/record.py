@@ -62,6 +62,7 @@ class Record(BaseModel):
     error: Failed | None = None
     alert: Problem | None = None
     pinned: bool = False
+    aliases: list[str] | None = None
     deactivation_reason: str | None = None
     timestamp: datetime
     us_pacific_date: date
@@ -79,6 +80,9 @@ class Record(BaseModel):
     submission_type: str = "basic"
     ranking_group: str = "single"
     reward_model: str | None = None
+    reward_repo: str | None = None
+    reward_formatter: Formatter | str | None = None
+    scorer: str | None = None
     replicas: int | None = None
     hardware: str | None = None
     engine_image: str | None = None

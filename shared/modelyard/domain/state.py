@@ -14,7 +14,7 @@ from modelyard.domain.reading import MAX_BYTES
 from modelyard.errors import SubmissionError
 
 Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
-StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "reap"]
+StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
 E = TypeVar("E", bound=ev.Event)
 
 # These count by being there: a bare client may publish them with an empty or mistaken body.
@@ -99,6 +99,9 @@ class State:
         if stage == "restore":
             # Starting an engine again leaves no event, so it may be done at any time after `deployed`.
             return self.live and self.due not in ("upload", "deploy")
+        if stage == "promote":
+            # Nor does moving an alias.
+            return self.live and self.due is None and bool(self.require(ev.Submitted).alias)
         return self.due == stage
 
 

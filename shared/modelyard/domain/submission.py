@@ -1,7 +1,7 @@
 """What someone asks for. These defaults belong to schema version 1 of `submitted` and never change."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote
 
 from pydantic import (
@@ -18,6 +18,7 @@ from pydantic import (
 
 from modelyard.domain.engine_args import as_words, without_reserved_flags
 from modelyard.domain.formatter import Formatter, Preset
+from modelyard.domain.ids import checked_alias, is_valid_id
 
 QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16"]
 
@@ -51,6 +52,11 @@ EngineArgs = Annotated[
     BeforeValidator(as_words),
     AfterValidator(without_reserved_flags),
 ]
+FormatterChoice = Annotated[
+    Annotated[Preset, Tag("(preset)")] | Annotated[Formatter, Tag("(templates)")],
+    Discriminator(lambda value: "(preset)" if isinstance(value, str) else "(templates)"),
+]
+DEFAULT_REWARD = "default"
 ADMIN_FIELDS = ("hardware", "engine_image", "engine_args")
 
 
@@ -88,12 +94,13 @@ class Submission(BaseModel):
     revision: str = Field(default="main", max_length=255)
     model_name: str | None = Field(default=None, min_length=1, max_length=128)
     quantization_mode: QuantizationMode = "auto"
-    formatter: Annotated[
-        Annotated[Preset, Tag("(preset)")] | Annotated[Formatter, Tag("(templates)")],
-        Discriminator(lambda value: "(preset)" if isinstance(value, str) else "(templates)"),
-    ] = "auto"
+    formatter: FormatterChoice = "auto"
     generation_params: GenerationParams = GenerationParams()
-    reward_model: Literal["default"] = "default"
+    reward_model: str = DEFAULT_REWARD
+    reward_repo: str | None = Field(default=None, min_length=1, max_length=1024)
+    reward_formatter: FormatterChoice = "auto"
+    alias: Annotated[str, AfterValidator(checked_alias)] | None = None
+    replace: bool = False
     replicas: Replicas = 1
     hardware: str | None = Field(default=None, min_length=1, max_length=128)
     engine_image: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$", max_length=512)
@@ -117,9 +124,26 @@ class Submission(BaseModel):
         repo = fields.get("model_repo")
         if isinstance(repo, str) and (url := _HUB_URL.fullmatch(repo)):
             fields |= _from_hub_path(url[1].strip("/"), fields.get("revision"))
+        if isinstance(reward := fields.get("reward_repo"), str) and (url := _HUB_URL.fullmatch(reward)):
+            fields["reward_repo"] = _from_hub_path(url[1].strip("/"), "main")["model_repo"]
         return fields
 
-    @field_validator("model_repo")
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.reward_repo and self.reward_model != DEFAULT_REWARD:
+            raise ValueError("reward_repo and reward_model both name the scorer; keep one")
+        if self.replace and not self.alias:
+            raise ValueError("replace ends what an alias named before, so it needs an alias")
+        return self
+
+    @field_validator("reward_model")
+    @classmethod
+    def _names_a_scorer(cls, name: str) -> str:
+        if not is_valid_id(name):
+            raise ValueError("should be default, or a scorer's id or alias; a Hub repo goes in reward_repo")
+        return name
+
+    @field_validator("model_repo", "reward_repo")
     @classmethod
     def _names_a_repo_or_folder(cls, repo: str) -> str:
         if repo.startswith("/") and not _CONTROL.search(repo):

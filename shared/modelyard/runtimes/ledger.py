@@ -14,6 +14,8 @@ class Reservation(BaseModel, frozen=True):
     """The device ids of each replica that has room; None while it waits for its first."""
     node: str | None = None
     """On a cluster, the kind of node. The scheduler finds the room there, so such a reservation never waits."""
+    awaits_scorer: bool = False
+    """Such a one is not yet in the queue."""
     crashes: list[float] = []
 
     @property

@@ -2,16 +2,27 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from modelyard.serving.stitching import Stitcher
+
 
 class Piece(NamedTuple):
     text: str
     is_template: bool
+
+
+class Section(NamedTuple):
+    """A template with its values filled in."""
+
+    text: str
+    pieces: list[Piece]
+    is_ordinary: bool
+    """Its special tokens are the template's, so that it can be tokenized as it stands."""
 
 
 class Vocabulary:
@@ -23,6 +34,8 @@ class Vocabulary:
         self.special: dict[str, int] = {token.content: number for number, token in added.items() if token.special}
         longest_first = sorted(self.special, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._stitcher = Stitcher(self._tokenizer, self._special_text, max(map(len, self.special), default=0))
+        self._placed_by = lru_cache(maxsize=1024)(self._special_text.findall)
         sample = self._tokenizer.encode("a")
         own = [position for position, source in enumerate(sample.sequence_ids) if source is not None] or [1]
         self.opening: list[int] = sample.ids[: own[0]]
@@ -34,6 +47,17 @@ class Vocabulary:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def section(self, pieces: list[Piece]) -> Section:
+        text = "".join([piece.text for piece in pieces])
+        placed = [found for piece in pieces if piece.is_template for found in self._placed_by(piece.text)]
+        return Section(text, pieces, placed == self._special_text.findall(text))
+
+    def encode_sections(self, sections: Sequence[Section]) -> list[int]:
+        """What `encode` gives for all their pieces, but quick where they have been seen before."""
+        is_ordinary = all(section.is_ordinary for section in sections)
+        stitched = self._stitcher.encode([section.text for section in sections]) if is_ordinary else None
+        return self.encode([piece for one in sections for piece in one.pieces]) if stitched is None else stitched
 
     def encode(self, pieces: Sequence[Piece]) -> list[int]:
         """Without the opening and closing tokens."""

@@ -96,6 +96,10 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     )
     stress_rounds: int = Field(default=3, ge=1, description="Rounds with a failure before the submission fails.")
     chat_timeout: float = Field(default=300, gt=0, description="Seconds that the gateway waits for a model's reply.")
+    default_reward_model: str | None = Field(
+        default=None, description="The id or alias of the scorer behind `reward_model: default`. Unset: no scorer."
+    )
+    reward_timeout: float = Field(default=30, gt=0, description="Seconds after which a chat does without its scorer.")
     max_chats: int = Field(default=256, ge=1, description="Chats in flight on one gateway; the next gets a 429.")
 
     sweep_interval: float = Field(default=30, gt=0, description="Seconds between the reaper's sweeps.")
@@ -103,6 +107,10 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     artifact_retention: float = Field(
         default=86400, ge=0, description="Seconds that an unused artifact is kept for reuse; 0 deletes it at once."
     )
+
+    @property
+    def operators_scorers(self) -> list[str]:
+        return [name for name in (self.default_reward_model, self.safety_classifier) if name]
 
     @field_validator("home", "tools_dir", "nats_server", "minio")
     @classmethod

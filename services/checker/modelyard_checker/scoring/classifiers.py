@@ -87,7 +87,11 @@ class Classifiers:
         if (name := self._settings.safety_classifier) is None:
             return SmallClassifier()
         deadline = time.monotonic() + self._settings.start_timeout
-        while (state := await self._state_of(name)).live and state.status == "pending" and time.monotonic() < deadline:
+        while (
+            (state := await self._broker.aliases.state(name)).live
+            and state.status == "pending"
+            and time.monotonic() < deadline
+        ):
             job.report("waiting", f"Waiting for the classifier {name} to be checked.")
             await asyncio.sleep(0.2)
         if objection := _objection_to(state):
@@ -97,10 +101,6 @@ class Classifiers:
         if config is None:
             raise self._store.missing(ref, _CONFIG)
         return ScorerClassifier(state, json.loads(config), job, self._models, self._settings)
-
-    async def _state_of(self, name: str) -> State:
-        """The one place where the operator's name for the classifier becomes a submission."""
-        return await self._broker.events.state(name)
 
 
 def _objection_to(state: State) -> str | None:

@@ -1,0 +1,81 @@
+"""chat."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from modelyard import Client, ModelyardError
+from modelyard_cli.commands.options import AsJson, Id
+from modelyard_cli.output import print_error, say, show, show_json
+
+_HELP = "/prompt and /scores explain the last reply, /retry asks again, /reset starts over, /quit ends."
+
+
+def chat(
+    submission_id: Id,
+    message: Annotated[str | None, typer.Argument(help="Without one, a conversation is read line by line.")] = None,
+    memory: Annotated[str, typer.Option(help="Who the bot is; the system message.")] = "",
+    show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Print the exact prompt too.")] = False,
+    show_scores: Annotated[bool, typer.Option("--show-scores", help="Print every candidate with its score.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Talk to a deployed model."""
+    client, is_interactive = Client(), message is None and sys.stdin.isatty()
+    history: list[dict[str, str]] = []
+    reply: dict[str, Any] = {}
+    for text in [message] if message is not None else _typed_lines(is_interactive):
+        match text.strip() if message is None else None:
+            case "/quit":
+                return
+            case "/reset":
+                history, reply = [], {}
+            case "/prompt" | "/scores" | "/retry" if not reply:
+                say("There is no reply yet.")
+            case "/prompt":
+                say(reply["model_input"])
+            case "/scores":
+                _say_scores(reply)
+            case command:
+                asked = history[:-1] if command == "/retry" else [*history, {"sender": "user", "message": text}]
+                try:
+                    reply = client.chat(submission_id, {"memory": memory, "chat_history": asked})
+                except ModelyardError as error:
+                    if not is_interactive or error.code == "not_found":
+                        raise
+                    # The conversation is not lost to an engine that is restarting.
+                    print_error(error.code, error.message, error.hint)
+                else:
+                    history = [*asked, {"sender": "bot", "message": reply["model_output"]}]
+                    _show_reply(reply, show_prompt, show_scores, as_json)
+
+
+def _show_reply(reply: dict[str, Any], show_prompt: bool, show_scores: bool, as_json: bool) -> None:
+    if show_prompt:
+        say(reply["model_input"])
+    if show_scores:
+        _say_scores(reply)
+    if reply["degraded"]:
+        say(f"({reply['degraded']})")
+    (show_json if as_json else show)(reply if as_json else reply["model_output"])
+
+
+def _say_scores(reply: dict[str, Any]) -> None:
+    say(f"Scores by {reply['reward_model']}:")
+    for candidate in reply["candidates"]:
+        say(f"{candidate['score']:9.3f}  {candidate['text']!r}")
+
+
+def _typed_lines(is_interactive: bool) -> Iterator[str]:
+    if is_interactive:
+        say(_HELP)
+        # It gives `input` line editing and a history.
+        with suppress(ImportError):
+            import_module("readline")
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " if is_interactive else "")).strip():
+                yield line

@@ -1,0 +1,20 @@
+"""A submission holds no room until the scorer that picks its replies is checked."""
+
+from modelyard.broker.connection import Broker
+from modelyard.domain.events import Uploaded
+from modelyard.domain.rewards import objection_to, scorer_named_by
+from modelyard.domain.state import State
+
+
+async def awaited_scorer(broker: Broker, state: State, default: str | None) -> str | None:
+    """Why it has to wait, if it does. Raises if its own scorer will never serve; the operator's is done without."""
+    own = scorer_named_by(state)
+    name = own or default
+    if name is None or state.due != "deploy" or state.require(Uploaded).kind == "scorer":
+        return None
+    scorer = await broker.aliases.state(name)
+    objection = objection_to(name, scorer)
+    if objection and own:
+        raise objection
+    is_due = not objection and scorer.status == "pending"
+    return f"Waiting for its scorer {scorer.submission_id} to be checked." if is_due else None

@@ -1,0 +1,54 @@
+"""scored -> move the submission's alias to it -> with `replace`, end what the alias named before."""
+
+import asyncio
+
+from modelyard.broker.connection import Broker
+from modelyard.broker.projection import Projection
+from modelyard.domain.events import Submitted, TeardownRequested
+from modelyard.domain.rewards import users_of
+from modelyard.errors import SubmissionError
+from modelyard.settings import Settings
+from modelyard.workers.stage import Job
+
+# For the chats that the old model is still answering.
+_LONGEST_HANDOVER = 10
+
+
+class Promotion:
+    def __init__(self, broker: Broker, projection: Projection, settings: Settings) -> None:
+        self._broker = broker
+        self._projection = projection
+        self._settings = settings
+
+    async def run(self, job: Job) -> None:
+        submitted = job.state.require(Submitted)
+        try:
+            alias = await self._broker.aliases.promote(str(submitted.alias), job.state)
+        except SubmissionError as error:
+            return job.log.warning(f"The alias stays where it is. {error.message}")
+        if alias.submission_id != job.submission_id:
+            return job.log.warning(
+                f"The alias stays where it is. {submitted.alias} has since gone to {alias.submission_id}."
+            )
+        job.log.info(f"The alias {submitted.alias} now names it")
+        if submitted.replace and alias.replaced:
+            await asyncio.sleep(min(self._settings.deactivation_grace, _LONGEST_HANDOVER))
+            await self._end(job, alias.replaced)
+        return None
+
+    async def _end(self, job: Job, name: str) -> None:
+        old, aliases = await self._broker.events.state(name), await self._broker.aliases.targets()
+        steering = await self._broker.steering.get(name)
+        await self._projection.catch_up()
+        holders = [
+            *(f"the alias {alias}" for alias, target in aliases.items() if target == name),
+            *(["its pin"] if steering and steering.pinned else []),
+            *users_of(old, self._projection.live(), aliases, self._settings.operators_scorers),
+        ]
+        if holders:
+            job.log.warning(f"{name} is not torn down: it is held by {', '.join(holders)}")
+        elif not old.ended:
+            job.log.info(f"Tearing down {name}, which it replaces")
+            await self._broker.events.append(
+                name, TeardownRequested(by="reaper", reason=f"{job.submission_id} replaces it")
+            )

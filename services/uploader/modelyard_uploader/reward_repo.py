@@ -1,0 +1,36 @@
+"""A submission's `reward_repo` as a scorer: one that is live already, or a new submission."""
+
+import time
+import uuid
+
+from modelyard.broker.connection import Broker
+from modelyard.broker.rows import SubmissionToken
+from modelyard.domain.events import Submitted
+from modelyard.domain.ids import submission_id
+from modelyard.workers.stage import Job
+
+
+async def scorer_for(broker: Broker, job: Job, repo: str, token: str | None) -> str:
+    """Two uploaders reach for the same free id, so the one that loses finds the other's scorer there."""
+    developer, version = job.state.require(Submitted).developer_uid, 1
+    wanted = Submitted(model_repo=repo, developer_uid=developer, request_id=uuid.uuid4().hex, on_demand=True)
+    while True:
+        name = submission_id(repo, version)
+        state = await broker.events.state(name)
+        if not state.history:
+            if token and wanted.request_id:
+                await broker.tokens.put(wanted.request_id, SubmissionToken(token=token, stored_at=time.time()))
+            if await broker.events.append(name, wanted):
+                job.log.info(f"Submitted its scorer as {name}")
+                return name
+            continue
+        # Only the developer's own: another's may be of a repo that this one cannot read.
+        found = state.get(Submitted)
+        if (
+            state.live
+            and found
+            and (found.model_repo, found.revision, found.developer_uid) == (repo, "main", developer)
+        ):
+            job.log.info(f"Its scorer is {name}, which is there already")
+            return name
+        version += 1

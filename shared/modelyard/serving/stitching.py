@@ -1,0 +1,106 @@
+"""Tokenizing a conversation turn by turn, so that one that goes on costs only its new turns.
+
+Tokens merge across the joins, so the turns' own tokens do not add up. Each turn is tokenized behind the last few
+characters before it, which shows what it does to the tokens there.
+"""
+
+import re
+from array import array
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+_TAIL = 24
+# Of text, in each of two generations, for all models together. With their tokens that is some 200 MB at most.
+_GENERATION_CHARACTERS = 32_000_000
+_ENTRY_OVERHEAD = 200
+
+
+class _Join(NamedTuple):
+    expected: "array[int]"
+    """How the tokens so far have to end: a token that the turn leaves alone, and those that it changes."""
+    replacement: "array[int]"
+
+
+_Key = tuple[int, str, str]
+_IMPOSSIBLE = _Join(array("i", [-1]), array("i"))
+
+
+class _Memory:
+    """Forgets what two generations have not used. Threads may share it: the worst that a race costs is an entry."""
+
+    def __init__(self) -> None:
+        self.young: dict[_Key, _Join] = {}
+        self._old: dict[_Key, _Join] = {}
+        self._characters = 0
+
+    def revive(self, key: _Key) -> _Join | None:
+        if join := self._old.get(key):
+            self.put(key, join)
+        return join
+
+    def put(self, key: _Key, join: _Join) -> None:
+        self._characters += len(key[2]) + _ENTRY_OVERHEAD
+        if self._characters > _GENERATION_CHARACTERS:
+            self._old, self.young, self._characters = self.young, {}, 0
+        self.young[key] = join
+
+
+_MEMORY = _Memory()
+_SERIALS = count()
+
+
+class Stitcher:
+    def __init__(self, tokenizer: Tokenizer, special: re.Pattern[str], longest_special: int) -> None:
+        self._tokenizer = tokenizer
+        self._special = special
+        self._tail = max(_TAIL, longest_special + 1)
+        self._serial = next(_SERIALS)
+
+    def encode(self, texts: Sequence[str]) -> list[int] | None:
+        """The tokens of the texts joined, or None where a join leaves doubt."""
+        keys, tail, size = [], "", self._tail
+        for text in filter(None, texts):
+            keys.append((self._serial, tail, text))
+            tail = text[-size:] if len(text) >= size else (tail + text)[-size:]
+        joins = [_MEMORY.young.get(key) or _MEMORY.revive(key) for key in keys]
+        learnt = self._learn([key for key, join in zip(keys, joins, strict=True) if join is None])
+        tokens = array("i")
+        for key, join in zip(keys, joins, strict=True):
+            expected, replacement = join or learnt[key]
+            start = len(tokens) - len(expected)
+            if start < 0 or tokens[start:] != expected:
+                return None
+            tokens[start:] = replacement
+        return tokens.tolist()
+
+    def _learn(self, keys: list[_Key]) -> dict[_Key, _Join]:
+        if not keys:
+            return {}
+        asked = [one for _, tail, text in keys for one in (tail, tail + text)]
+        found = [one.ids for one in self._tokenizer.encode_batch_fast(asked, add_special_tokens=False)]
+        learnt = {key: self._join(key[1], key[2], *found[2 * n : 2 * n + 2]) for n, key in enumerate(keys)}
+        for key, join in learnt.items():
+            _MEMORY.put(key, join)
+        return learnt
+
+    def _join(self, tail: str, text: str, alone: list[int], together: list[int]) -> _Join:
+        if not tail:
+            return _Join(array("i"), array("i", together))
+        if any(m.start() < len(tail) < m.end() for m in self._special.finditer(tail + text[: self._tail])):
+            return _IMPOSSIBLE
+        if len(tail) < self._tail:
+            # The tail is all that there is so far.
+            return _Join(array("i", alone), array("i", together))
+        kept = next((n for n, pair in enumerate(zip(alone, together, strict=False)) if pair[0] != pair[1]), len(alone))
+        # The tail's first token may be an effect of the cut, and inside one long word any token may.
+        has_break = any(map(str.isspace, tail.strip())) or tail[-1].isspace() != text[0].isspace()
+        if (
+            kept < 2
+            or kept > len(together)
+            or not (has_break or self._special.search(tail) or self._special.match(text))
+        ):
+            return _IMPOSSIBLE
+        return _Join(array("i", alone[kept - 1 :]), array("i", together[kept - 1 :]))

@@ -1,0 +1,39 @@
+import aiohttp
+import pytest
+
+from tests.support.installation import KEY
+
+
+class Api:
+    def __init__(self, session, settings):
+        self.session, self.settings = session, settings
+
+    async def call(self, method, path, body=None, **options):
+        async with self.session.request(
+            method, path, **options, **({"json": body} if body is not None else {})
+        ) as answer:
+            self.headers = answer.headers
+            return answer.status, await answer.json()
+
+    async def ok(self, method, path, body=None, **options):
+        status, answer = await self.call(method, path, body, **options)
+        assert status == 200, answer
+        return answer
+
+    async def refused(self, method, path, body=None, **options):
+        status, answer = await self.call(method, path, body, **options)
+        assert set(answer["error"]) == {"code", "message", "hint"}
+        return status, answer["error"]["code"]
+
+    async def submit(self, **fields):
+        return (await self.ok("POST", "/models/submit", {"model_repo": "owner/model"} | fields))["submission_id"]
+
+
+@pytest.fixture
+async def api(installation):
+    url, headers = f"http://127.0.0.1:{installation.settings.port}", {"Authorization": f"Bearer {KEY}"}
+    async with (
+        installation.services("gateway", max_chats=1) as [gateway],
+        aiohttp.ClientSession(url, headers=headers) as session,
+    ):
+        yield Api(session, gateway.settings)
