@@ -118,7 +118,8 @@ async def measure(session, chat_url, engine_url, vocabulary, gateway):
     through = await rate(session, chat_url, streams)
     alone = await rate(session, engine_url, [itertools.repeat(direct)] * AT_ONCE)
     added = " | ".join(f"{one - base:.1f} ms" for one in others)
-    return f"{len(tokens):,} | {base:.1f} ms | {added} | {through:.0f} | {alone:.0f} | {gateway.memory_info().rss / 1e6:.0f} MB"
+    megabytes = gateway.memory_info().rss / 1e6
+    return f"{len(tokens):,} | {base:.1f} ms | {added} | {through:.0f} | {alone:.0f} | {megabytes:.0f} MB"
 
 
 async def main(folder, nats, minio, engine_port):
@@ -151,7 +152,7 @@ async def main(folder, nats, minio, engine_port):
             try:
                 await eventually(broker.workers.items)
                 print(
-                    "| Formatter | Tokens | Direct | Added, continuing | Added, unseen | Requests a second | Direct | Memory |"
+                    "| Formatter | Tokens | Direct | Added, continuing | Added, unseen | Chats/s | Direct/s | Memory |"
                 )
                 print("|---|---|---|---|---|---|---|---|")
                 async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {KEY}"}) as session:

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from modelyard.domain.chat import Chat, Message
 from modelyard.domain.formatter import PRESETS, Formatter
 from modelyard.serving.prompt import PromptBuilder
-from modelyard.serving.vocabulary import Vocabulary
+from modelyard.serving.vocabulary import Vocabulary, pieces_of
 
 WORDS = [
     "the ",
@@ -74,14 +74,14 @@ def vocabulary(request):
 
 def sections_of(vocabulary, formatter, chat):
     builder = PromptBuilder(vocabulary, formatter, 10_000)
-    return [*builder._head(chat, chat.memory, chat.prompt), *(builder._turn(chat, one) for one in chat.chat_history)]
+    return [*builder._head(chat, chat.memory, chat.prompt), *builder._turns(chat)]
 
 
 @given(chat=chats, formatter=st.sampled_from([PRESETS["plain"], PRESETS["chatml"], PRESETS["mistral"], GLUED]))
 def test_the_turns_add_up_to_the_whole(vocabulary, chat, formatter):
     sections = sections_of(vocabulary, formatter, chat)
-    whole = vocabulary.encode([piece for section in sections for piece in section.pieces])
-    assert vocabulary.encode_sections(sections) == vocabulary.encode_sections(sections) == whole
+    whole = vocabulary.encode(pieces_of(sections))
+    assert [vocabulary.encode_sections(sections).tokens.tolist() for _ in ("unseen", "seen")] == [whole, whole]
 
 
 @pytest.mark.parametrize("preset", ["plain", "chatml"])

@@ -20,7 +20,7 @@ class Chat(BaseModel, frozen=True, extra="forbid"):
     @property
     def size(self) -> int:
         """In characters, with a guess for what a template adds to each message."""
-        return len(self.memory) + len(self.prompt) + sum(len(one.message) + 20 for one in self.chat_history)
+        return len(self.memory) + len(self.prompt) + sum([len(one.message) + 20 for one in self.chat_history])
 
     def is_users(self, message: Message) -> bool:
         return message.sender.lower() == "user" or message.sender == self.user_name != self.bot_name

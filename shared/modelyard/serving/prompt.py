@@ -1,13 +1,15 @@
 """A chat as a prompt that fits: memory, prompt, history and the response template, in that order."""
 
+from array import array
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from modelyard.domain.chat import Chat, Message
-from modelyard.domain.formatter import Formatter, parse_template
-from modelyard.serving.vocabulary import Piece, Section, Vocabulary
+from modelyard.domain.chat import Chat
+from modelyard.domain.formatter import Formatter, escape_template
+from modelyard.serving.vocabulary import Form, Piece, Section, Vocabulary, text_of
 
 
 class Prompt(NamedTuple):
@@ -15,18 +17,19 @@ class Prompt(NamedTuple):
     tokens: list[int]
 
 
-@lru_cache(maxsize=1024)
-def _parts_of(template: str) -> tuple[Piece, ...]:
-    """A placeholder is a piece that holds its name."""
-    return tuple(Piece(part.text, not part.is_placeholder) for part in parse_template(template))
-
-
-def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest n up to the limit that fits, or 0. Grows from below, so that a huge chat costs little."""
-    low, high = 0, 1
-    while high <= limit and fits(high):
-        low, high = high, 2 * high
-    high = min(high, limit + 1)
+def _most(limit: int, fits: Callable[[int], bool], guess: int = 0) -> int:
+    """The largest n up to the limit that fits, or 0. It takes two tries if the guess is right."""
+    guess, step = max(0, min(guess, limit)), 1
+    if guess == 0 or fits(guess):
+        low = guess
+        while low + step <= limit and fits(low + step):
+            low, step = low + step, 2 * step
+        high = min(low + step, limit + 1)
+    else:
+        high = guess
+        while high - step > 0 and not fits(high - step):
+            high, step = high - step, 2 * step
+        low = max(high - step, 0)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fits(middle) else (low, middle)
@@ -44,23 +47,25 @@ class PromptBuilder:
 
     def build(self, chat: Chat) -> Prompt:
         # A scorer reads a finished conversation, with no turn opened for it.
-        response = self._render("" if self.closed else self.formatter.response_template, chat)
-        turns = [self._turn(chat, message) for message in chat.chat_history]
-        sections = [*self._head(chat, chat.memory, chat.prompt), *turns, response]
-        tokens = self._tokens(sections)
+        response = self._form("" if self.closed else self.formatter.response_template, chat), ""
+        head, turns = self._head(chat, chat.memory, chat.prompt), self._turns(chat)
+        sections = [*head, *turns, response]
+        whole = self.vocabulary.encode_sections(sections)
+        tokens = self._framed(whole.tokens)
         if len(tokens) > self.budget:
-            head = self._short_head(chat, response)
-            sections = [*head, *self._short_history(chat, turns, head, response), response]
+            sizes = [after - before for before, after in pairwise(whole.ends[len(head) - 1 : -1])]
+            head = self._short_head(chat, [*turns[-1:], response])
+            sections = [*head, *self._short_history(head, turns, response, sizes), response]
             tokens = self._tokens(sections)
         if len(tokens) > self.budget:
             # The templates alone are too long; what counts most is at the end.
             opening = self.vocabulary.opening[: self.budget - 1]
-            tokens = opening + tokens[len(opening) - self.budget :]
-            return Prompt(self.vocabulary.decode(tokens[len(opening) :]), tokens)
+            end = tokens[len(opening) - self.budget :].tolist()
+            return Prompt(self.vocabulary.decode(end), opening + end)
         if not tokens:
             # Empty templates are valid, but an engine needs something to continue.
             return Prompt("\n", self.vocabulary.encode([Piece("\n", True)]) or [0])
-        return Prompt("".join([section.text for section in sections]), tokens)
+        return Prompt(text_of(sections), tokens.tolist())
 
     def stop_tokens(self, stopping_words: list[str]) -> list[int]:
         """The token that ends the bot's turn, and stopping words that are special tokens: text would match neither."""
@@ -69,69 +74,76 @@ class PromptBuilder:
         special = self.vocabulary.special
         return sorted({*ending, *(special[word] for word in stopping_words if word in special)})
 
-    def _tokens(self, sections: list[Section]) -> list[int]:
-        """Always of the whole text: tokens merge across the joins, so counts of the parts do not add up."""
-        tokens, opening = self.vocabulary.encode_sections(sections), self.vocabulary.opening
+    def _tokens(self, sections: list[Section]) -> "array[int]":
+        return self._framed(self.vocabulary.encode_sections(sections).tokens)
+
+    def _framed(self, tokens: "array[int]") -> "array[int]":
+        opening = array("i", self.vocabulary.opening)
         if tokens[: len(opening)] != opening:
             tokens = opening + tokens
-        return tokens + (self.vocabulary.closing if self.closed else [])
+        return tokens + array("i", self.vocabulary.closing) if self.closed else tokens
 
-    def _render(self, template: str, chat: Chat, **values: str) -> Section:
-        values["bot_name"], values["user_name"] = chat.bot_name, chat.user_name
-        parts = _parts_of(template)
-        return self.vocabulary.section(
-            [part if part.is_template else Piece(values[part.text], False) for part in parts]
-        )
+    def _form(self, template: str, chat: Chat) -> Form:
+        return self.vocabulary.form(template, chat.bot_name, chat.user_name)
 
-    def _turn(self, chat: Chat, message: Message, start: int = 0) -> Section:
-        template = self.formatter.user_template if chat.is_users(message) else self.formatter.bot_template
-        return self._render(template, chat, message=message.message[start:])
+    def _turns(self, chat: Chat) -> list[Section]:
+        user, bot = self._form(self.formatter.user_template, chat), self._form(self.formatter.bot_template, chat)
+        return [(user if chat.is_users(one) else bot, one.message) for one in chat.chat_history]
 
     def _head(self, chat: Chat, memory: str, prompt: str) -> list[Section]:
-        first = self._render(self.formatter.memory_template, chat, memory=memory)
-        second = self._render(self.formatter.prompt_template, chat, prompt=prompt)
+        first = self._form(self.formatter.memory_template, chat), memory
+        second = self._form(self.formatter.prompt_template, chat), prompt
         if self.preamble is None:
             return [first, second]
         # A model's own chat template has no empty turns.
         return [
-            first if memory else self.vocabulary.section([Piece(self.preamble, True)]),
+            first if memory else (self._form(escape_template(self.preamble), chat), ""),
             *([second] if prompt else []),
         ]
 
-    def _short_head(self, chat: Chat, response: Section) -> list[Section]:
+    def _short_head(self, chat: Chat, end: list[Section]) -> list[Section]:
         """Within half the budget, and less if the newest message needs it. Both keep their beginnings."""
-        end = [*(self._turn(chat, message) for message in chat.chat_history[-1:]), response]
-        # One that is too long by itself is cut anyway, and then takes only the other half.
-        must_follow = end if len(self._tokens(end)) <= self.budget else []
 
         def head(length: int) -> list[Section]:
             return self._head(chat, chat.memory[:length], chat.prompt[:length])
 
         def fits(length: int) -> bool:
-            sections = head(length)
-            within_half = len(self._tokens(sections)) <= self.budget // 2
-            return within_half and len(self._tokens(sections + must_follow)) <= self.budget
+            if len(self._tokens(head(length))) > self.budget // 2:
+                return False
+            # A message that is too long by itself is cut anyway, and then takes only the other half.
+            return len(self._tokens(head(length) + end)) <= self.budget or len(self._tokens(end)) > self.budget
 
         length = max(len(chat.memory), len(chat.prompt))
-        length = length if fits(length) else _most(length, fits)
-        return head(length) if length or fits(length) else []
+        if fits(length):
+            return head(length)
+        length = _most(length, fits, self.budget)
+        return head(length) if length or fits(0) else []
 
-    def _short_history(self, chat: Chat, turns: list[Section], head: list[Section], response: Section) -> list[Section]:
-        def fits(history: list[Section]) -> bool:
-            return len(self._tokens([*head, *history, response])) <= self.budget
+    def _short_history(
+        self, head: list[Section], turns: list[Section], response: Section, sizes: list[int]
+    ) -> list[Section]:
+        """`sizes` are only guesses at the turns' tokens: what counts is the whole text."""
+        lengths: dict[int, int] = {}
 
-        def newest(count: int) -> list[Section]:
-            return turns[len(turns) - count :]
+        def fits(count: int) -> bool:
+            lengths[count] = len(self._tokens([*head, *turns[len(turns) - count :], response]))
+            return lengths[count] <= self.budget
 
-        count = _most(len(turns), lambda count: fits(newest(count)))
-        kept = newest(count)
+        fits(0)
+        guess = bisect_right(list(accumulate(reversed(sizes))), self.budget - lengths[0])
+        count = _most(len(turns), fits, guess)
+        kept = turns[len(turns) - count :]
         if count == len(turns) or (count and self.formatter.truncate_by_message):
             return kept
-        # The next message is cut from the left, inside its template. The newest one is never dropped whole.
-        cut = chat.chat_history[-count - 1]
+        # The next message loses tokens from the left, inside its template. The newest one is never dropped whole.
+        form, message = turns[-count - 1]
+        starts = self.vocabulary.token_starts(message)
 
-        def with_end(length: int) -> list[Section]:
-            return [self._turn(chat, cut, len(cut.message) - length), *kept]
+        def with_end(tokens: int) -> list[Section]:
+            return [(form, message[starts[-tokens] :]), *kept]
 
-        length = _most(len(cut.message), lambda length: fits(with_end(length)))
-        return with_end(length) if length else kept or with_end(min(len(cut.message), self.budget))
+        def end_fits(tokens: int) -> bool:
+            return len(self._tokens([*head, *with_end(tokens), response])) <= self.budget
+
+        tokens = _most(len(starts), end_fits, len(starts) - (lengths[count + 1] - self.budget))
+        return with_end(tokens) if tokens else kept or [(form, message[-self.budget :])]

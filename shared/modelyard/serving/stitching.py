@@ -24,7 +24,13 @@ class _Join(NamedTuple):
     replacement: "array[int]"
 
 
-_Key = tuple[int, str, str]
+class Stitched(NamedTuple):
+    tokens: "array[int]"
+    ends: list[int]
+    """How many tokens there were after each text; empty where that is not known."""
+
+
+_Key = tuple[int, str, str, tuple[str, ...]]
 _IMPOSSIBLE = _Join(array("i", [-1]), array("i"))
 
 
@@ -33,18 +39,13 @@ class _Memory:
 
     def __init__(self) -> None:
         self.young: dict[_Key, _Join] = {}
-        self._old: dict[_Key, _Join] = {}
+        self.old: dict[_Key, _Join] = {}
         self._characters = 0
-
-    def revive(self, key: _Key) -> _Join | None:
-        if join := self._old.get(key):
-            self.put(key, join)
-        return join
 
     def put(self, key: _Key, join: _Join) -> None:
         self._characters += len(key[2]) + _ENTRY_OVERHEAD
         if self._characters > _GENERATION_CHARACTERS:
-            self._old, self.young, self._characters = self.young, {}, 0
+            self.old, self.young, self._characters = self.young, {}, 0
         self.young[key] = join
 
 
@@ -59,36 +60,41 @@ class Stitcher:
         self._tail = max(_TAIL, longest_special + 1)
         self._serial = next(_SERIALS)
 
-    def encode(self, texts: Sequence[str]) -> list[int] | None:
-        """The tokens of the texts joined, or None where a join leaves doubt."""
-        keys, tail, size = [], "", self._tail
-        for text in filter(None, texts):
-            keys.append((self._serial, tail, text))
+    def encode(self, texts: Sequence[tuple[str, tuple[str, ...]]]) -> Stitched | None:
+        """Each text comes with the special tokens that it may have. None if it has others, or a join leaves doubt."""
+        keys, tail, size, serial = [], "", self._tail, self._serial
+        for text, placed in texts:
+            keys.append((serial, tail, text, placed))
             tail = text[-size:] if len(text) >= size else (tail + text)[-size:]
-        joins = [_MEMORY.young.get(key) or _MEMORY.revive(key) for key in keys]
-        learnt = self._learn([key for key, join in zip(keys, joins, strict=True) if join is None])
-        tokens = array("i")
+        joins = list(map(_MEMORY.young.get, keys))
+        missing = [key for key, join in zip(keys, joins, strict=True) if join is None] if None in joins else []
+        learnt = self._learn(missing)
+        tokens, ends = array("i"), []
         for key, join in zip(keys, joins, strict=True):
             expected, replacement = join or learnt[key]
             start = len(tokens) - len(expected)
             if start < 0 or tokens[start:] != expected:
                 return None
             tokens[start:] = replacement
-        return tokens.tolist()
+            ends.append(len(tokens))
+        return Stitched(tokens, ends)
 
     def _learn(self, keys: list[_Key]) -> dict[_Key, _Join]:
-        if not keys:
-            return {}
-        asked = [one for _, tail, text in keys for one in (tail, tail + text)]
-        found = [one.ids for one in self._tokenizer.encode_batch_fast(asked, add_special_tokens=False)]
-        learnt = {key: self._join(key[1], key[2], *found[2 * n : 2 * n + 2]) for n, key in enumerate(keys)}
-        for key, join in learnt.items():
+        joins = {key: join for key in keys if (join := _MEMORY.old.get(key))}
+        if new := [key for key in keys if key not in joins]:
+            asked = [one for _, tail, text, _ in new for one in (tail, tail + text)]
+            found = [one.ids for one in self._tokenizer.encode_batch_fast(asked, add_special_tokens=False)]
+            joins |= {key: self._join(key, found[2 * n], found[2 * n + 1]) for n, key in enumerate(new)}
+        for key, join in joins.items():
             _MEMORY.put(key, join)
-        return learnt
+        return joins
 
-    def _join(self, tail: str, text: str, alone: list[int], together: list[int]) -> _Join:
-        if not tail:
-            return _Join(array("i"), array("i", together))
+    def _join(self, key: _Key, alone: list[int], together: list[int]) -> _Join:
+        _, tail, text, placed = key
+        if tuple(self._special.findall(text)) != placed:
+            return _IMPOSSIBLE
+        if not text:
+            return _Join(array("i"), array("i"))
         if any(m.start() < len(tail) < m.end() for m in self._special.finditer(tail + text[: self._tail])):
             return _IMPOSSIBLE
         if len(tail) < self._tail:

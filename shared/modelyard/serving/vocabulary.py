@@ -1,6 +1,7 @@
 """Text to token ids, such that only a template can place a special token. In a user's text it stays text."""
 
 import re
+from array import array
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -8,7 +9,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from modelyard.serving.stitching import Stitcher
+from modelyard.domain.formatter import parse_template
+from modelyard.serving.stitching import Stitched, Stitcher
 
 
 class Piece(NamedTuple):
@@ -16,13 +18,25 @@ class Piece(NamedTuple):
     is_template: bool
 
 
-class Section(NamedTuple):
-    """A template with its values filled in."""
+class Form(NamedTuple):
+    """A template with the names filled in. Its own placeholder is a gap, which may come any number of times."""
 
-    text: str
-    pieces: list[Piece]
-    is_ordinary: bool
-    """Its special tokens are the template's, so that it can be tokenized as it stands."""
+    pieces: list[Piece | None]
+    around_gaps: list[str]
+    placed: tuple[str, ...]
+    """Its special tokens."""
+
+
+Section = tuple[Form, str]
+"""A form, and what goes in its gaps."""
+
+
+def text_of(sections: Sequence[Section]) -> str:
+    return "".join([value.join(form.around_gaps) for form, value in sections])
+
+
+def pieces_of(sections: Sequence[Section]) -> list[Piece]:
+    return [piece or Piece(value, False) for form, value in sections for piece in form.pieces]
 
 
 class Vocabulary:
@@ -35,7 +49,7 @@ class Vocabulary:
         longest_first = sorted(self.special, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._stitcher = Stitcher(self._tokenizer, self._special_text, max(map(len, self.special), default=0))
-        self._placed_by = lru_cache(maxsize=1024)(self._special_text.findall)
+        self.form = lru_cache(maxsize=256)(self._form)
         sample = self._tokenizer.encode("a")
         own = [position for position, source in enumerate(sample.sequence_ids) if source is not None] or [1]
         self.opening: list[int] = sample.ids[: own[0]]
@@ -48,16 +62,14 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
-    def section(self, pieces: list[Piece]) -> Section:
-        text = "".join([piece.text for piece in pieces])
-        placed = [found for piece in pieces if piece.is_template for found in self._placed_by(piece.text)]
-        return Section(text, pieces, placed == self._special_text.findall(text))
+    def token_starts(self, text: str) -> list[int]:
+        """Where in the text each of its tokens begins."""
+        return [start for start, _ in self._tokenizer.encode(text, add_special_tokens=False).offsets]
 
-    def encode_sections(self, sections: Sequence[Section]) -> list[int]:
-        """What `encode` gives for all their pieces, but quick where they have been seen before."""
-        is_ordinary = all(section.is_ordinary for section in sections)
-        stitched = self._stitcher.encode([section.text for section in sections]) if is_ordinary else None
-        return self.encode([piece for one in sections for piece in one.pieces]) if stitched is None else stitched
+    def encode_sections(self, sections: Sequence[Section]) -> Stitched:
+        """The tokens that `encode` gives for their pieces, but quickly where they have been seen before."""
+        stitched = self._stitcher.encode([(value.join(form.around_gaps), form.placed) for form, value in sections])
+        return stitched or Stitched(array("i", self.encode(pieces_of(sections))), [])
 
     def encode(self, pieces: Sequence[Piece]) -> list[int]:
         """Without the opening and closing tokens."""
@@ -76,6 +88,22 @@ class Vocabulary:
             tokens += [*self._as_text(text[offset : match.start()]), self.special[match[0]]]
             offset = match.end()
         return tokens + self._as_text(text[offset:])
+
+    def _form(self, template: str, bot_name: str, user_name: str) -> Form:
+        names = {"bot_name": Piece(bot_name, False), "user_name": Piece(user_name, False)}
+        pieces = [
+            names.get(one.text) if one.is_placeholder else Piece(one.text, True) for one in parse_template(template)
+        ]
+        around_gaps = [""]
+        for piece in pieces:
+            if piece is None:
+                around_gaps.append("")
+            else:
+                around_gaps[-1] += piece.text
+        literals = (piece.text for piece in pieces if piece and piece.is_template)
+        return Form(
+            pieces, around_gaps, tuple(found for text in literals for found in self._special_text.findall(text))
+        )
 
     def _as_text(self, text: str) -> list[int]:
         tokens: list[int] = self._literal.encode(text, add_special_tokens=False).ids
