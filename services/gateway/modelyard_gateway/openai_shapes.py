@@ -67,8 +67,9 @@ class CompletionRequest(BaseModel, extra="forbid"):
     @model_validator(mode="before")
     @classmethod
     def _nothing_is_the_default(cls, data: object) -> object:
-        is_object = isinstance(data, dict)
-        return {k: v for k, v in data.items() if v not in (None, [], {}) or k == "messages"} if is_object else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value not in (None, [], {}) or key == "messages"}
 
     def chat(self) -> Chat:
         memory = "\n\n".join(one.text for one in self.messages if one.role in ("system", "developer"))

@@ -25,16 +25,15 @@ class Promotion:
         try:
             alias = await self._broker.aliases.promote(str(submitted.alias), job.state)
         except SubmissionError as error:
-            return job.log.warning(f"The alias stays where it is. {error.message}")
+            job.log.warning(f"The alias stays where it is. {error.message}")
+            return
         if alias.submission_id != job.submission_id:
-            return job.log.warning(
-                f"The alias stays where it is. {submitted.alias} has since gone to {alias.submission_id}."
-            )
+            job.log.warning(f"The alias stays where it is. {submitted.alias} has since gone to {alias.submission_id}.")
+            return
         job.log.info(f"The alias {submitted.alias} now names it")
         if submitted.replace and alias.replaced:
             await asyncio.sleep(min(self._settings.deactivation_grace, _LONGEST_HANDOVER))
             await self._end(job, alias.replaced)
-        return None
 
     async def _end(self, job: Job, name: str) -> None:
         old, aliases = await self._broker.events.state(name), await self._broker.aliases.targets()

@@ -131,7 +131,7 @@ def _json(text: str) -> Any:
 
 def _record(lines: list[str]) -> dict[str, Any] | None:
     """One `key: value` a line, however indented. None if the text has more structure than that."""
-    pairs = []
+    pairs: list[tuple[str, Any]] = []
     for line in map(str.strip, lines):
         if not line or line.startswith("#") or line.removesuffix(":").strip() in _RESULT_FIELDS:
             continue

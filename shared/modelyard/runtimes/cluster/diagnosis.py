@@ -33,7 +33,7 @@ class Ending(NamedTuple):
     is_init: bool
     is_previous: bool
     """The kubelet has moved on, so the output is that of the previous container."""
-    count: int
+    times: int
     at: float
     status: int
     reason: str
@@ -74,7 +74,7 @@ def endings(pod: Object) -> Iterator[Ending]:
             is_init=is_init,
             is_previous=not now,
             # The count rises when the next container starts.
-            count=status.get("restartCount", 0) + (not dig(status, "state", "running")),
+            times=status.get("restartCount", 0) + (not dig(status, "state", "running")),
             at=datetime.fromisoformat(ended.get("finishedAt") or pod["metadata"]["creationTimestamp"]).timestamp(),
             status=ended["exitCode"],
             reason=ended.get("reason", ""),
@@ -103,10 +103,10 @@ def verdict_on(ending: Ending, cause: ModelyardError) -> ModelyardError | None:
     """The kubelet starts a container again at once, so what may be chance gets that second try."""
     if cause.code not in ("engine_crashed", "init_failed", "store_busy"):
         return cause
-    if ending.count < 2:
+    if ending.times < 2:
         return None
     if cause.code == "engine_crashed":
-        return SubmissionError("engine_crash_loop", f"It has crashed {ending.count} times. {cause.message}", cause.hint)
+        return SubmissionError("engine_crash_loop", f"It has crashed {ending.times} times. {cause.message}", cause.hint)
     return cause
 
 
