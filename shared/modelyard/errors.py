@@ -15,6 +15,11 @@ class ModelyardError(Exception):
         return self.message
 
 
+def with_hint(message: str, hint: str) -> str:
+    """After an engine's output the hint gets a line of its own, or it would read as part of that."""
+    return ("\n" if "\n" in message else " ").join(filter(None, (message, hint)))
+
+
 class SubmissionError(ModelyardError):
     """The submission's own fault. It fails at once and is never retried."""
 

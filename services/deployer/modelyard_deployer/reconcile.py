@@ -7,7 +7,7 @@ from modelyard.broker.rows import Condition, Endpoints, Steering
 from modelyard.domain.events import Submitted
 from modelyard.domain.record import Activity, Progress
 from modelyard.domain.state import StageName, State
-from modelyard.errors import SubmissionError
+from modelyard.errors import SubmissionError, with_hint
 from modelyard.runtimes.ledger import Ledger, Reservation
 from modelyard.runtimes.runtime import Runtime
 from modelyard.settings import Settings
@@ -91,6 +91,6 @@ class Reconciler:
             return
         old, new = before.alert if before else None, condition.alert
         if new and (old is None or old.code != new.code):
-            log_of(name).error(f"Alert: {new.message} {new.hint}".strip(), code=new.code)
+            log_of(name).error(f"Alert: {with_hint(new.message, new.hint)}", code=new.code)
         elif old and not new:
             log_of(name).info("The alert is over")

@@ -9,6 +9,7 @@ from modelyard.domain import events as ev
 from modelyard.domain.record import Activity, ArtifactUse, EventTime, Progress, Record
 from modelyard.domain.state import StageName, State
 from modelyard.domain.submission import ADMIN_FIELDS
+from modelyard.errors import with_hint
 
 _PACIFIC = ZoneInfo("America/Los_Angeles")
 _SERVICES = {
@@ -35,7 +36,7 @@ def progress_of(stage: StageName, reported: Progress | None, workers: Iterable[P
     if not problems:
         return Progress(worker_stage=stage, activity="queued", detail=f"No {service} is running.")
     if all(problems) and (problem := problems[0]):
-        detail = f"The {service} takes no work. {problem.message} {problem.hint}".strip()
+        detail = f"The {service} takes no work. {with_hint(problem.message, problem.hint)}"
         return Progress(worker_stage=stage, activity="waiting", detail=detail)
     if reported and reported.worker_stage == stage:
         return reported

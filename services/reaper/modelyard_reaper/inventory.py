@@ -11,7 +11,7 @@ from modelyard.broker.connection import ONLY, Broker
 from modelyard.broker.projection import Projection
 from modelyard.domain.events import ArtifactRef
 from modelyard.domain.state import State
-from modelyard.errors import ModelyardError
+from modelyard.errors import ModelyardError, with_hint
 from modelyard.runtimes.ledger import Ledger
 from modelyard.runtimes.runtime import Runtime
 from modelyard_reaper.plan import Inventory
@@ -29,7 +29,7 @@ async def take_inventory(
         store = await removal.store()
         uploads, stored = await asyncio.to_thread(store.open_uploads), await asyncio.to_thread(store.sizes)
     except ModelyardError as error:
-        problems.append(f"{error.message} {error.hint}")
+        problems.append(with_hint(error.message, error.hint))
     engines = {*await runtime.submissions(), *await broker.endpoints.items(), *await broker.conditions.items()}
     reserved = {entry.submission_id for entry in (await broker.ledger.get(ONLY) or Ledger()).reservations}
     tokens = {request_id: row.stored_at for request_id, row in (await broker.tokens.items()).items()}

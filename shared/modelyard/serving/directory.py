@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from nats.aio.msg import Msg
 
 from modelyard.broker.connection import Broker
+from modelyard.domain.ids import is_valid_id
 from modelyard.domain.state import State
 
 T = TypeVar("T")
@@ -39,6 +40,9 @@ class Directory:
 
     async def state(self, name: str) -> State:
         """Of the submission with this id, or else with this alias."""
+        if not is_valid_id(name):
+            # Not kept: a request may make it as long as it likes.
+            return await self._broker.events.state(name)
         state = await self._read("state", name, self._broker.events.state)
         target = None if state.exists else await self._read("alias", name, self._broker.aliases.target)
         return await self._read("state", target, self._broker.events.state) if target else state

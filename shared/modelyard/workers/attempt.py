@@ -10,7 +10,7 @@ from modelyard.broker.claims import Hold
 from modelyard.broker.connection import Broker, BrokerError
 from modelyard.domain.events import Event, Failed
 from modelyard.domain.verdict import Problem
-from modelyard.errors import ModelyardError, OperatorError, TransientError
+from modelyard.errors import ModelyardError, OperatorError, TransientError, with_hint
 from modelyard.settings import Settings
 from modelyard.workers import retry
 from modelyard.workers.cancelling import cancel_until_done
@@ -133,14 +133,14 @@ class Attempt:
             case retry.Pause(fault):
                 self._health.turn_unready(fault)
                 await hold.hand_back()
-                await self._announce_wait(f"Waiting for the operator. {fault} {fault.hint}")
+                await self._announce_wait(f"Waiting for the operator. {with_hint(fault.message, fault.hint)}")
                 return _PAUSE_DELAY
 
     def _given_up(self, error: ModelyardError) -> Event:
         failed = Failed.of(self._stage.name, error)
         if self._stage.instead is None:
             return failed
-        self._log.warning(f"Going on without a {self._stage.name}. {failed.message} {failed.hint}".strip())
+        self._log.warning(f"Going on without a {self._stage.name}. {with_hint(failed.message, failed.hint)}")
         return self._stage.instead(ModelyardError(failed.code, failed.message, failed.hint))
 
     async def _announce_wait(self, reason: str) -> None:
@@ -159,7 +159,7 @@ class Attempt:
 
     async def _publish(self, event: Event) -> None:
         if isinstance(event, Failed):
-            self._log.error(f"{event.message} {event.hint}".strip(), code=event.code)
+            self._log.error(with_hint(event.message, event.hint), code=event.code)
         # Whoever sees the event finds the log complete.
         await self._broker.journal.flush()
         await self._broker.events.append(self._id, event)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
-from modelyard.errors import ModelyardError, OperatorError
+from modelyard.errors import ModelyardError, OperatorError, with_hint
 from modelyard.workers.retry import as_modelyard_error
 
 Probe = Callable[[], Awaitable[object]]
@@ -28,7 +28,9 @@ class Health:
 
     def turn_unready(self, problem: ModelyardError) -> None:
         if self.problem is None or self.problem.message != problem.message:
-            structlog.get_logger().error(f"Taking no work: {problem.message} {problem.hint}", code=problem.code)
+            structlog.get_logger().error(
+                f"Taking no work: {with_hint(problem.message, problem.hint)}", code=problem.code
+            )
         self.problem = problem
         self._ready.clear()
         self._unready.set()

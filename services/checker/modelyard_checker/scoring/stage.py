@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from modelyard.broker.connection import Broker
 from modelyard.domain.chat import Chat
 from modelyard.domain.events import Deactivated, Deployed, FlaggedReply, Scored, Uploaded
-from modelyard.errors import ModelyardError, SubmissionError
+from modelyard.errors import ModelyardError, SubmissionError, with_hint
 from modelyard.serving.engine_client import EngineError
 from modelyard.serving.models import ServedModels
 from modelyard.settings import Settings
@@ -88,7 +88,7 @@ class Scoring:
             answered = await _tried_again(collect, job)
             probabilities = await _tried_again(lambda: classifier.judge([text for _, text in answered]), job)
         except (EngineError, SubmissionError) as error:
-            job.log.warning(f"No family-friendly score. {error.message} {error.hint}".strip())
+            job.log.warning(f"No family-friendly score. {with_hint(error.message, error.hint)}")
             return {"reason": error.message}
         flagged = [
             FlaggedReply(message=chat.chat_history[-1].message, reply=text[:_KEPT_CHARACTERS], unsafe=round(unsafe, 4))
