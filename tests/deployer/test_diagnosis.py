@@ -3,6 +3,7 @@ import pytest
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.runtimes.cluster import diagnosis
 from modelyard.runtimes.cluster.kinds import OWN_IMAGE_ANNOTATION
+from modelyard.runtimes.output import telling_lines
 from tests.support.engine_pods import backing_off, container, ended, pod_status
 
 
@@ -46,6 +47,12 @@ PULLING = container(waiting={"reason": "ImagePullBackOff", "message": "not found
 )
 def test_each_trouble_has_its_code_and_its_owner(pod, expected):
     assert verdict(pod) == expected
+
+
+def test_the_first_real_error_is_kept_when_it_has_scrolled_away():
+    output = ["WARNING you may see `OSError: too many files`", "ValueError: the cause", *["  a frame"] * 40, "the end"]
+    lines = telling_lines("\n".join(output)).splitlines()
+    assert (lines[0], lines[-1], len(lines)) == ("ValueError: the cause", "the end", 27)
 
 
 def test_an_evicted_pod_is_not_held_against_the_model():

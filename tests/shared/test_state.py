@@ -113,11 +113,19 @@ def test_the_defaults_of_version_1():
             "max_output_tokens": 64,
         },
         "reward_model": "default",
+        "reward_repo": None,
+        "reward_formatter": "auto",
+        "alias": None,
+        "replace": False,
         "replicas": 1,
+        "hardware": None,
+        "engine_image": None,
+        "engine_args": None,
         "developer_uid": "admin",
         "request_id": None,
         "replay_of": None,
         "imported": False,
+        "on_demand": False,
     }
 
 

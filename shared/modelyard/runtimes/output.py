@@ -5,6 +5,9 @@ import re
 from modelyard.errors import SubmissionError
 
 _LINES = 25
+_ERROR = re.compile(r"\w(Error|Exception): ")
+# vLLM's warnings quote errors that have not happened.
+_REMARK = re.compile(r"\b(WARNING|INFO)\b")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA (error: )?out of memory|No available memory for the cache blocks")
 
 
@@ -12,7 +15,7 @@ def telling_lines(output: str) -> str:
     """The last lines, after the first error if that has scrolled away: vLLM ends with a traceback about another."""
     plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", output)
     lines = [line.rstrip()[:240] for line in plain.splitlines() if line.strip()]
-    earlier = [line for line in lines[:-_LINES] if re.search(r"\w(Error|Exception): ", line)]
+    earlier = [line for line in lines[:-_LINES] if _ERROR.search(line) and not _REMARK.search(line)]
     return "\n".join([*([earlier[0], "..."] if earlier else []), *lines[-_LINES:]])
 
 
