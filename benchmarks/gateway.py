@@ -62,7 +62,7 @@ def exchange():
 
 def conversation():
     """A little longer than the budget, so that every prompt is full and has to be cut."""
-    return [message for _ in range(24) for message in exchange()]
+    return [message for _ in range(22) for message in exchange()]
 
 
 def body_of(history):

@@ -6,9 +6,9 @@ from modelyard.errors import OperatorError
 
 SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper")
 
-_WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil")
+_WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil", "msgspec")
 _MODULES = {
-    "gateway": (*_WORKER, "fastapi", "uvicorn", "tokenizers"),
+    "gateway": (*_WORKER, "fastapi", "uvicorn", "uvloop", "tokenizers"),
     "uploader": (*_WORKER, "huggingface_hub", "llmcompressor", "torch"),
     "deployer": (*_WORKER, "kubernetes"),
     "checker": (*_WORKER, "tokenizers", "profanity_check"),

@@ -74,7 +74,8 @@ def installed(vllm_packages, node, hub):
             "hardware": [{"name": "cpu", "memory": "4GiB", "gpus": 0, "cpu": 0.2}],
             "pod": engine_pod(*mounted(vllm_packages, images.VLLM_PACKAGES)),
         },
-        "settings": {"stress_requests": 2, "stress_timeout": 120, "artifact_retention": 0, "retry_delay": 0.5},
+        "settings": {"stress_requests": 2, "stress_timeout": 120, "artifact_retention": 0, "retry_delay": 0.5}
+        | {"profile_seconds": 3, "profile_concurrency": 2, "score_seconds": 0},
     }
     release = Release(node)
     release.install(values)
@@ -110,11 +111,12 @@ def test_a_model_goes_from_submitted_to_a_reply_to_torndown_although_pods_are_de
     [engine] = wait_for(lambda: release.until(name, stage="deploying") and release.pods("engine"))
     release.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=deployer")
     assert release.client.events(name)[-1]["event"] == "uploaded"
-    record = release.until(name, status="deployed")
+    record = release.until(name, stage="serving")
 
     assert hub.downloads == ["model.safetensors"] * 2
     assert uids(release.pods("engine")) == uids([engine]), "the second deployer should adopt the engine"
-    assert [event["event"] for event in record["events"]] == ["submitted", "uploaded", "deployed", "checked"]
+    events = ["submitted", "uploaded", "deployed", "checked", "profiled", "scored"]
+    assert [event["event"] for event in record["events"]] == events
     assert (record["quantization"], record["stress"]["failures"]) == ("w8a8", 0)
     assert "Paris" in release.client.chat(name, QUESTION)["model_output"]
 

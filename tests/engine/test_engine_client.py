@@ -45,7 +45,7 @@ async def test_candidates_come_in_the_order_of_their_index(session):
         ({"error": {"message": "the core died"}}, 200, "choices.*the core died"),
         ({"choices": [choice(0)]}, 200, "1 of 2 candidates"),
         ({"choices": [choice(0), choice(1, finish_reason="abort")]}, 200, "1 of 2.*abort"),
-        ({"choices": [choice(0), choice(1, logprobs={"token_logprobs": [float("nan")]})]}, 200, "finite"),
+        ({"choices": [choice(0), choice(1, logprobs={"token_logprobs": [float("nan")]})]}, 200, "malformed.*NaN"),
     ],
     ids=["error", "not json", "empty", "cut off", "error as 200", "too few", "aborted", "nan"],
 )

@@ -72,12 +72,19 @@ def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES)
         raise typer.BadParameter(f"{service!r} is none of {', '.join(extras.SERVICES)}")
     extras.require(service)
     import asyncio
+    import gc
     import importlib
 
     from modelyard.workers import service as hosting
 
     settings = _settings_or_the_stacks()
-    asyncio.run(hosting.serve(service, importlib.import_module(f"modelyard_{service}.service").setup, settings))
+    setup, run = importlib.import_module(f"modelyard_{service}.service").setup, asyncio.run
+    if service == "gateway":
+        # Only it is busy enough for the event loop to matter, or the collector's scans of all that was imported.
+        run = importlib.import_module("uvloop").run
+        gc.freeze()
+        gc.set_threshold(50_000)
+    run(hosting.serve(service, setup, settings))
 
 
 def provision() -> None:

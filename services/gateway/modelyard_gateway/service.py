@@ -52,7 +52,11 @@ async def setup(service: Service) -> None:
     # Inherited by each connection. Without it a response in two writes waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        app, log_level="warning", lifespan="off", timeout_graceful_shutdown=int(settings.drain_timeout) + 1
+        app,
+        log_level="warning",
+        lifespan="off",
+        access_log=False,
+        timeout_graceful_shutdown=int(settings.drain_timeout) + 1,
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))

@@ -3,11 +3,11 @@
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import aiohttp
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
-from pydantic_core import to_json
+import msgspec
+from msgspec import Meta, Struct
 
 from modelyard.domain.submission import GenerationParams
 from modelyard.errors import TransientError
@@ -32,46 +32,47 @@ class EngineError(TransientError):
     """An engine gave no usable answer."""
 
 
-class _Logprobs(BaseModel):
-    token_logprobs: list[FiniteFloat]
+# Not pydantic, which builds all that it skips: nine tenths of a completion. NaN is refused, being no JSON.
+class _Logprobs(Struct):
+    token_logprobs: list[float]
 
 
-class _Choice(BaseModel):
+class _Choice(Struct):
     index: int
     text: str
     logprobs: _Logprobs
     finish_reason: str | None
 
 
-class _Completion(BaseModel):
+class _Completion(Struct):
     choices: list[_Choice]
 
 
-class _TokenLogprob(BaseModel):
-    logprob: FiniteFloat
+class _TokenLogprob(Struct):
+    logprob: float
 
 
-class _ReadPrompt(BaseModel):
+class _ReadPrompt(Struct):
     prompt_logprobs: list[dict[int, _TokenLogprob] | None]
 
 
-class _Reading(BaseModel):
-    choices: list[_ReadPrompt] = Field(min_length=1, max_length=1)
+class _Reading(Struct):
+    choices: Annotated[list[_ReadPrompt], Meta(min_length=1, max_length=1)]
 
 
-class _Scores(BaseModel):
-    probs: list[FiniteFloat] = Field(min_length=1)
+class _Scores(Struct):
+    probs: Annotated[list[float], Meta(min_length=1)]
 
 
-class _Classification(BaseModel):
-    data: list[_Scores] = Field(min_length=1)
+class _Classification(Struct):
+    data: list[_Scores]
 
 
-class _Version(BaseModel):
+class _Version(Struct):
     version: str
 
 
-_Answer = TypeVar("_Answer", bound=BaseModel)
+_Answer = TypeVar("_Answer", bound=Struct)
 
 
 class EngineClient:
@@ -184,7 +185,7 @@ class EngineClient:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         # To aiohttp a timeout of zero means none, but here it comes from a deadline that has passed.
         limit = aiohttp.ClientTimeout(total=max(timeout, 0.001), ceil_threshold=float("inf"))
-        method, body = ("GET", None) if request is None else ("POST", to_json(request))
+        method, body = ("GET", None) if request is None else ("POST", msgspec.json.encode(request))
         try:
             async with self._session.request(
                 method, self._url + path, data=body, headers=_JSON, timeout=limit, allow_redirects=False
@@ -206,11 +207,9 @@ class EngineClient:
 
 def _parse(path: str, body: bytes, shape: type[_Answer]) -> _Answer:
     try:
-        return shape.model_validate_json(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        fault = f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
-        message = f"The engine's answer to {path} is malformed ({fault}): {_quote(body)}"
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        message = f"The engine's answer to {path} is malformed ({error}): {_quote(body)}"
         raise EngineError("engine_failed", message, _SEE_LOG) from None
 
 

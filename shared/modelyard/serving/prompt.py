@@ -54,8 +54,13 @@ class PromptBuilder:
         tokens = self._framed(whole.tokens)
         if len(tokens) > self.budget:
             sizes = [after - before for before, after in pairwise(whole.ends[len(head) - 1 : -1])]
-            head = self._short_head(chat, [*turns[-1:], response])
-            sections = [*head, *self._short_history(head, turns, response, sizes), response]
+            # Counts that decide nothing are spared: as a rule the head and the newest message are far from the limits.
+            if not (sizes and max(whole.ends[len(head) - 1], len(tokens) - whole.ends[-3]) < self.budget // 4):
+                head = self._short_head(chat, [*turns[-1:], response])
+                frame = len(self._tokens([*head, response]))
+            else:
+                frame = len(tokens) - sum(sizes)
+            sections = [*head, *self._short_history(head, turns, response, sizes, frame), response]
             tokens = self._tokens(sections)
         if len(tokens) > self.budget:
             # The templates alone are too long; what counts most is at the end.
@@ -120,17 +125,16 @@ class PromptBuilder:
         return head(length) if length or fits(0) else []
 
     def _short_history(
-        self, head: list[Section], turns: list[Section], response: Section, sizes: list[int]
+        self, head: list[Section], turns: list[Section], response: Section, sizes: list[int], frame: int
     ) -> list[Section]:
-        """`sizes` are only guesses at the turns' tokens: what counts is the whole text."""
+        """`sizes` and `frame` only guess at the tokens of each turn and of the rest: the whole text counts."""
         lengths: dict[int, int] = {}
 
         def fits(count: int) -> bool:
             lengths[count] = len(self._tokens([*head, *turns[len(turns) - count :], response]))
             return lengths[count] <= self.budget
 
-        fits(0)
-        guess = bisect_right(list(accumulate(reversed(sizes))), self.budget - lengths[0])
+        guess = bisect_right(list(accumulate(reversed(sizes))), self.budget - frame)
         count = _most(len(turns), fits, guess)
         kept = turns[len(turns) - count :]
         if count == len(turns) or (count and self.formatter.truncate_by_message):

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 _TAIL = 24
+# For no more, waking the tokenizer's threads takes longer than they save.
+_FEW_TEXTS = 12
 # Of text, in each of two generations, for all models together. With their tokens that is some 200 MB at most.
 _GENERATION_CHARACTERS = 32_000_000
 _ENTRY_OVERHEAD = 200
@@ -30,6 +32,8 @@ class Stitched(NamedTuple):
     """How many tokens there were after each text; empty where that is not known."""
 
 
+Text = tuple[str, tuple[str, ...], bool]
+"""With the special tokens that it may have, and whether it opens with one at which the tokenizer starts afresh."""
 _Key = tuple[int, str, str, tuple[str, ...]]
 _IMPOSSIBLE = _Join(array("i", [-1]), array("i"))
 
@@ -60,31 +64,37 @@ class Stitcher:
         self._tail = max(_TAIL, longest_special + 1)
         self._serial = next(_SERIALS)
 
-    def encode(self, texts: Sequence[tuple[str, tuple[str, ...]]]) -> Stitched | None:
-        """Each text comes with the special tokens that it may have. None if it has others, or a join leaves doubt."""
-        keys, tail, size, serial = [], "", self._tail, self._serial
-        for text, placed in texts:
-            keys.append((serial, tail, text, placed))
-            tail = text[-size:] if len(text) >= size else (tail + text)[-size:]
+    def encode(self, texts: Sequence[Text]) -> Stitched | None:
+        """None if a text has other special tokens than it may, or a join leaves doubt."""
+        keys, before, size, serial = [], "", self._tail, self._serial
+        for text, placed, is_fresh in texts:
+            keys.append((serial, "" if is_fresh else before[-size:], text, placed))
+            before = text if len(text) >= size else before[-size:] + text
         joins = list(map(_MEMORY.young.get, keys))
-        missing = [key for key, join in zip(keys, joins, strict=True) if join is None] if None in joins else []
-        learnt = self._learn(missing)
+        if not all(joins):
+            learnt = self._learn([key for key, join in zip(keys, joins, strict=True) if join is None])
+            joins = [join or learnt[key] for key, join in zip(keys, joins, strict=True)]
         tokens, ends = array("i"), []
-        for key, join in zip(keys, joins, strict=True):
-            expected, replacement = join or learnt[key]
-            start = len(tokens) - len(expected)
-            if start < 0 or tokens[start:] != expected:
+        for expected, replacement in filter(None, joins):
+            if not expected:
+                tokens += replacement
+            elif tokens[-len(expected) :] == expected:
+                tokens[-len(expected) :] = replacement
+            else:
                 return None
-            tokens[start:] = replacement
             ends.append(len(tokens))
         return Stitched(tokens, ends)
 
     def _learn(self, keys: list[_Key]) -> dict[_Key, _Join]:
         joins = {key: join for key in keys if (join := _MEMORY.old.get(key))}
-        if new := [key for key in keys if key not in joins]:
-            asked = [one for _, tail, text, _ in new for one in (tail, tail + text)]
-            found = [one.ids for one in self._tokenizer.encode_batch_fast(asked, add_special_tokens=False)]
-            joins |= {key: self._join(key, found[2 * n], found[2 * n + 1]) for n, key in enumerate(new)}
+        new = [key for key in keys if key not in joins]
+        asked = list({one: None for _, tail, text, _ in new for one in (tail, tail + text) if one})
+        batches = [asked] if len(asked) > _FEW_TEXTS else [[one] for one in asked]
+        encoded = [
+            one for batch in batches for one in self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+        ]
+        found = {"": []} | {text: one.ids for text, one in zip(asked, encoded, strict=True)}
+        joins |= {key: self._join(key, found[key[1]], found[key[1] + key[2]]) for key in new}
         for key, join in joins.items():
             _MEMORY.put(key, join)
         return joins
@@ -95,18 +105,17 @@ class Stitcher:
             return _IMPOSSIBLE
         if not text:
             return _Join(array("i"), array("i"))
-        if any(m.start() < len(tail) < m.end() for m in self._special.finditer(tail + text[: self._tail])):
-            return _IMPOSSIBLE
+        for match in self._special.finditer(tail + text[: self._tail]):
+            if match.start() < len(tail) < match.end():
+                return _IMPOSSIBLE
         if len(tail) < self._tail:
             # The tail is all that there is so far.
             return _Join(array("i", alone), array("i", together))
-        kept = next((n for n, pair in enumerate(zip(alone, together, strict=False)) if pair[0] != pair[1]), len(alone))
+        kept = len(alone)
+        while alone[:kept] != together[:kept]:
+            kept -= 1
         # The tail's first token may be an effect of the cut, and inside one long word any token may.
         has_break = any(map(str.isspace, tail.strip())) or tail[-1].isspace() != text[0].isspace()
-        if (
-            kept < 2
-            or kept > len(together)
-            or not (has_break or self._special.search(tail) or self._special.match(text))
-        ):
+        if kept < 2 or not (has_break or self._special.search(tail) or self._special.match(text)):
             return _IMPOSSIBLE
         return _Join(array("i", alone[kept - 1 :]), array("i", together[kept - 1 :]))

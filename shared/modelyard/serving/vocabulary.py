@@ -25,6 +25,8 @@ class Form(NamedTuple):
     around_gaps: list[str]
     placed: tuple[str, ...]
     """Its special tokens."""
+    is_fresh: bool
+    """It opens with a special token, so that what comes before makes no difference to its tokens."""
 
 
 Section = tuple[Form, str]
@@ -46,6 +48,9 @@ class Vocabulary:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special: dict[str, int] = {token.content: number for number, token in added.items() if token.special}
+        self._dividers = {
+            one.content for one in added.values() if not (one.lstrip or one.single_word or one.normalized)
+        }
         longest_first = sorted(self.special, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._stitcher = Stitcher(self._tokenizer, self._special_text, max(map(len, self.special), default=0))
@@ -68,7 +73,9 @@ class Vocabulary:
 
     def encode_sections(self, sections: Sequence[Section]) -> Stitched:
         """The tokens that `encode` gives for their pieces, but quickly where they have been seen before."""
-        stitched = self._stitcher.encode([(value.join(form.around_gaps), form.placed) for form, value in sections])
+        stitched = self._stitcher.encode(
+            [(value.join(around_gaps), placed, is_fresh) for (_, around_gaps, placed, is_fresh), value in sections]
+        )
         return stitched or Stitched(array("i", self.encode(pieces_of(sections))), [])
 
     def encode(self, pieces: Sequence[Piece]) -> list[int]:
@@ -101,9 +108,9 @@ class Vocabulary:
             else:
                 around_gaps[-1] += piece.text
         literals = (piece.text for piece in pieces if piece and piece.is_template)
-        return Form(
-            pieces, around_gaps, tuple(found for text in literals for found in self._special_text.findall(text))
-        )
+        placed = tuple(found for text in literals for found in self._special_text.findall(text))
+        is_fresh = bool(placed) and placed[0] in self._dividers and template.startswith(placed[0])
+        return Form(pieces, around_gaps, placed, is_fresh)
 
     def _as_text(self, text: str) -> list[int]:
         tokens: list[int] = self._literal.encode(text, add_special_tokens=False).ids
