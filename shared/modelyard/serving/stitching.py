@@ -93,7 +93,8 @@ class Stitcher:
         encoded = [
             one for batch in batches for one in self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
         ]
-        found = {"": []} | {text: one.ids for text, one in zip(asked, encoded, strict=True)}
+        found: dict[str, list[int]] = {"": []}
+        found |= {text: one.ids for text, one in zip(asked, encoded, strict=True)}
         joins |= {key: self._join(key, found[key[1]], found[key[1] + key[2]]) for key in new}
         for key, join in joins.items():
             _MEMORY.put(key, join)
