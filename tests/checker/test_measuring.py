@@ -168,7 +168,7 @@ async def test_the_operators_scorer_is_waited_for_judges_replies_in_parts_and_is
     assert waiting["progress"]["detail"] == "Waiting for the classifier judge to be checked."
     assert (scored.family_friendly_classifier, scored.family_friendly_score) == ("judge", 0)
     assert [one.unsafe for one in scored.flagged] == [0.75] * 8
-    lengths = [len(request["input"]) for request in orders.requests("judge")[2:]]
+    lengths = [len(request["input"][0]) for request in orders.requests("judge")[2:]]
     assert sorted(lengths) == [8] * 16 + [9] * 8 + [10] * 2
     assert (judge["latencies"][0]["batch_size"], judge["family_friendly_score"]) == (1, None)
     assert judge["family_friendly_reason"] == judge["perplexity_reason"] == "A scorer writes no text."

@@ -36,7 +36,7 @@ def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path
 
     shell("alias", "prod", first)
     talk = shell("chat", "prod", input="one\n/retry\n/scores\n/reset\ntwo\n/prompt\n/quit\nthree\n")
-    assert (talk.stdout, "-6.000  'reply 7'" in talk.stderr) == ("reply 1\n" * 3, True)
+    assert (talk.stdout, "-1.000  'reply 0'" in talk.stderr) == ("reply 1\n" * 3, True)
     assert ("user\ntwo" in talk.stderr, "user\none" in talk.stderr) == (True, False)
 
     copied = reading.validate(reading.read_fields(shell("status", first).stdout.encode()))

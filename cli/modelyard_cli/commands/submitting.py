@@ -126,8 +126,8 @@ def run(
         quantization_mode=quantization,
         formatter=formatter,
     )
-    # Being told to stop must not leave a model running any more than Ctrl-C does.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    # However it is told to stop, it must not leave a model running. A script's background job starts deaf to SIGINT.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with borrowed_stack() as (client, keep_stack):
         submission_id, reply, kept = client.submit(submission), None, False
