@@ -13,6 +13,7 @@ from statistics import median
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELYARD = str(Path(sys.executable).with_name("modelyard"))
+UNMEASURED = ["env", "MODELYARD_PROFILE_SECONDS=0", "MODELYARD_SCORE_SECONDS=0"]
 ONE_ANSWER = f"""
 from transformers import pipeline
 chat = [{{"role": "user", "content": "What is the capital of France?"}}]
@@ -41,7 +42,7 @@ def main(scratch: Path) -> None:
     try:
         # Untimed: fetches the servers, and the peer's copy of the model.
         seconds(answer, home)
-        seconds([*run, "--keep"], home)
+        seconds([*UNMEASURED, *run, "--keep"], home)
         listed = subprocess.check_output([MODELYARD, "list"], env=os.environ | {"MODELYARD_HOME": str(home)}, text=True)
         status = [MODELYARD, "status", listed.splitlines()[1].split()[0]]
         bare = [seconds([sys.executable, "-c", "import urllib.request"], home) for _ in range(11)]
@@ -49,9 +50,11 @@ def main(scratch: Path) -> None:
             report(name, [seconds(command, home) for _ in range(11)], "Python importing urllib", bare)
     finally:
         seconds([MODELYARD, "down"], home)
-    # A new home each time, so that nothing is reused.
-    ours = [seconds(run, scratch / str(number)) for number in range(3)]
-    report("run", ours, "one answer from transformers' pipeline", [seconds(answer, home) for _ in range(3)])
+    theirs = [seconds(answer, home) for _ in range(3)]
+    for name, command in (("run without profile and score", [*UNMEASURED, *run]), ("run", run)):
+        # A new home each time, so that nothing is reused.
+        ours = [seconds(command, Path(tempfile.mkdtemp(dir=scratch))) for _ in range(3)]
+        report(name, ours, "one answer from transformers' pipeline", theirs)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class MeasuringSettings(BaseModel):
         ge=0,
         allow_inf_nan=False,
         description="Seconds after which the [score](measuring.md) starts no further conversation; 0 skips it and "
-        "the perplexity. Unset: 60 on one machine, 300 on a cluster.",
+        "the perplexity. Unset: 30 on one machine, 300 on a cluster.",
     )
     safety_classifier: str | None = Field(
         default=None, min_length=1, description="The scorer that judges replies. Unset: the small one in the package."

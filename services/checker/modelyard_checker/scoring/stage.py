@@ -56,7 +56,7 @@ class Scoring:
         if job.state.require(Uploaded).kind == "scorer":
             return _unmeasured("A scorer writes no text.")
         if seconds is None:
-            seconds = 60 if job.state.require(Deployed).runtime == "process" else 300
+            seconds = 30 if job.state.require(Deployed).runtime == "process" else 300
         if not seconds:
             return _unmeasured("The operator has turned scoring off.")
         scored = Scored(**await self._perplexity(job), **await self._family_friendliness(job, seconds))
