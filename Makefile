@@ -47,6 +47,7 @@ format: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.settings_page > docs/settings.md
+	$(BIN)/python -m tests.support.results_module > results.new && mv results.new shared/modelyard/results.py
 
 clean:
 	rm -rf $(VENV) $(VENV)-vllm

@@ -8,7 +8,7 @@ from modelyard.domain.reading import SubmitRequest
 from modelyard.domain.record import Record
 from modelyard.domain.submission import GenerationParams, Submission
 from modelyard_gateway.service import build_app
-from tests.support import settings_page
+from tests.support import results_module, settings_page
 from tests.support.stack import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
@@ -20,6 +20,10 @@ def quoted(text):
 
 def test_the_settings_page_is_current():
     assert (DOCS / "settings.md").read_text() == settings_page.page(), "run `make docs`"
+
+
+def test_the_clients_types_are_current():
+    assert (REPOSITORY / "shared/modelyard/results.py").read_text() == results_module.module(), "run `make docs`"
 
 
 def test_every_error_code_is_listed():

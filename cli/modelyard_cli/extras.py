@@ -4,15 +4,16 @@ from importlib.util import find_spec
 
 from modelyard.errors import OperatorError
 
-SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper")
+SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena")
 
 _WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil", "msgspec")
 _MODULES = {
-    "gateway": (*_WORKER, "fastapi", "uvicorn", "uvloop", "tokenizers"),
+    "gateway": (*_WORKER, "fastapi", "uvicorn", "uvloop", "jinja2", "tokenizers"),
     "uploader": (*_WORKER, "huggingface_hub", "llmcompressor", "torch"),
     "deployer": (*_WORKER, "kubernetes"),
     "checker": (*_WORKER, "tokenizers", "profanity_check"),
     "reaper": (*_WORKER, "kubernetes"),
+    "arena": (*_WORKER, "numpy", "scipy"),
 }
 _MODULES["local"] = tuple({module: None for modules in _MODULES.values() for module in modules})
 

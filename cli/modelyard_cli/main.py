@@ -8,12 +8,23 @@ from typing import Annotated
 import typer
 
 from modelyard import ModelyardError, __version__
-from modelyard_cli.commands import chatting, credentials, operating, reading, replaying, steering, submitting
+from modelyard_cli.commands import (
+    arena,
+    chatting,
+    credentials,
+    importing,
+    keys,
+    operating,
+    reading,
+    replaying,
+    steering,
+    submitting,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Submit": [submitting.run, submitting.submit, submitting.inspect, replaying.resubmit],
+    "Submit": [submitting.run, submitting.submit, submitting.inspect, replaying.resubmit, importing.import_],
     "Look": [reading.status, reading.list_, reading.logs, reading.events, reading.flagged],
     "Use and end": [
         chatting.chat,
@@ -23,6 +34,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         steering.deactivate,
         steering.teardown,
     ],
+    "Compare": [arena.leaderboard, arena.battles, arena.retire],
     "Operate": [
         operating.up,
         operating.down,
@@ -36,6 +48,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
         app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
+app.add_typer(keys.app, name="keys", rich_help_panel="Operate")
 app.add_typer(credentials.app, name="credentials", rich_help_panel="Operate")
 
 

@@ -1,15 +1,16 @@
 """A record's profile and score, in a few lines for people."""
 
-from typing import Any
+from operator import itemgetter
 
+from modelyard.results import Record
 from modelyard_cli.output import show, show_table
 
 
-def show_measurements(record: dict[str, Any]) -> None:
+def show_measurements(record: Record) -> None:
     if levels := record["latencies"]:
         show("")
-        figures = ("throughput", "latency_mean", "latency_p50", "latency_p90")
-        rows = [(level["batch_size"], *(f"{level[name]:.2f}" for name in figures)) for level in levels]
+        figures = itemgetter("throughput", "latency_mean", "latency_p50", "latency_p90")
+        rows = [(level["batch_size"], *(f"{figure:.2f}" for figure in figures(level))) for level in levels]
         show_table([("AT ONCE", "REQUESTS/S", "MEAN S", "P50 S", "P90 S"), *rows])
     show("")
     show_table(
@@ -17,13 +18,13 @@ def show_measurements(record: dict[str, Any]) -> None:
     )
 
 
-def _throughput(record: dict[str, Any]) -> str:
+def _throughput(record: Record) -> str:
     if record["throughput_3p7s"] is None:
         return _none(record["throughput_reason"])
     return f"{record['throughput_3p7s']} requests a second at a mean latency of {record['target_latency']} s"
 
 
-def _score(record: dict[str, Any]) -> str:
+def _score(record: Record) -> str:
     if record["family_friendly_score"] is None:
         return _none(record["family_friendly_reason"])
     return (
@@ -32,7 +33,7 @@ def _score(record: dict[str, Any]) -> str:
     )
 
 
-def _perplexity(record: dict[str, Any]) -> str:
+def _perplexity(record: Record) -> str:
     return _none(record["perplexity_reason"]) if record["perplexity"] is None else str(record["perplexity"])
 
 

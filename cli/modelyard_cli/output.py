@@ -3,9 +3,11 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
+
+from modelyard.results import LogLine
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -37,7 +39,7 @@ def local_time(timestamp: str, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
     return datetime.fromisoformat(timestamp).astimezone().strftime(pattern)
 
 
-def log_line(line: dict[str, Any]) -> str:
+def log_line(line: LogLine) -> str:
     return f"{local_time(line['timestamp'])} {line['level']:<7} {line['entry']}"
 
 
@@ -48,7 +50,7 @@ def show_table(rows: Iterable[Sequence[object]]) -> None:
         show("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def show_record(record: dict[str, Any]) -> None:
+def show_record(record: Mapping[str, Any]) -> None:
     """One `key: value` a line, which `modelyard submit` reads back. What is unknown is left out."""
     for key, value in record.items():
         if value is None or key in ("logs", "events"):

@@ -14,9 +14,9 @@ from rich.text import Text
 
 from modelyard import Client
 from modelyard.domain.sizing import in_units
+from modelyard.results import Record
 from modelyard_cli.output import plain
 
-Record = dict[str, Any]
 _LINE_EVERY = 5
 
 
@@ -25,13 +25,13 @@ class _Step:
     activity: str
     started: float = field(default_factory=time.monotonic)
     detail: str = ""
-    progress: Record = field(default_factory=dict)
+    progress: dict[str, Any] = field(default_factory=dict)
     """The last report that had a count."""
     counted_from: float = 0
     counted_until: float = 0
     is_counting: bool = False
 
-    def update(self, progress: Record) -> None:
+    def update(self, progress: dict[str, Any]) -> None:
         self.detail, self.is_counting = progress.get("detail", ""), bool(progress.get("total"))
         if not self.is_counting:
             if not self.progress:
@@ -81,7 +81,7 @@ def follow(client: Client, submission_id: str, until: Callable[[Record], bool], 
             if is_over:
                 return record
             step = step or _Step(record["stage"])
-            step.update(record["progress"] or {})
+            step.update(dict(record["progress"] or {}))
             if console.is_terminal:
                 live.update(_current(step, spinner))
             elif step.detail != said or (step.is_counting and time.monotonic() - said_at > _LINE_EVERY):

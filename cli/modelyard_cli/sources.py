@@ -1,10 +1,12 @@
 """A submission from what was typed: a repo, a URL, a folder or a file, with flags on top."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from modelyard.domain import reading
+from modelyard.domain.sizing import in_units
 from modelyard.domain.submission import GenerationParams
 from modelyard.errors import SubmissionError
 
@@ -15,10 +17,8 @@ _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
 def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
     """Validated here too, so that a mistake is named before any stack is started."""
     path = Path(source).expanduser()
-    if source == "-":
-        fields, base = reading.read_fields(sys.stdin.buffer.read(reading.MAX_BYTES + 1)), Path()
-    elif _exists(path) and not path.is_dir():
-        fields, base = reading.read_fields(_read(path)), path.parent
+    if source == "-" or (_exists(path) and not path.is_dir()):
+        fields, base = reading.read_fields(read_whole(path, reading.MAX_BYTES)), path.parent
     elif source.lower().endswith(_DOCUMENTS) and "://" not in source and not _exists(path):
         raise SubmissionError("no_such_file", f"There is no file {source}.", "Check the path.")
     else:
@@ -78,9 +78,15 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _read(path: Path) -> bytes:
+def read_whole(path: Path, limit: int) -> bytes:
+    """A file, or for `-` standard input."""
     try:
-        with path.open("rb") as file:
-            return file.read(reading.MAX_BYTES + 1)
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.expanduser().open("rb") as file:
+            data = bytearray()
+            while chunk := file.read(2**20):
+                data += chunk
+                if len(data) > limit:
+                    raise SubmissionError("too_large", f"{path} may have {in_units(limit)}, and is larger.")
+            return bytes(data)
     except OSError as error:
         raise SubmissionError("no_such_file", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None

@@ -1,4 +1,4 @@
-"""Modelyard. The names exported here are the public Python surface; every submodule is internal."""
+"""Modelyard. The names exported here and the types in `results` are the public Python surface; the rest is internal."""
 
 from modelyard.client import Client
 from modelyard.errors import ModelyardError

@@ -224,7 +224,9 @@ def test_probes_and_grace_fit_what_the_service_does(rendered, settings_of):
 
 def test_keda_watches_every_consumer_and_owns_the_workers_replicas(rendered):
     objects = rendered["everything"]
-    scalers = {name: one(objects, "ScaledObject", name)["spec"] for name in SERVICES if name != "gateway"}
+    scalers = {
+        name: one(objects, "ScaledObject", name)["spec"] for name in SERVICES if name not in ("gateway", "arena")
+    }
     triggers = [trigger["metadata"] for scaler in scalers.values() for trigger in scaler["triggers"]]
     assert sorted((t["stream"], t["consumer"]) for t in triggers) == sorted((f.stream, f.durable) for f in FEEDS)
     assert [name for name, scaler in scalers.items() if scaler["minReplicaCount"] == 0] == ["uploader"]

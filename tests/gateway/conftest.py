@@ -37,3 +37,14 @@ async def api(installation):
         aiohttp.ClientSession(url, headers=headers) as session,
     ):
         yield Api(session, gateway.settings)
+
+
+@pytest.fixture
+def key_for(api):
+    """Makes a key, and gives the options by which a call uses it."""
+
+    async def make(name, role="developer", **quota):
+        created = await api.ok("POST", "/keys", {"name": name, "role": role, "quota": quota})
+        return {"headers": {"Authorization": f"Bearer {created['key']}"}}
+
+    return make

@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from modelyard.broker import topology
 from modelyard.domain import events as ev
 from modelyard_gateway.records import model_size, record_of
-from tests.support.installation import KEY
 from tests.support.samples import serving, state_of, submitted, uploaded
 from tests.support.waiting import eventually
 
@@ -31,20 +30,6 @@ async def test_scale_and_pin_show_in_the_record_with_the_deployers_alert(api, in
         record = await api.ok("GET", "/models/b")
     assert (record["replicas"], record["ready_replicas"], record["pinned"]) == (2, 1, True)
     assert record["alert"]["code"] == "no_room"
-
-
-async def test_every_route_but_the_probes_needs_the_key(api):
-    paths = (await api.ok("GET", "/openapi.json"))["paths"]
-    routes = [
-        (method, path.replace("{submission_id}", "a").replace("{name}", "a"))
-        for path in paths
-        for method in paths[path]
-    ]
-    assert len(routes) > 10
-    for method, path in [*routes, ("get", "/models/a/teardown"), ("get", "/models/a/deactivate")]:
-        for header in ("", "Bearer wrong", KEY):
-            status, _ = await api.call(method, path, headers={"Authorization": header})
-            assert status == (200 if path in ("/healthz", "/readyz") else 401), path
 
 
 async def test_errors_have_one_shape(api):

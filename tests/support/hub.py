@@ -218,7 +218,9 @@ class _Handler(BaseHTTPRequestHandler):
             return
         files = self.hub._repos[name].commits[commit]
         if view != "tree":
-            self._reply(200, body={"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+            repo, siblings = self.hub._repos[name], [{"rfilename": file} for file in files]
+            is_private = bool(repo.token and not repo.gated)
+            self._reply(200, body={"id": name, "sha": commit, "private": is_private, "siblings": siblings})
             return
         recursive = query.get("recursive", ["false"])[0].lower() in ("true", "1")
         prefix, entries = f"{folder}/" if folder else "", {}

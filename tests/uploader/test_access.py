@@ -79,3 +79,12 @@ async def test_a_folder_has_to_be_under_a_root_unless_the_admin_may_read_any(dri
         assert (await driver.refusal(linked, developer_uid="bob")).code == "unsafe_file_name"
     async with driver.running():
         assert (await driver.refusal(llama)).code == "folder_not_allowed"
+
+
+async def test_a_model_is_marked_private_as_its_repo_is_and_held_to_its_keys_quota(uploader, llama):
+    assert (await uploader.upload(uploader.publish(llama, "owner/closed", token=SECRET), token=SECRET)).private
+    public = await uploader.upload(uploader.publish(llama, "owner/open"))
+    assert (public.private, public.reused) == (False, True)
+    await uploader.upload("owner/open", max_parameters=public.size.parameters)
+    refusal = await uploader.refusal("owner/open", max_parameters=1000)
+    assert (refusal.code, "the key's quota is 1,000" in refusal.message) == ("quota_exceeded", True)

@@ -1,7 +1,7 @@
 """chat."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Annotated, Any
@@ -26,7 +26,7 @@ def chat(
     """Talk to a deployed model."""
     client, is_interactive = Client(), message is None and sys.stdin.isatty()
     history: list[dict[str, str]] = []
-    reply: dict[str, Any] = {}
+    reply: Mapping[str, Any] = {}
     for text in [message] if message is not None else _typed_lines(is_interactive):
         match text.strip() if message is None else None:
             case "/quit":
@@ -53,7 +53,7 @@ def chat(
                     _show_reply(reply, show_prompt, show_scores, as_json)
 
 
-def _show_reply(reply: dict[str, Any], show_prompt: bool, show_scores: bool, as_json: bool) -> None:
+def _show_reply(reply: Mapping[str, Any], show_prompt: bool, show_scores: bool, as_json: bool) -> None:
     if show_prompt:
         say(reply["model_input"])
     if show_scores:
@@ -63,7 +63,7 @@ def _show_reply(reply: dict[str, Any], show_prompt: bool, show_scores: bool, as_
     (show_json if as_json else show)(reply if as_json else reply["model_output"])
 
 
-def _say_scores(reply: dict[str, Any]) -> None:
+def _say_scores(reply: Mapping[str, Any]) -> None:
     say(f"Scores by {reply['reward_model']}:")
     for candidate in reply["candidates"]:
         say(f"{candidate['score']:9.3f}  {candidate['text']!r}")

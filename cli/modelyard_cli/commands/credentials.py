@@ -2,7 +2,6 @@
 
 import sys
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
@@ -23,15 +22,14 @@ def add(
 ) -> None:
     """Store a token, read from the terminal or standard input. One of the same name is replaced."""
     token = typer.prompt("Hub token", hide_input=True) if sys.stdin.isatty() else sys.stdin.read()
-    body = {"token": token.strip(), "organizations": org} | ({"developers": developer} if developer else {})
-    Client().request("PUT", f"/credentials/{quote(name, safe='')}", body)
+    Client().store_credential(name, token.strip(), org, developer or ["admin"])
     show(f"Stored {name}")
 
 
 @app.command("list")
 def list_(as_json: AsJson = False) -> None:
     """List them, without their tokens."""
-    found = Client().request("GET", "/credentials")
+    found = Client().credentials()
     if as_json:
         return show_json(found)
     rows = [(name, ", ".join(one["organizations"]), ", ".join(one["developers"])) for name, one in found.items()]
@@ -41,5 +39,5 @@ def list_(as_json: AsJson = False) -> None:
 @app.command()
 def remove(name: str) -> None:
     """Delete one."""
-    Client().request("DELETE", f"/credentials/{quote(name, safe='')}")
+    Client().remove_credential(name)
     show(f"Removed {name}")

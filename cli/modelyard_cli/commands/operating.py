@@ -142,7 +142,7 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Have the reaper sweep now: remove what has ended or expired, and wake what is stuck."""
-    report = Client().request("POST", "/sweep", {"dry_run": dry_run, "remove_unknown": remove_unknown})
+    report = Client().sweep(dry_run=dry_run, remove_unknown=remove_unknown)
     if as_json:
         show_json(report)
     else:

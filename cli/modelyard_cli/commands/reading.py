@@ -29,12 +29,16 @@ def list_(
     repo: options.Repo = None,
     since: options.Since = None,
     until: options.Until = None,
+    developer: Annotated[str | None, typer.Option(help="Only this developer_uid's.")] = None,
+    search: Annotated[str | None, typer.Option(help="Part of the id, repo, name or owner.")] = None,
+    everyones: Annotated[bool, typer.Option("--all", help="With a developer's key: the others' too.")] = False,
     limit: Annotated[int, typer.Option(min=0, help="At most this many; 0 for all.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List submissions, newest first."""
     filters = options.filters_of(status, error_code, repo, since, until)
-    records = list(Client().records(limit=limit + 1 if limit else None, **filters))
+    filters |= {"developer_uid": developer, "search": search}
+    records = list(Client().records(limit=limit + 1 if limit else None, everyones=everyones or None, **filters))
     if limit and len(records) > limit:
         del records[limit:]
         say(f"These are the newest {limit}; --limit 0 lists all.")
@@ -46,12 +50,13 @@ def list_(
             record["status"],
             record["stage"],
             local_time(record["timestamp"]),
+            record["developer_uid"],
             record["model_repo"],
             record["error"] and record["error"]["code"],
         )
         for record in records
     ]
-    return show_table([("ID", "STATUS", "STAGE", "SUBMITTED", "REPO", "ERROR"), *rows])
+    return show_table([("ID", "STATUS", "STAGE", "SUBMITTED", "OWNER", "REPO", "ERROR"), *rows])
 
 
 def logs(

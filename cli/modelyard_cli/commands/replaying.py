@@ -1,7 +1,6 @@
 """resubmit, for one submission or for many."""
 
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
@@ -50,19 +49,25 @@ def resubmit(
         chosen = [record["submission_id"] for record in records][::-1]
     if not chosen:
         say("Nothing matches." + ("" if again else " Those resubmitted before are left out without --again."))
-    return _replay_all(client, chosen, changes, f"same_revision={same_revision}&dry_run={dry_run}", wait, as_json)
+    return _replay_all(client, chosen, changes, same_revision, dry_run, wait, as_json)
 
 
 def _replay_all(
-    client: Client, chosen: list[str], changes: dict[str, Any], query: str, wait: bool, as_json: bool
+    client: Client,
+    chosen: list[str],
+    changes: dict[str, Any],
+    same_revision: bool,
+    dry_run: bool,
+    wait: bool,
+    as_json: bool,
 ) -> None:
     """One refusal does not stop the others."""
     replays: dict[str, str | None] = {}
     failures = 0
     for old in chosen:
         try:
-            path = f"/models/{quote(old, safe='')}/resubmit?{query}"
-            new = replays[old] = client.request("POST", path, changes)["submission_id"]
+            replay = client.check_resubmit if dry_run else client.resubmit
+            new = replays[old] = replay(old, changes, same_revision=same_revision)
         except ModelyardError as error:
             failures += 1
             print_error(error.code, f"{old}: {error.message}", error.hint)

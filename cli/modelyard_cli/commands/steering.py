@@ -22,10 +22,12 @@ def alias(
     if remove and (submission_id or not name):
         raise typer.BadParameter("--remove takes a name and no id")
     client = Client()
-    if name and (remove or submission_id):
-        answer = client.alias(name, submission_id) if submission_id else client.remove_alias(name)
-        done = f"{name} names {answer['submission_id']}" if submission_id else f"{name} is removed"
-        return show_json(answer) if as_json else show(done)
+    if name and submission_id:
+        moved = client.alias(name, submission_id)
+        return show_json(moved) if as_json else show(f"{name} names {moved['submission_id']}")
+    if name and remove:
+        removed = client.remove_alias(name)
+        return show_json(removed) if as_json else show(f"{name} is removed")
     found = {known: target for known, target in client.aliases().items() if name in (None, known)}
     if name and not found:
         raise ModelyardError("not_found", f"There is no alias {name!r}.", "See `modelyard alias`.")
@@ -47,7 +49,7 @@ def pin(
     off: Annotated[bool, typer.Option("--off", help="Take the pin away.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Keep a deployed submission whatever befalls its engines: it raises an alert where it would have failed."""
+    """Keep a deployed submission from being retired, and from failing: it raises an alert instead."""
     answer = Client().pin(submission_id, not off)
     (show_json if as_json else show)(answer if as_json else f"{submission_id} is {'not ' if off else ''}pinned")
 

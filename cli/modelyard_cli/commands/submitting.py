@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from modelyard import Client, ModelyardError
+from modelyard.results import PlanSummary, Record
 from modelyard_cli.commands.options import AliasName, AsJson, Replace, SendToken, Sets, Wait, own_token
 from modelyard_cli.measurements import show_measurements
 from modelyard_cli.output import say, show, show_json, show_record, show_table
@@ -28,14 +29,14 @@ def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: 
     return submission_from(source, changes_from(sets or [], hf_auth_token=own_token(send_token), **flags))
 
 
-def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = False) -> dict[str, Any]:
+def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = False) -> Record:
     """With `measured`, until it is `serving`. Raises the submission's own error if it fails."""
     from modelyard_cli.progress import follow
 
-    def is_over(record: dict[str, Any]) -> bool:
+    def is_over(record: Record) -> bool:
         if measured and record["status"] == "deployed":
-            return bool(record["stage"] == "serving")
-        return bool(record["status"] != "pending")
+            return record["stage"] == "serving"
+        return record["status"] != "pending"
 
     record = follow(client, submission_id, is_over)
     if error := record["error"]:
@@ -82,6 +83,9 @@ def submit(
     send_token: SendToken = False,
     alias: AliasName = None,
     replace: Replace = False,
+    idempotency_key: Annotated[
+        str | None, typer.Option(help="Any text; the same submission with it again is not submitted twice.")
+    ] = None,
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
@@ -98,7 +102,7 @@ def submit(
         replace=replace or None,
     )
     client = Client()
-    announce(client, client.submit(submission), wait, as_json, submission.get("alias"))
+    announce(client, client.submit(submission, idempotency_key=idempotency_key), wait, as_json, submission.get("alias"))
 
 
 def run(
@@ -145,9 +149,9 @@ def run(
                 seen = max((line["sequence"] for line in record["logs"]), default=0)
                 follow(client, submission_id, lambda record: record["status"] == "torndown", skip_logs=seen)
                 record = client.record(submission_id)
-            elif not kept:
+            elif not kept and client.own_key()["role"] == "admin":
                 # It stays `failed` for a resubmit to find. The sweep sees its clean-up through before the stack stops.
-                client.request("POST", "/sweep")
+                client.sweep()
             if as_json:
                 show_json({"reply": reply, "record": record})
     if not as_json:
@@ -186,12 +190,12 @@ def inspect(
     if manifest and not as_json:
         import yaml
 
-        show(yaml.safe_dump_all(verdict["manifest"], sort_keys=False).rstrip())
-    elif not as_json:
+        show(yaml.safe_dump_all(verdict["manifest"] or [], sort_keys=False).rstrip())
+    elif verdict["plan"] and not as_json:
         _show_plan(verdict["plan"])
 
 
-def _show_plan(plan: dict[str, Any]) -> None:
+def _show_plan(plan: PlanSummary) -> None:
     from modelyard.domain.sizing import in_units
 
     gpus = {None: "unknown until a deployer has run", 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])

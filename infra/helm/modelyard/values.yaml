@@ -141,6 +141,12 @@ reaper:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
 
+arena:
+  replicas: 1
+  drainTimeout: 5
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
 ingress:
   # Unset: no Ingress.
   host: ""

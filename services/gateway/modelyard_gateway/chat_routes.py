@@ -14,45 +14,58 @@ from modelyard.domain.events import Uploaded
 from modelyard.domain.state import State
 from modelyard.domain.verdict import Problem
 from modelyard.errors import ModelyardError
+from modelyard_gateway.admission import Anyone
+from modelyard_gateway.bodies import read_json
 from modelyard_gateway.chatting import chat_model, in_flight, while_connected
-from modelyard_gateway.context import Admitted, Context, read_json
-from modelyard_gateway.openai_shapes import Completion, CompletionRequest, model_card
+from modelyard_gateway.context import Context
+from modelyard_gateway.openai_shapes import ChatCompletion, Completion, CompletionRequest, ModelCard, ModelList
+from modelyard_gateway.openapi import takes
 
-router = APIRouter()
+router = APIRouter(tags=["Chat"])
 Chunk = dict[str, Any]
+_STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
 
 
-@router.post("/models/{submission_id}/chat", response_model=Reply)
-async def chat(context: Admitted, submission_id: str, request: Request) -> Response:
+@router.post("/models/{submission_id}/chat", response_model=Reply, openapi_extra=takes(Chat))
+async def chat(caller: Anyone, submission_id: str, request: Request) -> Response:
+    """Continue a conversation with a deployed model."""
+    context = caller.context
     with in_flight(context):
         conversation = await read_json(request, Chat)
-        state = await chat_model(context, submission_id)
+        state = await chat_model(caller, submission_id)
         reply = await while_connected(request, context.models.reply(state, conversation, context.settings.chat_timeout))
     return Response(reply.model_dump_json(), media_type="application/json")
 
 
 @router.get("/v1/models")
-async def list_models(context: Admitted) -> dict[str, Any]:
+async def list_models(caller: Anyone) -> ModelList:
+    """The chat models that this key can talk to, and their aliases."""
+    context = caller.context
     await context.projection.catch_up()
-    deployed = (state for state in context.projection.live() if state.status == "deployed")
+    deployed = (one for one in context.projection.live() if one.status == "deployed" and caller.key.talks_to(one))
     states = {state.submission_id: state for state in deployed if (up := state.get(Uploaded)) and up.kind == "chat"}
     aliases = {
         name: states[target] for name, target in (await context.broker.aliases.targets()).items() if target in states
     }
-    return {"object": "list", "data": [model_card(name, state) for name, state in (aliases | states).items()]}
+    return ModelList(data=[ModelCard.of(name, state) for name, state in (aliases | states).items()])
 
 
 @router.get("/v1/models/{submission_id}")
-async def read_model(context: Admitted, submission_id: str) -> dict[str, Any]:
-    return model_card(submission_id, await chat_model(context, submission_id))
+async def read_model(caller: Anyone, submission_id: str) -> ModelCard:
+    """One of them."""
+    return ModelCard.of(submission_id, await chat_model(caller, submission_id))
 
 
-@router.post("/v1/chat/completions")
-async def complete(context: Admitted, request: Request) -> Response:
+@router.post(
+    "/v1/chat/completions", response_model=ChatCompletion, responses=_STREAMED, openapi_extra=takes(CompletionRequest)
+)
+async def complete(caller: Anyone, request: Request) -> Response:
+    """OpenAI's chat completions, whole or streamed."""
+    context = caller.context
     async with AsyncExitStack() as held:
         held.enter_context(in_flight(context))
         asked = await read_json(request, CompletionRequest)
-        state = await chat_model(context, asked.model)
+        state = await chat_model(caller, asked.model)
         completion = Completion(state.submission_id)
         if not asked.stream:
             params, timeout = asked.params(state.require(Uploaded).generation_params), context.settings.chat_timeout

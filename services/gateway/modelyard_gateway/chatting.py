@@ -1,4 +1,4 @@
-"""What both chat routes share: who may be talked to, how many at once, and giving up with the client."""
+"""What the chat routes share: who may be talked to, how many at once, and giving up with the client."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator
@@ -9,14 +9,17 @@ from fastapi import Request
 
 from modelyard.domain.events import Uploaded
 from modelyard.domain.state import State
-from modelyard_gateway.context import Context, existing
-from modelyard_gateway.errors import Refusal
+from modelyard_gateway.admission import Caller
+from modelyard_gateway.context import Context
+from modelyard_gateway.errors import Refusal, no_such_submission
 
 T = TypeVar("T")
 
 
-async def chat_model(context: Context, name: str) -> State:
-    state = existing(await context.models.directory.state(name))
+async def chat_model(caller: Caller, name: str) -> State:
+    state = await caller.context.models.directory.state(name)
+    if not (state.exists and caller.key.talks_to(state)):
+        raise no_such_submission(name)
     if state.status != "deployed" or not state.wants("restore"):
         hint = "Wait until it is deployed." if state.live else "Resubmit it."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}, so it takes no chats.", hint)

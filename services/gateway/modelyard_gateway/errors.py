@@ -14,9 +14,13 @@ from modelyard.errors import ModelyardError, SubmissionError
 class Refusal(ModelyardError):
     """An error of the request itself."""
 
+    retry_after = 1
+
 
 _STATUS = {
     "unauthorized": 401,
+    "forbidden": 403,
+    "quota_exceeded": 403,
     "not_found": 404,
     "method_not_allowed": 405,
     "not_serving": 409,
@@ -24,9 +28,14 @@ _STATUS = {
     "not_replayable": 409,
     "scorer_in_use": 409,
     "alias_taken": 409,
+    "id_taken": 409,
+    "already_voted": 409,
+    "too_few_models": 409,
     "too_large": 413,
     "too_many_chats": 429,
+    "rate_limited": 429,
     "internal_error": 500,
+    "battle_failed": 502,
     "engine_failed": 502,
     "engine_refused": 502,
     "engine_timeout": 504,
@@ -35,8 +44,13 @@ _STATUS = {
 
 def _response(error: ModelyardError) -> JSONResponse:
     status = _STATUS.get(error.code, 422 if isinstance(error, Refusal | SubmissionError) else 503)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    retry_after = str(error.retry_after if isinstance(error, Refusal) else 1)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": retry_after}}.get(status)
     return JSONResponse({"error": Problem.of(error).model_dump()}, status, headers)
+
+
+def no_such_submission(name: str) -> Refusal:
+    return Refusal("not_found", f"There is no submission {name[:80]!r}.", "See `modelyard list`.")
 
 
 def broker_away() -> ModelyardError:
@@ -55,7 +69,9 @@ def install(app: FastAPI) -> None:
         if isinstance(error, HTTPException):
             route = f"{request.method} {request.url.path[:200]}"
             if error.status_code == 405:
-                return _response(Refusal("method_not_allowed", f"There is no route {route}.", "See docs/api.md."))
+                response = _response(Refusal("method_not_allowed", f"There is no route {route}.", "See docs/api.md."))
+                response.headers.update(error.headers or {})
+                return response
             return _response(Refusal("not_found", f"There is no route {route}.", "See docs/api.md."))
         structlog.get_logger().error("Unexpected error", path=request.url.path)
         return _response(ModelyardError("internal_error", "Unexpected error.", "The gateway's log has the traceback."))

@@ -20,21 +20,21 @@ from modelyard_gateway.errors import Refusal
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 
-class _TextPart(BaseModel):
+class TextPart(BaseModel):
     type: Literal["text"]
     text: str
 
 
-class _Message(BaseModel):
+class OpenAiMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
+    content: str | list[TextPart]
 
     @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
 
-class _StreamOptions(BaseModel):
+class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
@@ -42,7 +42,7 @@ class CompletionRequest(BaseModel, extra="forbid"):
     """What would change the answer and cannot be honoured, such as `tools`, is refused by name."""
 
     model: str
-    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[OpenAiMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -57,7 +57,7 @@ class CompletionRequest(BaseModel, extra="forbid"):
     n: int = Field(default=1, ge=1)
     best_of: Annotated[int, Field(ge=1)] | None = None
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
     logprobs: Literal[False] = False
     response_format: dict[Literal["type"], Literal["text"]] = {}
     user: str | None = None
@@ -93,6 +93,29 @@ class CompletionRequest(BaseModel, extra="forbid"):
             return GenerationParams(**own.model_dump() | changes)
         except ValidationError as error:
             raise Refusal("invalid_request", complaint(error, GenerationParams), "See docs/chat.md.") from None
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str
+
+
+class Choice(BaseModel):
+    index: int
+    message: AssistantMessage
+    finish_reason: str
+    logprobs: None
+
+
+class ChatCompletion(BaseModel):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: dict[str, int]
+    reward_model: str
+    degraded: str | None
 
 
 class Completion:
@@ -137,6 +160,18 @@ def _choice(index: int, candidate: Candidate, **text: object) -> dict[str, Any]:
     return {"index": index, **text, "finish_reason": candidate.finish_reason, "logprobs": None}
 
 
-def model_card(name: str, state: State) -> dict[str, Any]:
-    created, owner = int(state.history[0].timestamp.timestamp()), state.require(Submitted).developer_uid
-    return {"id": name, "object": "model", "created": created, "owned_by": owner}
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str
+
+    @classmethod
+    def of(cls, name: str, state: State) -> "ModelCard":
+        owner = state.require(Submitted).developer_uid
+        return cls(id=name, created=int(state.submitted_at.timestamp()), owned_by=owner)
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]

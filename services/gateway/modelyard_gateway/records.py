@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 from modelyard.broker.rows import Presence
 from modelyard.domain import events as ev
+from modelyard.domain.battles import Standing
 from modelyard.domain.record import Activity, ArtifactUse, EventTime, Progress, Record
 from modelyard.domain.state import StageName, State
 from modelyard.domain.submission import ADMIN_FIELDS
@@ -62,8 +63,8 @@ def model_size(parameters: int) -> str:
     return f"{round(parameters / 1e6)}M" if parameters >= 999_500 else f"{round(parameters / 1e3)}K"
 
 
-def record_of(state: State, progress: Progress | None) -> Record:
-    submitted_at = next(stored.timestamp for stored in state.history if stored.name == ev.Submitted.event_name)
+def record_of(state: State, progress: Progress | None, standing: Standing | None = None) -> Record:
+    submitted_at = state.submitted_at
     return Record(
         submission_id=state.submission_id,
         status=state.status,
@@ -75,7 +76,8 @@ def record_of(state: State, progress: Progress | None) -> Record:
         stress=state.get(ev.Checked),
         events=[EventTime(event=stored.name, timestamp=stored.timestamp) for stored in state.history],
         **_asked_for(state),
-        **_found(state),
+        private=state.is_private,
+        **_past(state) | _found(state) | (standing.as_fields() if standing else {}),
     )
 
 
@@ -88,7 +90,7 @@ def _asked_for(state: State) -> dict[str, Any]:
     name = submitted.model_name or state.submission_id
     copied = {"developer_uid", "replay_of", "model_repo", "revision", "reward_model", "replicas", "quantization_mode"}
     return {
-        **submitted.model_dump(include={*copied, *ADMIN_FIELDS, "reward_repo", "reward_formatter"}),
+        **submitted.model_dump(include={*copied, *ADMIN_FIELDS, "reward_repo", "reward_formatter", "imported"}),
         **in_effect.generation_params.model_dump(include={"best_of", "max_input_tokens", "max_output_tokens"}),
         "generation_params": in_effect.generation_params,
         "formatter": in_effect.formatter,
@@ -97,6 +99,16 @@ def _asked_for(state: State) -> dict[str, Any]:
         "display_name": name,
         "language_model": submitted.model_repo,
         "model_group": submitted.model_repo[:24],
+    }
+
+
+def _past(state: State) -> dict[str, Any]:
+    submitted = state.get(ev.Submitted)
+    if not (submitted and submitted.imported and (past := submitted.past)):
+        return {}
+    return past.model_dump(exclude={"timestamp"}) | {
+        "model_size": model_size(past.model_num_parameters) if past.model_num_parameters else None,
+        "celo_reason": "It was imported, and is on the other system's scale." if past.celo_rating else None,
     }
 
 

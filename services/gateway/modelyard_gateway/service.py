@@ -14,8 +14,34 @@ from modelyard.errors import OperatorError
 from modelyard.serving.models import open_models
 from modelyard.settings.home import Home
 from modelyard.workers.service import Service
-from modelyard_gateway import alias_routes, chat_routes, errors, operator_routes, reading_routes, submission_routes
+from modelyard_gateway import (
+    alias_routes,
+    arena_routes,
+    chat_routes,
+    errors,
+    key_routes,
+    openapi,
+    operator_routes,
+    reading_routes,
+    steering_routes,
+    submission_routes,
+)
 from modelyard_gateway.context import Context
+from modelyard_gateway.pairing import Pairing
+from modelyard_gateway.rates import Rates
+
+# Routes are tried in order, so chats come first.
+_API = (
+    chat_routes,
+    arena_routes,
+    submission_routes,
+    steering_routes,
+    reading_routes,
+    alias_routes,
+    key_routes,
+    operator_routes,
+)
+_DESCRIPTION = "Each operation's `x-roles` are the roles of the keys that may use it. docs/api.md has the limits."
 
 
 class _Server(uvicorn.Server):
@@ -27,11 +53,12 @@ class _Server(uvicorn.Server):
 
 def build_app(context: Context) -> FastAPI:
     # The interactive pages would load scripts from a CDN.
-    app = FastAPI(title="Modelyard", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Modelyard", version=__version__, description=_DESCRIPTION, docs_url=None, redoc_url=None)
     app.state.context = context
     errors.install(app)
-    for routes in (chat_routes, submission_routes, reading_routes, alias_routes, operator_routes):
-        app.include_router(routes.router)
+    for routes in _API:
+        app.include_router(routes.router, responses=openapi.ERRORS)
+    openapi.install(app, [routes.router for routes in _API])
     return app
 
 
@@ -40,7 +67,8 @@ async def setup(service: Service) -> None:
     key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
     models = await open_models(service, service.open_store(write=False))
-    app = build_app(Context(settings, broker, projection, models, key))
+    rates, pairing = await Rates.open(broker.client), Pairing(broker, projection, models.directory)
+    app = build_app(Context(settings, broker, projection, models, rates, pairing, key))
     service.every(5, projection.catch_up, when_ready=False)
 
     try:

@@ -1,119 +1,84 @@
-"""Routes that make a submission or change its course."""
+"""Routes that make a submission, or say what one would come to."""
 
-from fastapi import APIRouter, Request
-from pydantic import BaseModel
+from typing import Annotated, Any
 
-from modelyard.broker.rows import Steering
-from modelyard.domain import ids, reading
-from modelyard.domain.events import ADMIN, Deactivated, Submitted, TeardownRequested, Uploaded
-from modelyard.domain.rewards import users_of
-from modelyard.domain.state import State
-from modelyard.domain.submission import Replicas
-from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, Verdict
-from modelyard.errors import ModelyardError
+from fastapi import APIRouter, Header, Query, Request
+from pydantic import BaseModel, RootModel
+
+from modelyard.domain import reading
+from modelyard.domain.verdict import Verdict
 from modelyard_gateway import intake
-from modelyard_gateway.context import Admitted, Context, read_bytes, read_json
-from modelyard_gateway.errors import Refusal
+from modelyard_gateway.admission import Admin, Author
+from modelyard_gateway.bodies import read_bytes
+from modelyard_gateway.openapi import takes
 
-router = APIRouter(prefix="/models")
-_INSPECT_TIMEOUT = 120
-_MAX_REASON = 1000
+router = APIRouter(prefix="/models", tags=["Submissions"])
+_AS_TEXT = ("application/yaml", "text/plain")
+IdempotencyKey = Annotated[
+    str | None,
+    Header(min_length=1, max_length=255, description="The same request with it again gives the same submission."),
+]
 
 
-class Scale(BaseModel, extra="forbid"):
-    replicas: Replicas
+class Changes(RootModel[dict[str, Any]]):
+    """Fields of a submission, merged key by key. Null restores a default."""
 
 
-class Pin(BaseModel, extra="forbid"):
-    pinned: bool = True
+class OldRecord(BaseModel, extra="allow"):
+    """With any other fields of a record."""
+
+    submission_id: str
+    model_repo: str
+
+
+class Accepted(BaseModel):
+    submission_id: str
+
+
+class Replayed(BaseModel):
+    submission_id: str | None
 
 
 async def _fields(request: Request) -> dict[str, object]:
     return reading.read_fields(await read_bytes(request, reading.MAX_BYTES))
 
 
-async def _status(context: Context, submission_id: str) -> dict[str, str]:
-    return {"submission_id": submission_id, "status": (await context.state(submission_id)).status}
-
-
-@router.post("/submit")
-async def submit(context: Admitted, request: Request) -> dict[str, str]:
-    return {"submission_id": await intake.submit(context, reading.validate(await _fields(request)))}
-
-
-@router.post("/inspect")
-async def inspect(context: Admitted, request: Request, manifest: bool = False) -> Verdict:
+@router.post("/submit", openapi_extra=takes(reading.SubmitRequest, *_AS_TEXT))
+async def submit(caller: Author, request: Request, idempotency_key: IdempotencyKey = None) -> Accepted:
+    """Start a model through the pipeline."""
     asked = reading.validate(await _fields(request))
-    version = await intake.next_version(context, asked.model_repo) if manifest else None
-    question = InspectRequest(
-        submission=Submitted(**asked.as_given()),
-        hf_auth_token=asked.hf_auth_token,
-        manifest_for=ids.submission_id(asked.model_repo, version) if version else None,
-    )
-    answer = await context.ask("uploader", INSPECT_SUBJECT, question, _INSPECT_TIMEOUT)
-    verdict = Verdict.model_validate_json(answer.data)
-    if verdict.error and "Modelyard-Fault" in (answer.headers or {}):
-        raise ModelyardError(verdict.error.code, verdict.error.message, verdict.error.hint)
-    return verdict
+    return Accepted(submission_id=await intake.submit(caller, asked, idempotency_key=idempotency_key))
 
 
-@router.post("/{submission_id}/resubmit")
+@router.post("/inspect", openapi_extra=takes(reading.SubmitRequest, *_AS_TEXT))
+async def inspect(
+    caller: Author,
+    request: Request,
+    manifest: Annotated[bool, Query(description="For an admin: also its Kubernetes objects.")] = False,
+) -> Verdict:
+    """Whether a model would be accepted, and what it would take. No weights move."""
+    if manifest:
+        caller.require("admin", to="see manifests")
+    return await intake.inspect(caller, reading.validate(await _fields(request)), manifest)
+
+
+@router.post("/import", openapi_extra=takes(OldRecord, *_AS_TEXT))
+async def import_record(caller: Admin, request: Request) -> intake.ImportReport:
+    """Keep a record of another system as `torndown` history, under its own id."""
+    fields = reading.read_document(await read_bytes(request, reading.MAX_BYTES))
+    return await intake.import_record(caller.context, fields)
+
+
+@router.post("/{submission_id}/resubmit", openapi_extra=takes(Changes, *_AS_TEXT))
 async def resubmit(
-    context: Admitted, submission_id: str, request: Request, same_revision: bool = False, dry_run: bool = False
-) -> dict[str, str | None]:
-    state = await context.state(submission_id)
-    replay = await intake.replay_of(context, state, await _fields(request), same_revision)
-    return {"submission_id": None if dry_run else await intake.submit(context, replay, replay_of=state.submission_id)}
-
-
-@router.post("/{submission_id}/scale")
-async def scale(context: Admitted, submission_id: str, request: Request) -> dict[str, object]:
-    return await _steer(context, submission_id, await read_json(request, Scale))
-
-
-@router.post("/{submission_id}/pin")
-async def pin(context: Admitted, submission_id: str, request: Request) -> dict[str, object]:
-    return await _steer(context, submission_id, await read_json(request, Pin))
-
-
-async def _steer(context: Context, name: str, change: Scale | Pin) -> dict[str, object]:
-    state, fields = await context.state(name), change.model_dump()
-    submission_id = state.submission_id
-    if not state.live:
-        raise Refusal("not_serving", f"{submission_id} is {state.status}, so it has no engines.", "Resubmit it.")
-    await context.broker.steering.change(submission_id, lambda old: (old or Steering()).model_copy(update=fields))
-    context.broker.journal.write(submission_id, "info", ", ".join(f"Set {key} to {fields[key]}" for key in fields))
-    return {"submission_id": submission_id, **fields}
-
-
-@router.post("/{submission_id}/deactivate")
-@router.get("/{submission_id}/deactivate", include_in_schema=False)
-async def deactivate(context: Admitted, submission_id: str, reason: str = "", force: bool = False) -> dict[str, str]:
-    state = await _to_be_ended(context, submission_id, force)
-    if state.live:
-        await context.broker.events.append(state.submission_id, Deactivated(reason=reason[:_MAX_REASON]))
-    return await _status(context, state.submission_id)
-
-
-@router.post("/{submission_id}/teardown")
-@router.get("/{submission_id}/teardown", include_in_schema=False)
-async def teardown(context: Admitted, submission_id: str, reason: str = "", force: bool = False) -> dict[str, str]:
-    state = await _to_be_ended(context, submission_id, force)
-    if state.status != "torndown":
-        await context.broker.events.append(
-            state.submission_id, TeardownRequested(by=ADMIN, reason=reason[:_MAX_REASON])
-        )
-    return await _status(context, state.submission_id)
-
-
-async def _to_be_ended(context: Context, name: str, force: bool) -> State:
-    state = await context.state(name)
-    uploaded = state.get(Uploaded)
-    if state.live and not force and (uploaded is None or uploaded.kind == "scorer"):
-        await context.projection.catch_up()
-        aliases = await context.broker.aliases.targets()
-        if users := users_of(state, context.projection.live(), aliases, context.settings.operators_scorers):
-            more = f" and {len(users) - 5} more" if len(users) > 5 else ""
-            message = f"{state.submission_id} is the scorer of {', '.join(users[:5])}{more}."
-            raise Refusal("scorer_in_use", message, "End those first, or use force, and they do without it.")
-    return state
+    caller: Author,
+    submission_id: str,
+    request: Request,
+    same_revision: Annotated[bool, Query(description="The very commit that it used.")] = False,
+    dry_run: Annotated[bool, Query(description="Only validate; the id is null.")] = False,
+    idempotency_key: IdempotencyKey = None,
+) -> Replayed:
+    """Submit it again, under the next version number."""
+    state = await caller.own(submission_id)
+    asked = await intake.replay_of(caller, state, await _fields(request), same_revision)
+    return Replayed(submission_id=None if dry_run else await intake.submit(caller, asked, state, idempotency_key))

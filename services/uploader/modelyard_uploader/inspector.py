@@ -14,7 +14,7 @@ from modelyard_uploader.children import tasks
 from modelyard_uploader.children.forks import OutOfTime
 from modelyard_uploader.findings import ChatStyle, ChatTemplate, Contents, Description
 from modelyard_uploader.planning.layout import DESCRIPTION_NAME
-from modelyard_uploader.planning.plan import Plan, address_of, make_plan, possible_schemes, require_size
+from modelyard_uploader.planning.plan import Plan, address_of, make_plan, possible_schemes, require_quota, require_size
 from modelyard_uploader.sources.access import Access
 from modelyard_uploader.sources.checkpoint import Checkpoint, locate
 from modelyard_uploader.sources.files import File
@@ -33,6 +33,7 @@ class Inspection:
     contents: Contents | None
     """None if the description came from a stored artifact."""
     plan: Plan
+    private: bool
     quantized_copy: str | None = None
     remarks: tuple[str, ...] = ()
 
@@ -46,6 +47,7 @@ class Inspection:
             artifact=artifact,
             artifact_uri=uri,
             reused=reused,
+            private=self.private,
             quantized_copy=self.quantized_copy,
             quantization=self.plan.quantization,
             architecture=self.description.architecture,
@@ -80,7 +82,8 @@ class Inspector:
         else:
             if found.description.quantized:
                 remark = f"The operator's quantized copy {copy} at {found.commit} is used."
-                return replace(found, commit=checkpoint.commit, quantized_copy=copy, remarks=(remark,))
+                original = replace(found, commit=checkpoint.commit, private=checkpoint.private)
+                return replace(original, quantized_copy=copy, remarks=(remark,))
             why_not = f"{copy} is not quantized."
         return replace(await self._judge(checkpoint, submitted), remarks=(f"No quantized copy is used: {why_not}",))
 
@@ -125,8 +128,9 @@ class Inspector:
         contents = None
         if (description := await self._stored_description(checkpoint, submitted.quantization_mode)) is None:
             description, contents = await self.examine(checkpoint)
+        require_quota(description, submitted.max_parameters)
         plan = make_plan(description, submitted, await self._shop.broker.hardware.get(ONLY), self._shop.settings)
-        return Inspection(checkpoint.commit, checkpoint, description, contents, plan)
+        return Inspection(checkpoint.commit, checkpoint, description, contents, plan, checkpoint.private)
 
     async def _stored_description(self, checkpoint: Checkpoint, mode: QuantizationMode) -> Description | None:
         """What was found when the same files were stored. With it, reuse needs no child, and so no warm parent."""

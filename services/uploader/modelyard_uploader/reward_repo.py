@@ -12,8 +12,10 @@ from modelyard.workers.stage import Job
 
 async def scorer_for(broker: Broker, job: Job, repo: str, token: str | None) -> str:
     """Two uploaders reach for the same free id, so the one that loses finds the other's scorer there."""
-    developer, version = job.state.require(Submitted).developer_uid, 1
-    wanted = Submitted(model_repo=repo, developer_uid=developer, request_id=uuid.uuid4().hex, on_demand=True)
+    asker, version = job.state.require(Submitted), 1
+    developer = asker.developer_uid
+    inherited = asker.model_dump(include={"developer_uid", "max_parameters", "private"}, exclude_none=True)
+    wanted = Submitted(model_repo=repo, request_id=uuid.uuid4().hex, on_demand=True, **inherited)
     while True:
         name = submission_id(repo, version)
         state = await broker.events.state(name)

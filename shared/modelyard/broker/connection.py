@@ -16,9 +16,13 @@ from modelyard.artifacts.registry import ArtifactEntry, Registry
 from modelyard.broker import rows, topology
 from modelyard.broker.access import NatsAccess, fault_of
 from modelyard.broker.aliases import Alias, Aliases
+from modelyard.broker.battles import BattleLog
 from modelyard.broker.claims import Claim, Claims
 from modelyard.broker.event_log import EventLog
 from modelyard.broker.journal import Journal
+from modelyard.broker.keys import Keys, StoredKey
+from modelyard.broker.locks import Lock, Locks
+from modelyard.broker.ratings import PackedStandings, Ratings
 from modelyard.broker.table import Table
 from modelyard.domain.sizing import Hardware
 from modelyard.errors import OperatorError
@@ -64,6 +68,11 @@ class Broker:
         self.conditions = self._table("conditions", rows.Condition)
         self.tokens = self._table("tokens", rows.SubmissionToken)
         self.credentials = self._table("credentials", rows.Credential)
+        self.keys = Keys(self._table("keys", StoredKey))
+        self.locks = Locks(self._table("locks", Lock), settings.lease)
+        self.battles = BattleLog(self.js)
+        self.open_battles = self._table("open_battles", rows.OpenBattle, ttl=rows.VOTING_TIME)
+        self.ratings = Ratings(self._table("ratings", PackedStandings))
         self.workers = self._table("workers", rows.Presence, ttl=rows.PRESENCE_TTL)
         self._installation = self._table("installation", rows.Installation)
 

@@ -1,6 +1,7 @@
 """Reading and appending events."""
 
 import asyncio
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from nats.js import JetStreamContext
@@ -25,6 +26,27 @@ def is_subject_token(text: str) -> bool:
     return text not in ("", "*", ">") and len(text.encode()) <= 256 and set(text).isdisjoint(". \t\r\n")
 
 
+async def publish_once(js: JetStreamContext, stream: str, subject: str, body: bytes) -> bool:
+    """To a stream that keeps one message for each subject. False if this one is taken."""
+    attempt = 0
+    while True:
+        try:
+            await js.publish(subject, body)
+        except APIError as error:
+            if error.err_code not in _TAKEN:
+                raise
+            with suppress(NotFoundError):
+                await js.get_msg(stream, subject=subject)
+                return False
+            # In a cluster the winner may still be in flight, or may have lost too. A full disk looks the same.
+            attempt += 1
+            if attempt == 5:
+                raise
+            await asyncio.sleep(0.05 * attempt)
+        else:
+            return True
+
+
 class EventLog:
     def __init__(self, js: JetStreamContext) -> None:
         self._js = js
@@ -45,22 +67,7 @@ class EventLog:
     async def append(self, submission_id: str, event: Event) -> bool:
         """False if the submission has such an event already; that one stands."""
         subject = f"modelyard.{event.event_name}.{submission_id}"
-        attempt = 0
-        while True:
-            try:
-                await self._js.publish(subject, event.encode())
-            except APIError as error:
-                if error.err_code not in _TAKEN:
-                    raise
-                if await self.stored(event.event_name, submission_id):
-                    return False
-                # In a cluster the winner may still be in flight, or may have lost too. A full disk looks the same.
-                attempt += 1
-                if attempt == 5:
-                    raise
-                await asyncio.sleep(0.05 * attempt)
-            else:
-                return True
+        return await publish_once(self._js, topology.EVENTS, subject, event.encode())
 
     async def wake(self, stage: StageName, submission_id: str) -> None:
         """Have a stage look at a submission again. Does nothing if such a call is still pending."""

@@ -1,7 +1,9 @@
 """A checkpointed SQLite copy of the log, for lists. It can be deleted at any time, and is rebuilt."""
 
 import asyncio
+import json
 import sqlite3
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -12,11 +14,11 @@ from nats.js.errors import NotFoundError
 
 from modelyard.broker import topology
 from modelyard.broker.event_log import as_stored, is_subject_token
-from modelyard.domain.events import Failed, Submitted, TeardownRequested
+from modelyard.domain.events import Checked, Failed, Submitted, TeardownRequested, Uploaded
 from modelyard.domain.ids import version_of
 from modelyard.domain.state import State, Stored, fold
 
-_FORMAT = 1
+_FORMAT = 2
 _BATCH = 500
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
@@ -25,11 +27,14 @@ CREATE TABLE IF NOT EXISTS events (
 CREATE INDEX IF NOT EXISTS events_by_id ON events (id);
 CREATE TABLE IF NOT EXISTS submissions (
     sequence INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, submitted_at REAL NOT NULL, status TEXT NOT NULL,
-    unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT
+    unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT,
+    developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS by_status ON submissions (status);
 CREATE INDEX IF NOT EXISTS by_repo ON submissions (model_repo, version);
 CREATE INDEX IF NOT EXISTS by_replay ON submissions (replay_of);
+CREATE INDEX IF NOT EXISTS by_developer ON submissions (developer_uid);
+CREATE INDEX IF NOT EXISTS by_request ON submissions (request_id);
 CREATE INDEX IF NOT EXISTS by_unsettled ON submissions (unsettled) WHERE unsettled;
 """
 
@@ -44,6 +49,10 @@ class Selection:
     replayed: bool | None = None
     before: int | None = None
     """The log position of the last submission on the page before."""
+    developer_uid: str | None = None
+    viewer: str | None = None
+    """Leave out what is private, unless it is this developer's."""
+    search: str | None = None
 
 
 class Projection:
@@ -84,17 +93,47 @@ class Projection:
             "submitted_at < ?": selection.until and selection.until.timestamp(),
             "EXISTS (SELECT 1 FROM submissions later WHERE later.replay_of = submissions.id) = ?": selection.replayed,
             "sequence < ?": selection.before,
+            "developer_uid = ?": selection.developer_uid,
+            "(NOT private OR developer_uid = ?)": selection.viewer,
+            "instr(words, ?)": selection.search.strip().casefold() if selection.search else None,
         }
         given = {condition: value for condition, value in conditions.items() if value is not None}
         query = f"SELECT id FROM submissions WHERE {' AND '.join(given) or 1} ORDER BY sequence DESC LIMIT ?"
-        return [self._state(row[0]) for row in self._db.execute(query, [*given.values(), limit]).fetchall()]
+        return [self.state(row[0]) for row in self._db.execute(query, [*given.values(), limit]).fetchall()]
+
+    def page(self, selection: Selection, limit: int) -> tuple[list[State], int | None]:
+        """With the `before` of the next page, if there is one."""
+        states = self.select(selection, limit + 1)
+        last = states[limit - 1].stored(Submitted) if len(states) > limit else None
+        return states[:limit], last.sequence if last else None
+
+    def state(self, submission_id: str) -> State:
+        rows = self._db.execute("SELECT name, body, timestamp, sequence FROM events WHERE id = ?", [submission_id])
+        return fold(submission_id, (Stored(name, body, datetime.fromisoformat(at), n) for name, body, at, n in rows))
+
+    def with_request_id(self, request_id: str) -> State | None:
+        row = self._db.execute("SELECT id FROM submissions WHERE request_id = ?", [request_id]).fetchone()
+        return self.state(row[0]) if row else None
+
+    def among(self, names: list[str], only_deployed: bool) -> set[str]:
+        """Those that are submissions."""
+        query = "SELECT id FROM submissions WHERE id IN (SELECT value FROM json_each(?))"
+        query += " AND +status = 'deployed'" if only_deployed else ""
+        return {row[0] for row in self._db.execute(query, [json.dumps(names)])}
+
+    def contenders(self, only_deployed: bool) -> Iterator[str]:
+        """Chat models that have passed their check, and imported history; newest first."""
+        condition = "contender AND status = 'deployed'" if only_deployed else "contender"
+        return (
+            row[0] for row in self._db.execute(f"SELECT id FROM submissions WHERE {condition} ORDER BY sequence DESC")
+        )
 
     def unsettled(self) -> list[str]:
         """Submissions that are live, or still on their way to `torndown`."""
         return [row[0] for row in self._db.execute("SELECT id FROM submissions WHERE unsettled")]
 
     def live(self) -> list[State]:
-        return [state for state in map(self._state, self.unsettled()) if state.live]
+        return [state for state in map(self.state, self.unsettled()) if state.live]
 
     def highest_version(self, model_repo: str) -> int:
         query = "SELECT max(version) FROM submissions WHERE model_repo = ?"
@@ -128,31 +167,36 @@ class Projection:
                 self._db.execute("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", row)
                 touched.add(submission_id)
             for submission_id in filter(is_subject_token, touched):
-                self._summarise(self._state(submission_id))
+                self._summarise(self.state(submission_id))
 
     def _summarise(self, state: State) -> None:
         first, submitted, failed = state.stored(Submitted), state.get(Submitted), state.get(Failed)
         if first is None:
             return
         settled = state.status == "torndown" or (failed and not state.get(TeardownRequested))
+        uploaded = state.get(Uploaded)
+        words = (submitted.model_repo, submitted.model_name, submitted.developer_uid) if submitted else ()
         self._db.execute(
-            "INSERT OR REPLACE INTO submissions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT OR REPLACE INTO submissions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 first.sequence,
                 state.submission_id,
-                first.timestamp.timestamp(),
+                state.submitted_at.timestamp(),
                 state.status,
                 not settled,
                 submitted and submitted.model_repo,
-                submitted and version_of(state.submission_id, submitted.model_repo),
+                submitted and version_of(state.submission_id, submitted.model_repo, imported=submitted.imported),
                 failed and failed.code,
                 submitted and submitted.replay_of,
+                submitted and submitted.developer_uid,
+                state.is_private,
+                submitted and submitted.request_id,
+                bool(
+                    (uploaded and uploaded.kind == "chat" and state.get(Checked)) or (submitted and submitted.imported)
+                ),
+                "\n".join(filter(None, (state.submission_id, *words))).casefold(),
             ),
         )
-
-    def _state(self, submission_id: str) -> State:
-        rows = self._db.execute("SELECT name, body, timestamp, sequence FROM events WHERE id = ?", [submission_id])
-        return fold(submission_id, (Stored(name, body, datetime.fromisoformat(at), n) for name, body, at, n in rows))
 
 
 def _open(path: Path) -> sqlite3.Connection:

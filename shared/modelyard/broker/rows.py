@@ -5,6 +5,7 @@ from pydantic import BaseModel, Field
 from modelyard.domain.verdict import Problem
 
 PRESENCE_TTL = 15
+VOTING_TIME = 86400
 
 
 class Installation(BaseModel, frozen=True):
@@ -53,3 +54,10 @@ class Credential(BaseModel, frozen=True):
     token: str = Field(repr=False)
     organizations: list[str]
     developers: list[str]
+
+
+class OpenBattle(BaseModel, frozen=True):
+    """Both have answered, and the vote is awaited."""
+
+    left: str
+    right: str

@@ -70,6 +70,12 @@ class Table(Generic[Row]):
         await self.change(key, lambda _: None)
         return existed
 
+    async def version(self) -> object:
+        """It differs after any write."""
+        await self._open()
+        info = await self._js.stream_info(self.stream)
+        return info.created, info.state.last_seq, info.state.messages
+
     async def items(self) -> dict[str, Row]:
         # From the stream's subjects, not a watch: a watch stalls for some 12 s after a server restart.
         await self._open()

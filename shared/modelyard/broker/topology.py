@@ -12,6 +12,7 @@ from modelyard.errors import OperatorError
 
 EVENTS = "MODELYARD"
 WORK = "MODELYARD_WORK"
+BATTLES = "MODELYARD_BATTLES"
 LOGS = "MODELYARD_LOGS"
 PROGRESS = "MODELYARD_PROGRESS"
 LOG_LINES = 1000
@@ -23,6 +24,13 @@ STREAMS = (
     StreamConfig(
         name=EVENTS,
         subjects=["modelyard.*.*"],
+        max_msgs_per_subject=1,
+        discard=DiscardPolicy.NEW,
+        discard_new_per_subject=True,
+    ),
+    StreamConfig(
+        name=BATTLES,
+        subjects=["modelyard_battles.*"],
         max_msgs_per_subject=1,
         discard=DiscardPolicy.NEW,
         discard_new_per_subject=True,
@@ -76,11 +84,11 @@ async def declare_streams(js: JetStreamContext, replicas: int) -> None:
             found = (await js.stream_info(str(config.name))).config
         except NotFoundError:
             found = (await js.add_stream(config, storage=StorageType.FILE, num_replicas=replicas)).config
-        if config.name == EVENTS and not (found.max_msgs_per_subject == 1 and found.discard_new_per_subject):
+        if config.name in (EVENTS, BATTLES) and not (found.max_msgs_per_subject == 1 and found.discard_new_per_subject):
             # Never set here on an existing stream: the server would delete events to comply.
             raise OperatorError(
                 "broker_misconfigured",
-                f"The stream {EVENTS} does not enforce one message per subject.",
+                f"The stream {config.name} does not enforce one message per subject.",
                 "Use NATS 2.9 or later, and an account in which only Modelyard makes a stream of that name.",
             )
 

@@ -1,8 +1,9 @@
 """The facts of the event log. Each happens at most once to a submission; docs/events.md is their reference."""
 
+from datetime import UTC, datetime
 from typing import ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from modelyard.domain.formatter import Formatter
 from modelyard.domain.sizing import ModelSize
@@ -23,6 +24,38 @@ class Event(BaseModel):
         return self.model_dump_json().encode()
 
 
+class LatencyLevel(BaseModel, frozen=True):
+    batch_size: int
+    throughput: float
+    latency_mean: float
+    latency_p50: float
+    latency_p90: float
+
+
+class Past(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """What another system had found out about an imported submission, under the record's names."""
+
+    timestamp: datetime | None = None
+    model_architecture: str | None = Field(default=None, max_length=256)
+    model_num_parameters: int | None = Field(default=None, ge=0, le=10**15)
+    gpu_counts: dict[str, int] | None = None
+    latencies: list[LatencyLevel] | None = None
+    throughput_3p7s: float | None = None
+    family_friendly_score: float | None = None
+    family_friendly_standard_error: float | None = None
+    num_battles: int | None = None
+    num_wins: int | None = None
+    win_ratio: float | None = None
+    celo_rating: float | None = None
+
+    @field_validator("timestamp")
+    @classmethod
+    def _is_utc_without_a_zone(cls, moment: datetime | None) -> datetime | None:
+        if moment and not 1971 <= moment.year <= 9000:
+            raise ValueError("should be a date of our time")
+        return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
 class Submitted(Submission, Event):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -32,6 +65,9 @@ class Submitted(Submission, Event):
     request_id: str | None = Field(default=None, min_length=1, max_length=128)
     replay_of: str | None = Field(default=None, max_length=64)
     imported: bool = False
+    past: Past | None = None
+    max_parameters: int | None = Field(default=None, ge=1)
+    """The quota of the key that it came with."""
     on_demand: bool = False
 
     @model_validator(mode="after")
@@ -60,6 +96,8 @@ class Uploaded(Event):
     artifact: ArtifactRef
     artifact_uri: str
     reused: bool
+    private: bool = False
+    """It is from a folder, or from a repo that the Hub does not show to everyone."""
     quantized_copy: str | None = None
     """The operator's quantized copy on the Hub, where one stood in for the submitted repo."""
     quantization: str
@@ -94,14 +132,6 @@ class Checked(Event):
     percentiles: dict[str, float]
     mean: float
     rounds: int = 1
-
-
-class LatencyLevel(BaseModel, frozen=True):
-    batch_size: int
-    throughput: float
-    latency_mean: float
-    latency_p50: float
-    latency_p90: float
 
 
 class Profiled(Event):

@@ -30,10 +30,10 @@ def submission_id(model_repo: str, version: int) -> str:
     return slug[: _MAX_LENGTH - len(suffix)] + suffix
 
 
-def version_of(some_id: str, model_repo: str) -> int | None:
-    """The N for which `some_id` is version N of this repo, if there is one."""
+def version_of(some_id: str, model_repo: str, *, imported: bool = False) -> int | None:
+    """The N for which `some_id` is version N of this repo, if there is one. Another system cut its ids otherwise."""
     match = re.search(r"_v([1-9][0-9]{0,8})$", some_id)
-    return int(match[1]) if match and submission_id(model_repo, int(match[1])) == some_id else None
+    return int(match[1]) if match and (imported or submission_id(model_repo, int(match[1])) == some_id) else None
 
 
 def resource_name(some_id: str, longest: int = 33) -> str:

@@ -5,7 +5,7 @@ import json
 import re
 import textwrap
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import yaml
@@ -47,15 +47,23 @@ def validate(fields: dict[str, Any]) -> SubmitRequest:
 
 def read_fields(data: bytes) -> dict[str, Any]:
     """The keys and values of a document, without a record's result fields. They are not yet validated."""
+    fields = read_document(data, unread=_RESULT_FIELDS - _MIRRORED_FIELDS)
+    # Outside a record, `best_of` at the top is a misplaced setting, and ignoring it would go unnoticed.
+    is_record = not (_RESULT_FIELDS - _MIRRORED_FIELDS).isdisjoint(fields)
+    if is_record and str(fields.get("private")).lower() == "false":
+        # It was found so, not asked for, and must not publish whatever repo is put in its place.
+        del fields["private"]
+    return {key: value for key, value in fields.items() if not (is_record and key in _RESULT_FIELDS)}
+
+
+def read_document(data: bytes, unread: Container[str] = ()) -> dict[str, Any]:
+    """In a record that was copied off a page, the values of `unread` may be anything."""
     if len(data) > MAX_BYTES:
         raise SubmissionError("too_large", f"A submission may have {MAX_BYTES // 1024} KiB, and this is larger.", _HINT)
     try:
-        fields = _parse(decode(data))
+        return _parse(decode(data), unread)
     except ValueError as error:
         raise SubmissionError("unreadable_submission", f"Cannot read the submission: {error}.", _HINT) from None
-    # Outside a record, `best_of` at the top is a misplaced setting, and ignoring it would go unnoticed.
-    is_record = not (_RESULT_FIELDS - _MIRRORED_FIELDS).isdisjoint(fields)
-    return {key: value for key, value in fields.items() if not (is_record and key in _RESULT_FIELDS)}
 
 
 def read_value(text: str) -> Any:
@@ -87,7 +95,7 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse(text: str, unread: Container[str]) -> dict[str, Any]:
     _refuse_deep_nesting(text)
     text = _as_typed(text)
     lines = text.split("\n")
@@ -99,7 +107,7 @@ def _parse(text: str) -> dict[str, Any]:
     body = textwrap.dedent("\n".join(lines))
     if text.lstrip().startswith(("{", "[")):
         document = _json(text.strip())
-    elif (record := _record(lines)) is not None:
+    elif (record := _record(lines, unread)) is not None:
         document = record
     else:
         document = _yaml(body)
@@ -129,7 +137,7 @@ def _json(text: str) -> Any:
             raise ValueError(f"{error.msg} at line {error.lineno}, column {error.colno}") from None
 
 
-def _record(lines: list[str]) -> dict[str, Any] | None:
+def _record(lines: list[str], unread: Container[str]) -> dict[str, Any] | None:
     """One `key: value` a line, however indented. None if the text has more structure than that."""
     pairs: list[tuple[str, Any]] = []
     for line in map(str.strip, lines):
@@ -139,12 +147,7 @@ def _record(lines: list[str]) -> dict[str, Any] | None:
         if match is None or len(pairs) > _MAX_VALUES // 2 or match["value"].startswith(("#", "&", "*", "!")):
             return None
         try:
-            pairs.append(
-                (
-                    match["key"],
-                    None if match["key"] in _RESULT_FIELDS - _MIRRORED_FIELDS else read_value(match["value"]),
-                )
-            )
+            pairs.append((match["key"], None if match["key"] in unread else read_value(match["value"])))
         except ValueError:
             return None
     return _unique(pairs)

@@ -10,6 +10,7 @@ from modelyard.domain.formatter import Formatter
 from modelyard.domain.submission import GenerationParams
 from modelyard.domain.verdict import Problem
 
+Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
 Activity = Literal[
     "queued",
     "inspecting",
@@ -56,7 +57,7 @@ class ArtifactUse(BaseModel, frozen=True):
 
 class Record(BaseModel):
     submission_id: str
-    status: str
+    status: Status
     stage: Activity
     progress: Progress | None = None
     error: Failed | None = None
@@ -69,6 +70,8 @@ class Record(BaseModel):
     developer_uid: str | None = None
     is_internal_developer: bool | None = None
     replay_of: str | None = None
+    private: bool = False
+    imported: bool = False
 
     model_repo: str | None = None
     revision: str | None = None
@@ -120,8 +123,11 @@ class Record(BaseModel):
     perplexity_reason: str | None = None
     num_battles: int | None = None
     num_wins: int | None = None
+    num_ties: int | None = None
     win_ratio: float | None = None
     celo_rating: float | None = None
+    celo_interval: list[float] | None = None
+    celo_reason: str | None = None
 
     events: list[EventTime] = Field(default_factory=list)
     logs: list[LogLine] = Field(default_factory=list)

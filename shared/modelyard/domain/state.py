@@ -11,9 +11,9 @@ from modelyard.domain import events as ev
 from modelyard.domain.complaints import complaint
 from modelyard.domain.ids import ID_PATTERN, is_valid_id
 from modelyard.domain.reading import MAX_BYTES
+from modelyard.domain.record import Status
 from modelyard.errors import SubmissionError
 
-Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
 StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
 E = TypeVar("E", bound=ev.Event)
 
@@ -73,6 +73,21 @@ class State:
         if self.get(ev.Deactivated) or self.get(ev.TeardownRequested):
             return "inactive"
         return "deployed" if self.get(ev.Checked) else "pending"
+
+    @property
+    def is_private(self) -> bool:
+        """As it was asked for, else as its weights are. One that cannot be read has no owner but the admin."""
+        submitted, uploaded = self.get(ev.Submitted), self.get(ev.Uploaded)
+        if submitted is None or submitted.private is not None:
+            return submitted is None or bool(submitted.private)
+        return submitted.is_folder or bool(uploaded and uploaded.private)
+
+    @property
+    def submitted_at(self) -> datetime:
+        """Of one that exists. For imported history, the time that the other system gave."""
+        submitted, stored = self.get(ev.Submitted), self.stored(ev.Submitted) or self.history[0]
+        past = submitted.past if submitted and submitted.imported else None
+        return (past and past.timestamp) or stored.timestamp
 
     @property
     def live(self) -> bool:

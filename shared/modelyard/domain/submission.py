@@ -93,6 +93,7 @@ class Submission(BaseModel):
     model_repo: str = Field(min_length=1, max_length=1024)
     revision: str = Field(default="main", max_length=255)
     model_name: str | None = Field(default=None, min_length=1, max_length=128)
+    private: bool | None = None
     quantization_mode: QuantizationMode = "auto"
     formatter: FormatterChoice = "auto"
     generation_params: GenerationParams = GenerationParams()

@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from modelyard.domain.complaints import complaint
 from modelyard.domain.text import decode
 from modelyard.errors import OperatorError
+from modelyard.settings.arena import ArenaSettings
 from modelyard.settings.cluster import ClusterSettings
 from modelyard.settings.measuring import MeasuringSettings
 from modelyard.settings.nats import NatsSettings
@@ -19,7 +20,7 @@ from modelyard.settings.uploads import UploadSettings
 _DEFAULT_HOME = Path("~/.modelyard")
 
 
-class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, MeasuringSettings):
+class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, MeasuringSettings, ArenaSettings):
     model_config = SettingsConfigDict(env_prefix="MODELYARD_", env_ignore_empty=True, validate_default=True)
 
     home: Path = Field(default=_DEFAULT_HOME, description="All state of the one-machine stack, and scratch space.")

@@ -51,7 +51,10 @@ def _root_file_system(packages, folder):
 
 
 def _wheels(_, folder):
-    wanted = [f"{REPOSITORY}[uploader,deployer,checker,reaper,gateway,engine]", *_PROJECT["build-system"]["requires"]]
+    wanted = [
+        f"{REPOSITORY}[uploader,deployer,checker,reaper,arena,gateway,engine]",
+        *_PROJECT["build-system"]["requires"],
+    ]
     from_pypi(wanted, folder, _CONSTRAINTS)
     next(folder.glob("modelyard-*")).unlink()
 

@@ -8,7 +8,7 @@ kind: Deployment
 metadata:
   {{- include "modelyard.metadata" (list $ $name) | nindent 2 }}
 spec:
-  {{- if or $isGateway (not $.Values.keda.enabled) }}
+  {{- if or (has $name (list "gateway" "arena")) (not $.Values.keda.enabled) }}
   replicas: {{ $own.replicas }}
   {{- end }}
   {{- if $own.gpus }}

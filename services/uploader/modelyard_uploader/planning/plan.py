@@ -56,6 +56,12 @@ def require_size(weight_bytes: int, settings: Settings) -> None:
         raise _over_limit(f"The weights take {in_units(weight_bytes)}, and MODELYARD_MAX_MODEL_SIZE is {limit}.")
 
 
+def require_quota(model: Description, max_parameters: int | None) -> None:
+    if max_parameters is not None and model.parameters > max_parameters:
+        message = f"The model has {model.parameters:,} parameters, and the key's quota is {max_parameters:,}."
+        raise SubmissionError("quota_exceeded", message, "Submit a smaller model, or ask an admin for more.")
+
+
 def make_plan(model: Description, submission: Submission, hardware: Hardware | None, settings: Settings) -> Plan:
     engine = hardware.engine if hardware else None if settings.engine == "auto" else settings.engine
     engines.require_architecture(model, engine, settings.extra_architectures)

@@ -33,6 +33,7 @@ class Checkpoint:
     """From tensor to file, where there is an index."""
     adapter: Adapter | None = None
     notes: tuple[str, ...] = ()
+    private: bool = False
 
     @property
     def all_weights(self) -> list[File]:
@@ -66,7 +67,7 @@ def locate(access: Access, name: str, revision: str = "main") -> Checkpoint:
             f"{name} has no tokenizer.json, vocab.json with merges.txt, vocab.txt or SentencePiece model.",
             "Add the files that `tokenizer.save_pretrained` writes.",
         )
-    return checkpoint
+    return replace(checkpoint, private=checkpoint.private or source.private)
 
 
 def _whole_model(source: Source, listing: Listing) -> Checkpoint:
@@ -97,6 +98,7 @@ def _whole_model(source: Source, listing: Listing) -> Checkpoint:
         [files[name] for name in names],
         weight_map,
         notes=(f"Not downloaded: {selection.some(unused, 8)}.",) if unused else (),
+        private=source.private,
     )
 
 

@@ -58,6 +58,7 @@ class Folder:
     roots: tuple[Path, ...] | None
     """What may be read; None is everything."""
     commit: None = None
+    private: bool = True
 
     @classmethod
     def open(cls, name: str, roots: list[Path] | None) -> "Folder":

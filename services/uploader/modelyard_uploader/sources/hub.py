@@ -46,13 +46,15 @@ class HubRepo:
     commit: str
     endpoint: str
     token: Token | None
+    private: bool = False
 
     @classmethod
     def open(cls, name: str, revision: str, token: Token | None) -> "HubRepo":
         """Pins the revision."""
         repo = cls(name, revision, os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co", token)
         with repo.get(f"{repo._api}/revision/{quote(revision, safe='')}", "revision") as response, repo._unexpected():
-            return replace(repo, commit=str(response.json()["sha"]))
+            info = response.json()
+            return replace(repo, commit=str(info["sha"]), private=bool(info.get("private")))
 
     def listing(self, inside: str = "") -> Listing:
         files: dict[str, File] = {}

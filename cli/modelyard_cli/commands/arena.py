@@ -1,0 +1,148 @@
+"""leaderboard, battles and retire."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from modelyard import Client, ModelyardError
+from modelyard_cli import extras
+from modelyard_cli.commands.options import AsJson
+from modelyard_cli.output import say, show, show_json, show_table
+
+if TYPE_CHECKING:
+    from modelyard.domain.battle_files import Row
+    from modelyard.domain.battles import Battle
+
+_MAX_FILE = 2**30
+_BAD_ROWS_SHOWN = 100
+
+
+def leaderboard(
+    source: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="Rate a file of left,right,winner rows; no stack is needed."),
+    ] = None,
+    anchor: Annotated[str | None, typer.Option(help="With --from: the model whose rating is fixed.")] = None,
+    anchor_rating: Annotated[
+        float | None, typer.Option(min=-5000, max=5000, help="With --from: its rating, or else the mean; 1000.")
+    ] = None,
+    live: Annotated[bool, typer.Option("--live", help="Only models that are deployed now.")] = False,
+    limit: Annotated[int, typer.Option(min=0, help="At most this many; 0 for all.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Models by their rating, with its 95% interval."""
+    if (source and live) or (not source and (anchor or anchor_rating is not None)):
+        raise typer.BadParameter("the anchor's options go with --from, and --live goes without it")
+    problems: list[tuple[int, str]] = []
+    board: Mapping[str, Mapping[str, Any]]
+    if source:
+        board = dict(islice(_rate(source, anchor, anchor_rating, problems).items(), limit or None))
+    else:
+        board = {record["submission_id"]: record for record in Client().leaderboard(live=live, limit=limit or None)}
+    (show_json if as_json else _show_board)(board)
+    _end_with(problems, source)
+
+
+def battles(
+    source: Annotated[Path, typer.Argument(metavar="FILE", help="JSON, JSON Lines or CSV; - for standard input.")],
+    as_json: AsJson = False,
+) -> None:
+    """Import results from your own app: battle_id, left, right and winner. Importing them again changes nothing."""
+    from modelyard.domain.battles import MAX_ROWS
+
+    client, rows = Client(), iter(list(_rows(source)))
+    imported, repeated, rejected = 0, 0, []
+    # A quarter of what a request may have, so that the longest names fit its size too.
+    while part := list(islice(rows, MAX_ROWS // 4)):
+        sound = [(row, row.battle) for row in part if row.battle]
+        report = client.import_battles([{"battle_id": row.battle_id, **battle._asdict()} for row, battle in sound])
+        imported, repeated = imported + report["imported"], repeated + report["repeated"]
+        rejected += [(row, row.problem) for row in part if row.problem]
+        rejected += [(sound[bad["row"] - 1][0], bad["message"]) for bad in report["rejected"]]
+    rejected.sort(key=lambda bad: bad[0].number)
+    if as_json:
+        bad_rows = [{"row": row.number, "battle_id": row.battle_id, "message": why} for row, why in rejected]
+        show_json({"imported": imported, "repeated": repeated, "rejected": bad_rows})
+    else:
+        show(f"{imported:,} imported, {repeated:,} there already, {len(rejected):,} rejected")
+    _end_with([(row.number, why) for row, why in rejected], source)
+
+
+def retire(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say who would go, and why.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Apply the rules of retirement now. The arena does so by itself unless MODELYARD_RETIREMENT says otherwise."""
+    plan = Client().retire(dry_run=dry_run)
+    if as_json:
+        return show_json(plan)
+    for one in plan:
+        fate = f"stays, being {one['spared_as']}" if one["spared_as"] else "would go" if dry_run else "is retired"
+        show(f"{one['submission_id']} {fate}. {one['reason']}")
+    return None if plan else show("Nobody is due.")
+
+
+def _rows(source: Path) -> Iterator["Row"]:
+    from modelyard.domain.battle_files import read_battles
+    from modelyard_cli.sources import read_whole
+
+    return read_battles(read_whole(source, _MAX_FILE))
+
+
+def _rate(
+    source: Path, anchor: str | None, rating: float | None, problems: list[tuple[int, str]]
+) -> dict[str, dict[str, Any]]:
+    extras.require("arena")
+    from modelyard.domain.complaints import nearest
+    from modelyard_arena.fit import Fit
+    from modelyard_arena.standings import Anchor, standings_of
+    from modelyard_arena.tally import Tally
+
+    tally = Tally().with_battles(_each_once(_rows(source), problems))
+    if not tally.names:
+        _end_with(problems, source)
+        raise ModelyardError("unreadable_battles", f"{source} holds no battles.", "Give it a row for each.")
+    if anchor is not None and anchor not in tally.index:
+        hint = f"The nearest name is {nearest(anchor, tally.names)!r}."
+        raise ModelyardError("not_found", f"The anchor {anchor!r} has no battles in {source}.", hint)
+    standings = standings_of(Fit(tally), Anchor(anchor) if rating is None else Anchor(anchor, rating))
+    return {name: standing.as_fields() for name, standing in standings.items()}
+
+
+def _each_once(rows: Iterable["Row"], problems: list[tuple[int, str]]) -> Iterator["Battle"]:
+    seen: dict[str, Row] = {}
+    for row in rows:
+        if row.battle is None:
+            problems.append((row.number, str(row.problem)))
+        elif row.battle_id is None or (first := seen.setdefault(row.battle_id, row)) is row:
+            yield row.battle
+        elif first.battle != row.battle:
+            problems.append((row.number, f"row {first.number} has the same battle_id, and another result."))
+
+
+def _end_with(problems: list[tuple[int, str]], source: Path | None) -> None:
+    for number, problem in problems[:_BAD_ROWS_SHOWN]:
+        say(f"{source}, row {number} is left out: {problem}")
+    if len(problems) > _BAD_ROWS_SHOWN:
+        say(f"So are {len(problems) - _BAD_ROWS_SHOWN:,} more.")
+    if problems:
+        raise typer.Exit(1)
+
+
+def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
+    rows = [
+        (
+            place if one["celo_interval"] else None,
+            name,
+            None if one["celo_rating"] is None else f"{one['celo_rating']:.1f}",
+            "{:.0f} to {:.0f}".format(*one["celo_interval"]) if one["celo_interval"] else None,
+            f"{one['num_battles'] or 0:,}",
+            None if one["win_ratio"] is None else f"{one['win_ratio']:.1%}",
+            "  ".join(filter(None, (one.get("status"), one["celo_reason"]))),
+        )
+        for place, (name, one) in enumerate(board.items(), 1)
+    ]
+    show_table([("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", ""), *rows])

@@ -1,0 +1,75 @@
+"""import."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from modelyard import Client, ModelyardError
+from modelyard_cli.commands.options import AsJson
+from modelyard_cli.output import print_error, say, show, show_json
+
+_MAX_FILE = 2**28
+_RECORDS = (".txt", ".json", ".yaml", ".yml")
+_OWN_FAULTS = ("invalid_submission", "unreadable_submission", "too_large", "id_taken", "no_such_file")
+
+
+def import_(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="PATH...", help="Records as copied off a page, JSON lists of them, or folders of these."
+        ),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Keep the old system's records as torndown history, under their own ids. Nothing is deployed."""
+    client, reports, failures = Client(), [], 0
+    files = [file for source in sources for file in _files(source)]
+    for label, record in (found for file in files for found in _records(file)):
+        try:
+            reports.append(report := client.import_record(record))
+        except ModelyardError as error:
+            if error.code not in _OWN_FAULTS:
+                raise
+            failures += 1
+            print_error(error.code, f"{label}: {error.message}", error.hint)
+            continue
+        if report["ignored"]:
+            say(f"{label}: left out {', '.join(report['ignored'])}")
+        if not as_json:
+            show(f"{report['submission_id']} is {'imported' if report['imported'] else 'there already'}")
+    if as_json:
+        show_json(reports)
+    if failures:
+        raise typer.Exit(1)
+
+
+def _files(source: Path) -> list[Path]:
+    if not (source.exists() or str(source) == "-"):
+        raise ModelyardError("no_such_file", f"There is no file {source}.", "Check the path.")
+    if not source.is_dir():
+        return [source]
+    files = [file for file in sorted(source.iterdir()) if file.suffix.lower() in _RECORDS and file.name[0] != "."]
+    if not files:
+        raise ModelyardError("no_such_file", f"{source} has no {', '.join(_RECORDS)} file.", "Check the path.")
+    return files
+
+
+def _records(file: Path) -> Iterator[tuple[str, dict[str, Any] | bytes]]:
+    """One, or those of a JSON list or of the old `/leaderboard`, which is `{id: record}`."""
+    from modelyard.domain.text import decode
+    from modelyard_cli.sources import read_whole
+
+    data, many = read_whole(file, _MAX_FILE), None
+    with suppress(ValueError, RecursionError):
+        many = json.loads(decode(data))
+    if isinstance(many, dict) and many and all(isinstance(one, dict) for one in many.values()):
+        yield from ((f"{file}, {name}", {"submission_id": name} | one) for name, one in many.items())
+    elif isinstance(many, list) and many:
+        yield from ((f"{file}, record {number}", json.dumps(one).encode()) for number, one in enumerate(many, 1))
+    else:
+        yield str(file), data

@@ -1,0 +1,30 @@
+"""Who could be retired, and what spares each."""
+
+import time
+
+from modelyard.broker.connection import Broker
+from modelyard.domain.events import Checked, Uploaded
+from modelyard.domain.rewards import users_of
+from modelyard.domain.state import State
+from modelyard.settings import Settings
+from modelyard_arena.retirement import Entrant
+
+
+async def entrants_of(live: list[State], broker: Broker, settings: Settings) -> list[Entrant]:
+    aliases, entrants = await broker.aliases.targets(), []
+    for state in live:
+        name, checked = state.submission_id, state.stored(Checked)
+        if state.due or not checked:
+            continue
+        is_chat, steering = state.require(Uploaded).kind == "chat", await broker.steering.get(name)
+        endpoints = await broker.endpoints.get(name)
+        users = [] if is_chat else users_of(state, live, aliases, settings.operators_scorers)
+        holders = [
+            *(["the anchor"] if name == settings.anchor_model else []),
+            *(["pinned"] if steering and steering.pinned else []),
+            *(f"named by the alias {alias}" for alias, target in aliases.items() if target == name),
+            *(f"the scorer of {user}" for user in users),
+        ]
+        age, battles = time.time() - checked.timestamp.timestamp(), is_chat and bool(endpoints and endpoints.urls)
+        entrants.append(Entrant(name, age, battles, next(iter(holders), None)))
+    return entrants

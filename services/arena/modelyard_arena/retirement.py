@@ -1,0 +1,105 @@
+"""Which models to deactivate, and why. Pure; docs/arena.md gives the reasoning."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from modelyard.domain.battles import MIN_BATTLES, Retirement
+from modelyard_arena.fit import Fit, Floats
+
+_RISK = 0.1
+# The test is quickest to prove leads of these sizes, in these shares: a close rival's, and that over a broken model.
+_LEADS = {30: 0.8, 300: 0.2}
+# A battle takes two.
+_FEWEST = 2
+
+
+class Rules(NamedTuple):
+    top: int
+    max_battles: int
+    max_lifetime: float | None = None
+
+
+class Entrant(NamedTuple):
+    submission_id: str
+    age: float = 0
+    """Seconds since it was checked."""
+    battles: bool = True
+    """False for a scorer, and for a model that has no engine just now."""
+    spared_as: str | None = None
+
+
+def is_clear(leads: Floats, errors: Floats) -> Floats:
+    """However often it is asked, a lead that is not real passes with a probability of at most `_RISK`.
+
+    This is a sequential likelihood ratio, of half-normal leads against none, and the bound is Ville's inequality.
+    """
+    variance = np.clip(errors, 1e-6, 1e6) ** 2
+    ratios = []
+    for size, share in _LEADS.items():
+        wider = variance + size**2
+        score = leads * size / np.sqrt(variance * wider)
+        ratios.append(np.log(2 * share * np.sqrt(variance / wider)) + score**2 / 2 + special.log_ndtr(score))
+    passes: Floats = np.logaddexp(*ratios) >= -math.log(_RISK)
+    return passes
+
+
+def plan_retirement(entrants: Sequence[Entrant], fit: Fit | None, rules: Rules) -> list[Retirement]:
+    """The worst first. Those that are spared are in it too, and say so."""
+    index = fit.tally.index if fit else {}
+    contenders = [one.submission_id for one in entrants if one.battles]
+    rated = [name for name in contenders if fit and name in index and fit.battles[index[name]] >= MIN_BATTLES]
+    beaten = dict(_outside_the_top(rated, fit, rules)) if fit and len(rated) > rules.top else {}
+
+    def rank(one: Entrant) -> tuple[bool, float, float]:
+        rating = fit.ratings[index[one.submission_id]] if fit and one.submission_id in rated else -math.inf
+        return one.submission_id not in beaten, rating, -one.age
+
+    plan, left = [], len(contenders)
+    for one in sorted(entrants, key=rank):
+        reason = beaten.get(one.submission_id)
+        if reason is None and rules.max_lifetime is not None and one.age >= rules.max_lifetime:
+            fought = fit.battles[index[one.submission_id]] if fit and one.submission_id in index else 0
+            reason = (
+                f"It has served for {_span(one.age)}, with {fought:,} battles, "
+                f"and the maximum lifetime is {_span(rules.max_lifetime)}."
+            )
+        if reason:
+            spared_as = one.spared_as or ("one of the arena's last two" if one.battles and left <= _FEWEST else None)
+            left -= one.battles and spared_as is None
+            plan.append(Retirement(submission_id=one.submission_id, reason=reason, spared_as=spared_as))
+    return plan
+
+
+def _outside_the_top(names: list[str], fit: Fit, rules: Rules) -> Iterator[tuple[str, str]]:
+    models = np.array([fit.tally.index[name] for name in names])
+    ratings, battles, errors = fit.ratings[models], fit.battles[models], fit.pair_errors(models)
+    # Row by row, how far each other model is ahead.
+    leads = np.where(np.isfinite(errors), ratings - ratings[:, None], 0)
+    clear = is_clear(leads, errors)
+    # The lead that is asked for shrinks to nothing as the battles run out. The rival's count too, or a newcomer's
+    # lucky start would push out a model that has had all of its own.
+    to_come = 1 - np.minimum(battles[:, None], 2 * battles) / rules.max_battles
+    likely = is_clear(leads / np.maximum(to_come, 1e-9) ** 2, errors)
+    for row, name in enumerate(names):
+        is_sure = clear[row].sum() >= rules.top
+        ahead = np.flatnonzero(clear[row] if is_sure else np.logical_or(clear[row], likely[row]))
+        if len(ahead) >= rules.top:
+            last = ahead[np.argsort(-leads[row, ahead])[rules.top - 1]]
+            how = "clearly outside" if is_sure else "outside"
+            limit = "" if is_sure else f" of at most {rules.max_battles:,}"
+            yield (
+                name,
+                f"It is {how} the top {rules.top} after {battles[row]:,}{limit} battles: number {rules.top}, "
+                f"{names[last]}, is ahead by {leads[row, last]:.1f} points, with a standard error of "
+                f"{errors[row, last]:.1f}.",
+            )
+
+
+def _span(seconds: float) -> str:
+    units = ((86400, "days"), (3600, "h"), (60, "min"))
+    size, unit = next((one for one in units if seconds >= 2 * one[0]), (1, "s"))
+    return f"{seconds / size:.3g} {unit}"

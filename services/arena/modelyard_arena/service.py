@@ -1,0 +1,95 @@
+"""New battles -> count them -> fit -> publish the standings -> deactivate what has lost."""
+
+import asyncio
+
+import structlog
+from nats.aio.msg import Msg
+from pydantic import TypeAdapter
+
+from modelyard.broker.projection import Projection
+from modelyard.domain.battles import RETIRE_SUBJECT, Retirement, RetireRequest, Standing
+from modelyard.domain.events import Deactivated
+from modelyard.workers.logs import log_of
+from modelyard.workers.service import Service
+from modelyard_arena.counting import Counter
+from modelyard_arena.entrants import entrants_of
+from modelyard_arena.fit import Fit
+from modelyard_arena.retirement import Rules, plan_retirement
+from modelyard_arena.standings import Anchor, standings_of
+
+
+class Arena:
+    """Any number may run: each comes to the same figures, and they retire in turn."""
+
+    def __init__(self, service: Service) -> None:
+        self._broker, self._settings = service.broker, service.settings
+        self._counter = Counter(self._broker, self._settings)
+        self._projection = Projection(self._broker.js, self._settings.home / "projections" / "arena.sqlite")
+        self._fit: Fit | None = None
+        self._standings: dict[str, Standing] = {}
+        self._rated_for: object = None
+        self._one_at_a_time = asyncio.Lock()
+        self._announced: set[str] = set()
+        self._missing_anchor: str | None = None
+
+    async def routine(self) -> None:
+        await self.rate()
+        if self._settings.retirement == "off":
+            return
+        is_dry = self._settings.retirement == "dry_run"
+        leaving = [one for one in await self.retire(is_dry) if not one.spared_as]
+        for one in leaving if is_dry else ():
+            if one.submission_id not in self._announced:
+                log_of(one.submission_id).info(f"A dry run would retire it. {one.reason}")
+        self._announced |= {one.submission_id for one in leaving}
+
+    async def rate(self) -> None:
+        async with self._one_at_a_time:
+            position = await self._counter.catch_up()
+            await self._projection.catch_up()
+            tally, live, named = self._counter.tally, set(self._projection.unsettled()), self._settings.anchor_model
+            if not (self._fit and self._fit.tally is tally):
+                self._fit = await asyncio.to_thread(Fit, tally) if tally.names else None
+            anchor = Anchor(named and (await self._broker.aliases.target(named) or named), self._settings.anchor_rating)
+            if (self._fit, anchor, live) != self._rated_for:
+                self._note_missing(anchor.model if self._fit and anchor.model not in tally.index else None)
+                self._standings = await asyncio.to_thread(standings_of, self._fit, anchor, live) if self._fit else {}
+                self._rated_for = self._fit, anchor, live
+            log_end = (await self._broker.battles.extent()).last_seq
+            await self._broker.ratings.publish(self._standings, position, log_end)
+
+    def _note_missing(self, anchor: str | None) -> None:
+        if anchor and anchor != self._missing_anchor:
+            structlog.get_logger().warning(f"The anchor {anchor} has no battles, so the mean stands in")
+        self._missing_anchor = anchor
+
+    async def retire(self, is_dry: bool) -> list[Retirement]:
+        plan = await self._plan()
+        if is_dry or all(one.spared_as for one in plan):
+            return plan
+        async with self._broker.locks.held("retirement"):
+            # Again, as another arena may have had its turn.
+            plan = await self._plan()
+            for one in (one for one in plan if not one.spared_as):
+                log_of(one.submission_id).info(f"Retiring it. {one.reason}")
+                await self._broker.events.append(one.submission_id, Deactivated(reason=one.reason))
+        return plan
+
+    async def _plan(self) -> list[Retirement]:
+        await self._projection.catch_up()
+        settings = self._settings
+        entrants = await entrants_of(self._projection.live(), self._broker, settings)
+        rules = Rules(settings.keep_top, settings.max_battles, settings.max_lifetime)
+        return await asyncio.to_thread(plan_retirement, entrants, self._fit, rules)
+
+
+async def setup(service: Service) -> None:
+    arena = Arena(service)
+
+    async def answer(message: Msg) -> None:
+        await arena.rate()
+        plan = await arena.retire(RetireRequest.model_validate_json(message.data).dry_run)
+        await message.respond(TypeAdapter(list[Retirement]).dump_json(plan))
+
+    await service.broker.client.subscribe(RETIRE_SUBJECT, queue="arena", cb=answer)
+    service.every(service.settings.rating_interval, arena.routine)

@@ -1,0 +1,59 @@
+"""API keys: whose each is, what it may do, and how much."""
+
+from datetime import datetime
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from modelyard.domain.events import ADMIN, Submitted
+from modelyard.domain.state import State
+from modelyard.domain.submission import Count
+
+Role = Literal["admin", "developer", "app"]
+
+
+class Quota(BaseModel, frozen=True, extra="forbid"):
+    """Null is no limit."""
+
+    max_live: Count | None = Field(default=None, ge=0, le=1_000_000, description="Live submissions, by the replica.")
+    max_parameters: Count | None = Field(default=None, ge=1, le=10**15, description="Of one model.")
+    requests_per_minute: Count | None = Field(default=None, ge=1, le=10**9)
+
+
+class NewKey(BaseModel, frozen=True, extra="forbid"):
+    name: str = Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=128, description="Who or what it is for.")
+    role: Role = "developer"
+    quota: Quota = Quota()
+
+    @model_validator(mode="after")
+    def _only_admins_are_admin(self) -> Self:
+        if self.role != "admin" and self.name.strip() == ADMIN:
+            raise ValueError(f"the name {ADMIN} is kept for keys with that role")
+        return self
+
+
+class Key(BaseModel, frozen=True):
+    """All that is known of a key but its secret."""
+
+    key_id: str
+    name: str
+    role: Role
+    developer_uid: str
+    quota: Quota = Quota()
+    created: datetime | None = None
+    revoked: datetime | None = None
+
+    def owns(self, state: State) -> bool:
+        submitted = state.get(Submitted)
+        is_author = self.role == "developer" and submitted and submitted.developer_uid == self.developer_uid
+        return self.role == "admin" or bool(is_author)
+
+    def sees(self, state: State) -> bool:
+        return self.owns(state) or not state.is_private
+
+    def talks_to(self, state: State) -> bool:
+        return self.role == "app" or self.sees(state)
+
+
+ROOT = Key(key_id="root", name=ADMIN, role="admin", developer_uid=ADMIN)
+"""The one in the settings."""

@@ -1,0 +1,409 @@
+"""The types of `Client`'s results, which are plain dicts. `make docs` writes this from the API."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+
+class Accepted(TypedDict):
+    submission_id: str
+
+
+class ArtifactUse(TypedDict):
+    uri: str
+    reused: bool
+    quantized_copy: str | None
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+
+
+class BadRow(TypedDict):
+    row: int
+    battle_id: str | None
+    message: str
+
+
+class BattlesReport(TypedDict):
+    imported: int
+    repeated: int
+    rejected: list[BadRow]
+
+
+class BlindReplies(TypedDict):
+    battle_id: str
+    left: str
+    right: str
+
+
+class ChangedCredential(TypedDict):
+    name: str
+
+
+class ChatCompletion(TypedDict):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: dict[str, int]
+    reward_model: str
+    degraded: str | None
+
+
+class Checked(TypedDict):
+    schema_version: int
+    requests: int
+    failures: int
+    percentiles: dict[str, float]
+    mean: float
+    rounds: int
+
+
+class Choice(TypedDict):
+    index: int
+    message: AssistantMessage
+    finish_reason: str
+    logprobs: None
+
+
+class Chore(TypedDict):
+    kind: Literal[
+        "clean_up",
+        "request_teardown",
+        "wake",
+        "delete_artifact",
+        "forget_artifact",
+        "abort_upload",
+        "evict",
+        "drop_token",
+    ]
+    target: str
+    reason: str
+
+
+class CreatedKey(TypedDict):
+    key_id: str
+    name: str
+    role: Literal["admin", "developer", "app"]
+    developer_uid: str
+    quota: Quota
+    created: str | None
+    revoked: str | None
+    key: str
+
+
+class CredentialUse(TypedDict):
+    organizations: list[str]
+    developers: list[str]
+
+
+class Ended(TypedDict):
+    submission_id: str
+    status: Literal["pending", "deployed", "inactive", "failed", "torndown"]
+
+
+class EventTime(TypedDict):
+    event: str
+    timestamp: str
+
+
+class Failed(TypedDict):
+    schema_version: int
+    stage: str
+    code: str
+    message: str
+    hint: str
+
+
+class FlaggedReply(TypedDict):
+    message: str
+    reply: str
+    unsafe: float
+
+
+class Formatter(TypedDict):
+    memory_template: str
+    prompt_template: str
+    bot_template: str
+    user_template: str
+    response_template: str
+    truncate_by_message: bool
+
+
+class GenerationParams(TypedDict):
+    temperature: float
+    top_p: float
+    min_p: float
+    top_k: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    stopping_words: list[str]
+    max_input_tokens: int
+    best_of: int
+    max_output_tokens: int
+
+
+class ImportReport(TypedDict):
+    submission_id: str
+    imported: bool
+    ignored: list[str]
+
+
+class Key(TypedDict):
+    key_id: str
+    name: str
+    role: Literal["admin", "developer", "app"]
+    developer_uid: str
+    quota: Quota
+    created: str | None
+    revoked: str | None
+
+
+class LatencyLevel(TypedDict):
+    batch_size: int
+    throughput: float
+    latency_mean: float
+    latency_p50: float
+    latency_p90: float
+
+
+class LogLine(TypedDict):
+    sequence: int
+    timestamp: str
+    level: str
+    entry: str
+
+
+class LoggedEvent(TypedDict):
+    event: str
+    timestamp: str
+    body: dict[str, Any] | None
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class MovedAlias(TypedDict):
+    name: str
+    submission_id: str
+
+
+class Outcome(TypedDict):
+    battle_id: str
+    left: str
+    right: str
+    winner: Literal["left", "right", "tie"]
+    counted: bool
+
+
+class Pinned(TypedDict):
+    submission_id: str
+    pinned: bool
+
+
+class PlanSummary(TypedDict):
+    commit: str | None
+    architecture: str
+    kind: Literal["chat", "scorer"]
+    parameters: int
+    quantization: str
+    quantized_copy: str | None
+    reused: bool
+    download_bytes: int
+    weight_bytes: int
+    kv_cache_bytes: int
+    gpus: int | None
+    hardware: str | None
+    formatter: Formatter
+    generation_params: GenerationParams
+    notes: list[str]
+
+
+class Presence(TypedDict):
+    service: str
+    host: str
+    pid: int
+    problem: Problem | None
+
+
+class Probe(TypedDict):
+    status: Literal["ok"]
+
+
+class Problem(TypedDict):
+    code: str
+    message: str
+    hint: str
+
+
+class Progress(TypedDict):
+    worker_stage: str
+    activity: Literal[
+        "queued",
+        "inspecting",
+        "uploading",
+        "waiting",
+        "deploying",
+        "checking",
+        "profiling",
+        "scoring",
+        "serving",
+        "stopping",
+        "stopped",
+    ]
+    detail: str
+    done: int | None
+    total: int | None
+    unit: Literal["bytes", "requests"]
+
+
+class Quota(TypedDict):
+    max_live: int | None
+    max_parameters: int | None
+    requests_per_minute: int | None
+
+
+class Record(TypedDict):
+    submission_id: str
+    status: Literal["pending", "deployed", "inactive", "failed", "torndown"]
+    stage: Literal[
+        "queued",
+        "inspecting",
+        "uploading",
+        "waiting",
+        "deploying",
+        "checking",
+        "profiling",
+        "scoring",
+        "serving",
+        "stopping",
+        "stopped",
+    ]
+    progress: Progress | None
+    error: Failed | None
+    alert: Problem | None
+    pinned: bool
+    aliases: list[str] | None
+    deactivation_reason: str | None
+    timestamp: str
+    us_pacific_date: str
+    developer_uid: str | None
+    is_internal_developer: bool | None
+    replay_of: str | None
+    private: bool
+    imported: bool
+    model_repo: str | None
+    revision: str | None
+    commit: str | None
+    model_name: str | None
+    display_name: str | None
+    language_model: str | None
+    model_group: str | None
+    submission_type: str
+    ranking_group: str
+    reward_model: str | None
+    reward_repo: str | None
+    reward_formatter: Formatter | str | None
+    scorer: str | None
+    replicas: int | None
+    hardware: str | None
+    engine_image: str | None
+    engine_args: list[str] | None
+    formatter: Formatter | str | None
+    generation_params: GenerationParams | None
+    best_of: int | None
+    max_input_tokens: int | None
+    max_output_tokens: int | None
+    quantization_mode: str | None
+    quantization: str | None
+    model_kind: str | None
+    model_architecture: str | None
+    model_num_parameters: int | None
+    model_size: str | None
+    artifact: ArtifactUse | None
+    engine: str | None
+    ready_replicas: int | None
+    gpu_counts: dict[str, int] | None
+    stress: Checked | None
+    latencies: list[LatencyLevel] | None
+    throughput_3p7s: float | None
+    target_latency: float | None
+    throughput_reason: str | None
+    family_friendly_score: float | None
+    family_friendly_standard_error: float | None
+    family_friendly_classifier: str | None
+    family_friendly_set: str | None
+    family_friendly_replies: int | None
+    family_friendly_reason: str | None
+    perplexity: float | None
+    perplexity_text: str | None
+    perplexity_reason: str | None
+    num_battles: int | None
+    num_wins: int | None
+    num_ties: int | None
+    win_ratio: float | None
+    celo_rating: float | None
+    celo_interval: list[float] | None
+    celo_reason: str | None
+    events: list[EventTime]
+    logs: list[LogLine]
+
+
+class RemovedAlias(TypedDict):
+    name: str
+
+
+class Replayed(TypedDict):
+    submission_id: str | None
+
+
+class Reply(TypedDict):
+    model_input: str
+    model_output: str
+    model_name: str
+    submission_id: str
+    reward_model: str
+    degraded: str | None
+    candidates: list[ScoredText]
+
+
+class Retirement(TypedDict):
+    submission_id: str
+    reason: str
+    spared_as: str | None
+
+
+class Scaled(TypedDict):
+    submission_id: str
+    replicas: int
+
+
+class ScoredText(TypedDict):
+    text: str
+    score: float
+
+
+class SweepReport(TypedDict):
+    chores: list[Chore]
+    unknown: list[Chore]
+    problems: list[str]
+
+
+class Verdict(TypedDict):
+    accepted: bool
+    error: Problem | None
+    plan: PlanSummary | None
+    manifest: list[dict[str, Any]] | None

@@ -1,0 +1,87 @@
+"""The OpenAPI document against the running gateway, and the client against the document."""
+
+import asyncio
+import inspect
+import re
+import urllib.request
+from urllib.parse import urlsplit
+
+import pytest
+
+from modelyard import Client, ModelyardError
+from modelyard_gateway.service import build_app
+from tests.support.installation import KEY
+
+DOCUMENT = build_app(None).openapi()
+OPERATIONS = [(method, path, one) for path, methods in DOCUMENT["paths"].items() for method, one in methods.items()]
+HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
+
+
+def test_every_operation_is_described_with_its_body_its_answer_and_its_errors():
+    without_body = {"deactivate", "teardown"}
+    for method, path, operation in OPERATIONS:
+        assert operation["description"], path
+        assert set(operation["responses"]) == {"200", "4XX", "5XX"}, path
+        assert "$ref" in str(operation["responses"]["200"]) or path == "/aliases", path
+        takes_body = method in ("post", "put") and operation["operationId"] not in without_body
+        assert ("requestBody" in operation) == takes_body, path
+    assert len({operation["operationId"] for *_, operation in OPERATIONS}) == len(OPERATIONS)
+    assert set(re.findall(r"#/components/schemas/([\w-]+)", str(DOCUMENT))) == set(DOCUMENT["components"]["schemas"])
+
+
+def use_everything(client):
+    assert client.ready() == {"status": "ok"}
+    name = client.submit({"model_repo": "owner/model"}, idempotency_key="once")
+    assert client.submit({"model_repo": "owner/model"}, idempotency_key="once") == name
+    with pytest.raises(ModelyardError, match="No uploader"):
+        client.inspect({"model_repo": "owner/model"})
+    client.check_resubmit(name)
+    assert [client.resubmit(name), name] == [one["submission_id"] for one in client.records(model_repo="owner/model")]
+    assert client.import_record({"submission_id": "old_v1", "model_repo": "old"})["imported"]
+    assert (client.events(name)[0]["event"], client.flagged(name)) == ("submitted", [])
+    assert (client.scale(name, 2)["replicas"], client.pin(name)["pinned"]) == (2, True)
+    assert client.deactivate(name)["status"] == client.wait(name)["status"] == "inactive"
+    assert client.teardown(name)["submission_id"] == name
+
+    client.alias("prod", "a")
+    assert (client.aliases(), client.model("prod")["id"], len(client.models())) == ({"prod": "a"}, "prod", 3)
+    assert client.remove_alias("prod") == {"name": "prod"}
+    asked = {"model": "a", "messages": [{"role": "user", "content": "hi"}]}
+    assert client.chat("a", HI)["model_output"] == client.complete(asked)["choices"][0]["message"]["content"]
+    assert "".join(one["choices"][0]["delta"]["content"] for one in client.stream(asked | {"best_of": 1})) == "one two"
+
+    assert client.vote(client.battle(HI)["battle_id"], "tie")["counted"]
+    assert client.import_battles([{"battle_id": "1", "left": "a", "right": "b", "winner": "left"}])["imported"] == 1
+    assert client.import_battles(b"battle_id,left,right,winner\n1,a,b,left")["repeated"] == 1
+    assert (client.retire(dry_run=True), len(list(client.leaderboard(live=True)))) == ([], 2)
+
+    key = client.create_key("dev", quota={"max_live": 1})
+    assert client.set_quota(key["key_id"], {"max_live": 2}) == Client(client.url, key["key"]).own_key()
+    assert [client.revoke_key(key["key_id"])] == client.keys()
+    client.store_credential("team", "hf_secret", ["team"])
+    assert (list(client.credentials()), client.remove_credential("team")) == (["team"], {"name": "team"})
+    assert "arena" in [worker["service"] for worker in client.workers()]
+    assert client.sweep(dry_run=True)["problems"] == []
+
+
+async def test_the_client_does_all_that_the_api_does(api, installation, monkeypatch):
+    sent, send = [], urllib.request.OpenerDirector.open
+    monkeypatch.setattr(
+        urllib.request.OpenerDirector, "open", lambda self, one, **more: sent.append(one) or send(self, one, **more)
+    )
+    async with installation.services("deployer", "reaper", "arena"):
+        for name in ("a", "b"):
+            await installation.serve(name)
+        await asyncio.to_thread(use_everything, Client(f"http://127.0.0.1:{api.settings.port}", KEY))
+    routes = [f"{one.method} {urlsplit(one.full_url).path}" for one in sent]
+    unused = [
+        operation["operationId"]
+        for method, path, operation in OPERATIONS
+        if not any(re.fullmatch(f"{method.upper()} {re.sub('{.*?}', '[^/]+', path)}", route) for route in routes)
+    ]
+    assert unused == ["deactivate_by_get", "teardown_by_get", "healthy"]
+    methods = [method for name, method in inspect.getmembers(Client, inspect.isfunction) if name[0] != "_"]
+    assert [method.__name__ for method in methods if "Any" in str(method.__annotations__["return"])] == [
+        "request",
+        "stream",
+    ]

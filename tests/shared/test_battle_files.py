@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from modelyard.domain.battle_files import read_battles
+from modelyard.errors import SubmissionError
+
+EXPECTED = [("1", ("Ünï, 7B", "b", "left")), ("x.2", ("b", "c", "tie"))]
+OBJECTS = [
+    {"battle_id": 1, "left": "Ünï, 7B", "right": "b", "winner": "left", "voter": {"id": 1}},
+    {"battle_id": "x.2", "left": "b", "right": "c", "winner": "tie"},
+]
+CSV = 'battle_id,left,right,winner\n1,"Ünï, 7B",b,left\nx.2,b,c,tie\n'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps(OBJECTS, indent=2).encode(),
+        json.dumps({"battles": OBJECTS}).encode("utf-16"),
+        "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),
+        CSV.encode(),
+        CSV.replace("\n", "\r").encode("cp1252"),
+        (CSV + "battle_id,left,right,winner\n").encode("utf-8-sig"),
+        "sep=;\nBattle ID;Left;Right;Winner;\n1;Ünï, 7B;b;LEFT;\n;;;;\nx.2;b;c;Draw;\n".encode(),
+        "March, week 1\n\nwinner\tright\tleft\tnote\tbattle-id\nÜnï, 7B\tb\tÜnï, 7B\t\t1\ntie\tc\tb\t\tx.2".encode(
+            "utf-16"
+        ),
+        'battle_id, model_a, model_b, winner\n1, "Ünï, 7B", b, model_a\nx.2, b, c, tie (bothbad)\n'.encode(),
+    ],
+)
+def test_a_file_is_read_however_it_was_saved(data):
+    assert [(row.battle_id, row.battle) for row in read_battles(data)] == EXPECTED
+
+
+def test_each_bad_row_is_named_by_its_line_and_the_rest_are_read():
+    lines = [
+        "battle_id,left,right,winner",
+        '1,"two\nlines",b,left',
+        "2,a,a,tie",
+        "3,a,b,both",
+        "4,a,,left",
+        "1.23457E+11,a,b,left",
+        "6,Model, 7B,b,left",
+        "7,a",
+        "8,a,b,right",
+    ]
+    rows = list(read_battles("\n".join(lines).encode()))
+    causes = ("one line", "both 'a'", "'both'", "right is missing", "spreadsheet", "5 cells", "right is missing")
+    assert [row.number for row in rows] == [2, 4, 5, 6, 7, 8, 9, 10]
+    assert all(cause in row.problem for cause, row in zip(causes, rows[:-1], strict=True))
+    assert rows[-1].battle == ("a", "b", "right")
+
+    lines = [json.dumps(OBJECTS[1]), "{broken", "7", json.dumps(OBJECTS[1] | {"left": ["a"]})]
+    assert [bool(row.problem) for row in read_battles("\n".join(lines).encode())] == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "names the columns"),
+        (b"a,b,left\n", "names the columns"),
+        (b"left,right,winner,left\n", "twice"),
+        (b"PK\x03\x04", "workbook"),
+        (b'[{"left": "a"},\n', "line 2"),
+        (b"[" * 100_000, "nested too deep"),
+        (b'left,right,winner\n"' + b"a" * 200_000, "line 2"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(data, cause):
+    with pytest.raises(SubmissionError, match=cause):
+        list(read_battles(data))
