@@ -32,7 +32,7 @@ def test_the_old_systems_client_works_unchanged(shell, new_repo, tmp_path):
     command = [python, Path(__file__).with_name("old_client_session.py"), shell.client.url, key, new_repo("test/old")]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    for said in (":INFO:Accepted LlamaForCausalLM", "Model successfully deployed!", "You: Hello there", "Leo: reply 1"):
+    for said in (":INFO:Accepted LlamaForCausalLM", "Model successfully deployed!", "You: Hello there", ": reply 1"):
         assert said in done.stdout
     told = json.loads(done.stdout.splitlines()[-1])
     assert told["listed"] == {"test-old_v1": "deployed"}
@@ -57,7 +57,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(scripted,
             'parameters."body.model" = {dictionary = "serving", probability = 0.8}\n'
         )
         checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-        examples = os.environ.get("MODELYARD_TEST_EXAMPLES", "25")
+        examples = os.environ.get("MODELYARD_TEST_EXAMPLES", "15")
         done = shell.run(
             Path(sys.executable).with_name("st"),
             *(

@@ -36,7 +36,7 @@ def use_everything(client):
     with pytest.raises(ModelyardError, match="No uploader"):
         client.inspect({"model_repo": "owner/model"})
     client.check_resubmit(name)
-    assert [client.resubmit(name), name] == [one["submission_id"] for one in client.records(model_repo="owner/model")]
+    assert [client.resubmit(name), name] == [one["submission_id"] for one in client.records(limit=2)]
     assert client.import_record({"submission_id": "old_v1", "model_repo": "old"})["imported"]
     assert (client.events(name)[0]["event"], client.flagged(name)) == ("submitted", [])
     assert (client.scale(name, 2)["replicas"], client.pin(name)["pinned"]) == (2, True)

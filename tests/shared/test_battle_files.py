@@ -20,6 +20,7 @@ CSV = 'battle_id,left,right,winner\n1,"Ünï, 7B",b,left\nx.2,b,c,tie\n'
         json.dumps({"battles": OBJECTS}).encode("utf-16"),
         "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),
         CSV.encode(),
+        CSV.replace("Ü", "U\u0308").replace(" ", "\u00a0").encode(),
         CSV.replace("\n", "\r").encode("cp1252"),
         (CSV + "battle_id,left,right,winner\n").encode("utf-8-sig"),
         "sep=;\nBattle ID;Left;Right;Winner;\n1;Ünï, 7B;b;LEFT;\n;;;;\nx.2;b;c;Draw;\n".encode(),

@@ -12,6 +12,7 @@ from modelyard_arena.retirement import Entrant
 
 async def entrants_of(live: list[State], broker: Broker, settings: Settings) -> list[Entrant]:
     aliases, entrants = await broker.aliases.targets(), []
+    now = time.time()
     for state in live:
         name, checked = state.submission_id, state.stored(Checked)
         if state.due or not checked:
@@ -25,6 +26,6 @@ async def entrants_of(live: list[State], broker: Broker, settings: Settings) -> 
             *(f"named by the alias {alias}" for alias, target in aliases.items() if target == name),
             *(f"the scorer of {user}" for user in users),
         ]
-        age, battles = time.time() - checked.timestamp.timestamp(), is_chat and bool(endpoints and endpoints.urls)
+        age, battles = now - checked.timestamp.timestamp(), is_chat and bool(endpoints and endpoints.urls)
         entrants.append(Entrant(name, age, battles, next(iter(holders), None)))
     return entrants

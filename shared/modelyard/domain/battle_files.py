@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
@@ -74,10 +75,13 @@ def _name(fields: Mapping[str, object], key: str) -> str:
         if value is not None and type(value) is not int:
             raise ValueError(f"{key} should be text")
         value = "" if value is None else str(value)
+    if not value.isascii():
+        # What looks the same is the same model.
+        value = unicodedata.normalize("NFC", value).replace("\u00a0", " ").replace("\u200b", "")
     if not (name := value.strip()):
         raise ValueError(f"{key} is missing")
     if len(name) > MAX_NAME or _CONTROL.search(name):
-        raise ValueError(f"{key} should be one line of at most {MAX_NAME} characters")
+        raise ValueError(f"{key} should be one line of at most {MAX_NAME} characters, and no control codes")
     return name
 
 
