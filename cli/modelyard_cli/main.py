@@ -25,7 +25,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Submit": [submitting.run, submitting.submit, submitting.inspect, replaying.resubmit, importing.import_],
-    "Look": [reading.status, reading.list_, reading.logs, reading.events, reading.flagged],
+    "Look": [reading.status, reading.list_, reading.logs, reading.events, reading.flagged, operating.link],
     "Use and end": [
         chatting.chat,
         steering.alias,

@@ -159,6 +159,10 @@ class Client:
     def own_key(self) -> results.Key:
         return self._send("GET", "/keys/me")
 
+    def sign_in_link(self) -> str:
+        """It signs a browser in to the web pages with this key, once."""
+        return self.url + self._send("POST", "/keys/me/link")["path"]
+
     def set_quota(self, key_id: str, quota: Fields) -> results.Key:
         return self._send("PUT", f"/keys/{_part(key_id)}/quota", quota)
 

@@ -396,6 +396,10 @@ class ScoredText(TypedDict):
     score: float
 
 
+class SignInLink(TypedDict):
+    path: str
+
+
 class SweepReport(TypedDict):
     chores: list[Chore]
     unknown: list[Chore]

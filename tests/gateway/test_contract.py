@@ -18,7 +18,7 @@ HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
 
 def test_every_operation_is_described_with_its_body_its_answer_and_its_errors():
-    without_body = {"deactivate", "teardown"}
+    without_body = {"deactivate", "teardown", "create_link"}
     for method, path, operation in OPERATIONS:
         assert operation["description"], path
         assert set(operation["responses"]) == {"200", "4XX", "5XX"}, path
@@ -55,6 +55,7 @@ def use_everything(client):
     assert client.import_battles(b"battle_id,left,right,winner\n1,a,b,left")["repeated"] == 1
     assert (client.retire(dry_run=True), len(list(client.leaderboard(live=True)))) == ([], 2)
 
+    assert client.sign_in_link().startswith(f"{client.url}/ui/")
     key = client.create_key("dev", quota={"max_live": 1})
     assert client.set_quota(key["key_id"], {"max_live": 2}) == Client(client.url, key["key"]).own_key()
     assert [client.revoke_key(key["key_id"])] == client.keys()

@@ -1,4 +1,4 @@
-"""up, down, serve, provision, env, doctor and sweep."""
+"""up, down, serve, provision, env, link, doctor and sweep."""
 
 import os
 import shlex
@@ -115,6 +115,11 @@ def env() -> None:
     for name, value in variables.items():
         if name.startswith(("MODELYARD_NATS", "MODELYARD_S3")):
             show(f"export {name}={shlex.quote(value)}")
+
+
+def link() -> None:
+    """Print a link that signs a browser in to the web pages with your key. It works once, within a day."""
+    show(Client().sign_in_link())
 
 
 def doctor(as_json: AsJson = False) -> None:

@@ -160,7 +160,8 @@ def run(
         show_record(record)
         show_measurements(record)
     if kept:
-        say(f"\nIt is serving. Talk to it with `modelyard chat {submission_id}`; `modelyard down` stops the stack.")
+        say(f"\nIt is serving. Talk to it with `modelyard chat {submission_id}`, or see it at `modelyard link`.")
+        say("`modelyard down` stops the stack.")
 
 
 def inspect(

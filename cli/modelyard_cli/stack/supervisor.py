@@ -130,6 +130,10 @@ class Supervisor:
         write_private(files.url_file, url)
         held.enter_context(locked(files.url_file))
         say(f"Modelyard is up at {url}\nThe admin's key is in {files.key_file}, and logs are in {files.logs}")
+        # A borrowed stack's output goes to a file, where nobody would see the link.
+        if not self._borrowed:
+            with suppress(ModelyardError):
+                say(f"Sign in to the web pages at {Client(url, files.admin_key(), timeout=5).sign_in_link()}")
 
     def _choose_port(self) -> int:
         """The one asked for, else the last one while it is free, so that clients find a restarted stack."""

@@ -23,6 +23,7 @@ from modelyard_gateway.openapi import takes
 
 router = APIRouter(tags=["Arena"])
 _RETIRE_TIMEOUT = 300
+BattleId = Annotated[str, Path(max_length=MAX_NAME)]
 # The old system's client sends its key to the leaderboard in a header of its own.
 Reader = Annotated[Caller, Depends(Admission("admin", "developer", "app", header="developer_key"))]
 
@@ -85,7 +86,7 @@ async def _both_reply(context: Context, pair: tuple[State, State], chat: Chat) -
 
 
 @router.post("/arena/battles/{battle_id}/vote", openapi_extra=takes(Vote))
-async def vote(caller: Anyone, battle_id: Annotated[str, Path(max_length=MAX_NAME)], request: Request) -> Outcome:
+async def vote(caller: Anyone, battle_id: BattleId, request: Request) -> Outcome:
     """Decide a battle, and learn who fought it. The same vote again is answered, and not counted."""
     require_voter(caller)
     broker, winner = caller.context.broker, (await read_json(request, Vote)).winner
@@ -124,7 +125,7 @@ async def read_leaderboard(
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> dict[str, Record]:
     """Records without logs: the rated, best first, and then the others, newest first."""
-    states = await leaderboard.ranked(caller.context, live, offset, limit + 1)
-    if len(states) > limit:
+    names = (await leaderboard.ranked(caller.context, leaderboard.View(live), offset + limit + 1))[offset:]
+    if len(names) > limit:
         response.headers["Link"] = f'<{request.url.include_query_params(offset=offset + limit)}>; rel="next"'
-    return {record.submission_id: record for record in await leaderboard.entries(caller, states[:limit])}
+    return {record.submission_id: record for record in await leaderboard.entries(caller, names[:limit])}

@@ -1,7 +1,9 @@
-"""Every error leaves as `{error: {code, message, hint}}`."""
+"""Every error leaves as `{error: {code, message, hint}}`, or as a page."""
+
+from collections.abc import Callable
 
 import structlog
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -42,8 +44,15 @@ _STATUS = {
 }
 
 
+ErrorPage = Callable[[Request, ModelyardError, int], Response | None]
+
+
+def _status_of(error: ModelyardError) -> int:
+    return _STATUS.get(error.code, 422 if isinstance(error, Refusal | SubmissionError) else 503)
+
+
 def _response(error: ModelyardError) -> JSONResponse:
-    status = _STATUS.get(error.code, 422 if isinstance(error, Refusal | SubmissionError) else 503)
+    status = _status_of(error)
     retry_after = str(error.retry_after if isinstance(error, Refusal) else 1)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": retry_after}}.get(status)
     return JSONResponse({"error": Problem.of(error).model_dump()}, status, headers)
@@ -57,24 +66,30 @@ def broker_away() -> ModelyardError:
     return ModelyardError("broker_unavailable", "NATS is not answering.", "Try again shortly.")
 
 
-def install(app: FastAPI) -> None:
-    async def handle(request: Request, error: Exception) -> JSONResponse:
-        if isinstance(error, ModelyardError):
-            return _response(error)
-        if isinstance(error, BrokerError):
-            return _response(broker_away())
-        if isinstance(error, RequestValidationError):
-            causes = " ".join(f"{details['loc'][-1]}: {details['msg']}." for details in error.errors())
-            return _response(Refusal("invalid_request", causes, "docs/api.md lists the parameters."))
-        if isinstance(error, HTTPException):
-            route = f"{request.method} {request.url.path[:200]}"
-            if error.status_code == 405:
-                response = _response(Refusal("method_not_allowed", f"There is no route {route}.", "See docs/api.md."))
-                response.headers.update(error.headers or {})
-                return response
-            return _response(Refusal("not_found", f"There is no route {route}.", "See docs/api.md."))
-        structlog.get_logger().error("Unexpected error", path=request.url.path)
-        return _response(ModelyardError("internal_error", "Unexpected error.", "The gateway's log has the traceback."))
+def _explained(request: Request, error: Exception) -> ModelyardError:
+    if isinstance(error, ModelyardError):
+        return error
+    if isinstance(error, BrokerError):
+        return broker_away()
+    if isinstance(error, RequestValidationError):
+        causes = " ".join(f"{details['loc'][-1]}: {details['msg']}." for details in error.errors())
+        return Refusal("invalid_request", causes, "docs/api.md lists the parameters.")
+    if isinstance(error, HTTPException):
+        message = f"There is no route {request.method} {request.url.path[:200]}."
+        if error.status_code == 405:
+            return Refusal("method_not_allowed", message, "See docs/api.md.")
+        return Refusal("not_found", message, "See docs/api.md.")
+    structlog.get_logger().error("Unexpected error", path=request.url.path)
+    return ModelyardError("internal_error", "Unexpected error.", "The gateway's log has the traceback.")
+
+
+def install(app: FastAPI, as_page: ErrorPage) -> None:
+    async def handle(request: Request, failure: Exception) -> Response:
+        error = _explained(request, failure)
+        response = as_page(request, error, _status_of(error)) or _response(error)
+        if isinstance(failure, HTTPException):
+            response.headers.update(failure.headers or {})
+        return response
 
     for kind in (ModelyardError, BrokerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

@@ -1,8 +1,10 @@
 """Routes for API keys."""
 
 from fastapi import APIRouter, Request
+from pydantic import BaseModel
 
 from modelyard.domain.keys import Key, NewKey, Quota
+from modelyard_gateway import sessions
 from modelyard_gateway.admission import Admin, Anyone
 from modelyard_gateway.bodies import read_json
 from modelyard_gateway.errors import Refusal
@@ -13,6 +15,10 @@ router = APIRouter(prefix="/keys", tags=["Keys"])
 
 class CreatedKey(Key, frozen=True):
     key: str
+
+
+class SignInLink(BaseModel):
+    path: str
 
 
 @router.post("", openapi_extra=takes(NewKey))
@@ -32,6 +38,12 @@ async def list_keys(caller: Admin) -> list[Key]:
 async def read_own_key(caller: Anyone) -> Key:
     """The role and the quota of the key that asks."""
     return caller.key
+
+
+@router.post("/me/link")
+async def create_link(caller: Anyone) -> SignInLink:
+    """A path on this gateway that signs a browser in with the key that asks. It works once, within a day."""
+    return SignInLink(path=f"/ui/sign-in?link={await sessions.start(caller.context, caller.key, is_link=True)}")
 
 
 @router.put("/{key_id}/quota", openapi_extra=takes(Quota))

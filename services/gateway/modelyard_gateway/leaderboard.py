@@ -1,13 +1,20 @@
 """Who is on the leaderboard, in what order, and how much of each it shows."""
 
-from itertools import chain, islice
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
+from modelyard.domain.battles import Standing
 from modelyard.domain.record import Record
-from modelyard.domain.state import State
 from modelyard_gateway.admission import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.gathering import records_of
 
+Column = Literal["rating", "battles", "win_ratio", "family_friendly", "throughput", "parameters"]
+_OF_STANDING: dict[str, Callable[[Standing], float | None]] = {
+    "rating": lambda one: one.rating,
+    "battles": lambda one: one.battles,
+    "win_ratio": lambda one: one.win_ratio,
+}
 # All that others see of a private model.
 _PUBLIC = {
     *("submission_id", "status", "stage", "timestamp", "us_pacific_date", "developer_uid", "private", "imported"),
@@ -17,19 +24,31 @@ _PUBLIC = {
 }
 
 
-async def ranked(context: Context, only_live: bool, offset: int, limit: int) -> list[State]:
-    """An imported rating is on another scale, so it does not place a model."""
+class View(NamedTuple):
+    only_live: bool = False
+    column: Column = "rating"
+    ascending: bool = False
+
+
+async def ranked(context: Context, view: View, most: int | None = None) -> list[str]:
+    """Those without the figure come last, newest first. An imported rating is on another scale, and places nobody."""
     projection = context.projection
     await projection.catch_up()
     standings = await context.broker.ratings.standings()
     # A bare NATS client may have named models that are no submissions.
-    fought = projection.among(list(standings), only_live)
-    others = (name for name in projection.contenders(only_live) if name not in standings)
-    names = chain((name for name in standings if name in fought), others)
-    return [projection.state(name) for name in list(islice(names, offset, offset + limit))]
+    known = projection.among(list(standings), view.only_live)
+    fought = [name for name in standings if name in known]
+    if figure_of := _OF_STANDING.get(view.column):
+        figures, sign = {name: figure_of(standings[name]) for name in fought}, 1 if view.ascending else -1
+        fought.sort(key=lambda name: (figures[name] is None, sign * (figures[name] or 0)))
+        names = [*fought, *projection.contenders(view.only_live, most)]
+    else:
+        names = [*projection.contenders(view.only_live, most, view.column, view.ascending), *fought]
+    return list(dict.fromkeys(names))[:most]
 
 
-async def entries(caller: Caller, states: list[State]) -> list[Record]:
+async def entries(caller: Caller, names: list[str]) -> list[Record]:
+    states = [caller.context.projection.state(name) for name in names]
     return [
         record if caller.key.sees(state) else Record(**record.model_dump(include=_PUBLIC))
         for state, record in zip(states, await records_of(caller.context, states), strict=True)

@@ -26,10 +26,14 @@ class Pairing:
         self._read_at = -_KEPT_SECONDS
         self._benched_until: dict[str, float] = {}
 
-    async def pair(self) -> tuple[State, State]:
+    async def contenders(self) -> dict[str, float | None]:
+        """With the doubt about each one's rating."""
         if len(self._doubts) < 2 or time.monotonic() > self._read_at + _KEPT_SECONDS:
             await self._read()
-        doubts, now = dict(self._doubts), time.monotonic()
+        return dict(self._doubts)
+
+    async def pair(self) -> tuple[State, State]:
+        doubts, now = await self.contenders(), time.monotonic()
         self._benched_until = {name: until for name, until in self._benched_until.items() if until > now}
         while len(doubts) >= 2:
             rested = {name: doubt for name, doubt in doubts.items() if name not in self._benched_until}

@@ -8,20 +8,11 @@ from modelyard.broker.rows import Presence
 from modelyard.domain import events as ev
 from modelyard.domain.battles import Standing
 from modelyard.domain.record import Activity, ArtifactUse, EventTime, Progress, Record
-from modelyard.domain.state import StageName, State
+from modelyard.domain.state import SERVICE_OF, StageName, State
 from modelyard.domain.submission import ADMIN_FIELDS
 from modelyard.errors import with_hint
 
 _PACIFIC = ZoneInfo("America/Los_Angeles")
-_SERVICES = {
-    "upload": "uploader",
-    "deploy": "deployer",
-    "restore": "deployer",
-    "check": "checker",
-    "profile": "checker",
-    "score": "checker",
-    "reap": "reaper",
-}
 
 
 def awaited_stage(state: State, has_endpoint: bool) -> StageName | None:
@@ -32,7 +23,7 @@ def awaited_stage(state: State, has_endpoint: bool) -> StageName | None:
 
 def progress_of(stage: StageName, reported: Progress | None, workers: Iterable[Presence]) -> Progress:
     """What the stage last said, unless no worker can run it: then that is the news."""
-    service = _SERVICES[stage]
+    service = SERVICE_OF[stage]
     problems = [worker.problem for worker in workers if worker.service == service]
     if not problems:
         return Progress(worker_stage=stage, activity="queued", detail=f"No {service} is running.")

@@ -1,4 +1,4 @@
-"""The HTTP API, served beside the same connection to NATS that the workers have."""
+"""The HTTP API and the web pages, served beside the same connection to NATS that the workers have."""
 
 import asyncio
 import socket
@@ -29,6 +29,7 @@ from modelyard_gateway import (
 from modelyard_gateway.context import Context
 from modelyard_gateway.pairing import Pairing
 from modelyard_gateway.rates import Rates
+from modelyard_gateway.web import site
 
 # Routes are tried in order, so chats come first.
 _API = (
@@ -55,10 +56,11 @@ def build_app(context: Context) -> FastAPI:
     # The interactive pages would load scripts from a CDN.
     app = FastAPI(title="Modelyard", version=__version__, description=_DESCRIPTION, docs_url=None, redoc_url=None)
     app.state.context = context
-    errors.install(app)
+    errors.install(app, site.error_page)
     for routes in _API:
         app.include_router(routes.router, responses=openapi.ERRORS)
     openapi.install(app, [routes.router for routes in _API])
+    site.install(app)
     return app
 
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import structlog
 
 from modelyard.artifacts.store import OpenUpload
-from modelyard.broker.connection import Broker
+from modelyard.broker.connection import ONLY, Broker
 from modelyard.broker.projection import Projection
+from modelyard.broker.rows import Storage
 from modelyard.domain.events import ArtifactRef, TeardownRequested
 from modelyard.domain.sweep import Chore, SweepReport, SweepRequest
 from modelyard.errors import ModelyardError
@@ -37,6 +38,7 @@ class Sweep:
         async with self._one_at_a_time:
             found = await take_inventory(self._broker, self._runtime, self._removal, self._projection, problems)
             found = replace(found, operators_scorers=tuple(self._settings.operators_scorers))
+            await self._note_storage(found)
             for task in plan_sweep(found, self._settings.deactivation_grace, self._settings.artifact_retention):
                 chore = task.as_chore()
                 if task.unknown and not request.remove_unknown:
@@ -57,6 +59,13 @@ class Sweep:
         for remark in sorted(remarks - self._said):
             structlog.get_logger().warning(remark)
         self._said = remarks
+
+    async def _note_storage(self, found: Inventory) -> None:
+        if (stored := found.stored) is not None:
+            used = {address for address, entry in found.entries.items() if entry.users}
+            unused = sum(size for ref, size in stored.items() if ref.address not in used)
+            storage = Storage(artifacts=len(stored), bytes=sum(stored.values()), unused_bytes=unused)
+            await self._broker.storage.change(ONLY, lambda _: storage)
 
     async def _carry_out(self, task: Task, found: Inventory) -> None:
         match task.kind, task.target:

@@ -50,6 +50,11 @@ class Claims:
         claim = await self.get(stage, submission_id)
         return claim is not None and claim.is_held
 
+    async def held(self) -> set[tuple[str, str]]:
+        """Each stage and submission that a worker is on."""
+        keys = (key.partition("/") for key, claim in (await self._table.items()).items() if claim.is_held)
+        return {(stage, submission_id) for stage, _, submission_id in keys}
+
     async def take(self, stage: StageName, submission_id: str) -> "Hold | float":
         """The claim, or the seconds until it can be had."""
         key, holder = f"{stage}/{submission_id}", uuid.uuid4().hex

@@ -69,6 +69,8 @@ class Broker:
         self.tokens = self._table("tokens", rows.SubmissionToken)
         self.credentials = self._table("credentials", rows.Credential)
         self.keys = Keys(self._table("keys", StoredKey))
+        self.sessions = self._table("sessions", rows.Session, ttl=rows.SESSION_TIME)
+        self.storage = self._table("storage", rows.Storage)
         self.locks = Locks(self._table("locks", Lock), settings.lease)
         self.battles = BattleLog(self.js)
         self.open_battles = self._table("open_battles", rows.OpenBattle, ttl=rows.VOTING_TIME)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sqlite3
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -14,12 +13,13 @@ from nats.js.errors import NotFoundError
 
 from modelyard.broker import topology
 from modelyard.broker.event_log import as_stored, is_subject_token
-from modelyard.domain.events import Checked, Failed, Submitted, TeardownRequested, Uploaded
+from modelyard.domain.events import Checked, Failed, Past, Profiled, Scored, Submitted, TeardownRequested, Uploaded
 from modelyard.domain.ids import version_of
 from modelyard.domain.state import State, Stored, fold
 
 _FORMAT = 2
 _BATCH = 500
+_FIGURES = {name: name for name in ("throughput", "family_friendly", "parameters")}
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
     sequence INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT NOT NULL, timestamp TEXT NOT NULL, body BLOB NOT NULL
@@ -28,7 +28,8 @@ CREATE INDEX IF NOT EXISTS events_by_id ON events (id);
 CREATE TABLE IF NOT EXISTS submissions (
     sequence INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, submitted_at REAL NOT NULL, status TEXT NOT NULL,
     unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT,
-    developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL
+    developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL,
+    throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL
 );
 CREATE INDEX IF NOT EXISTS by_status ON submissions (status);
 CREATE INDEX IF NOT EXISTS by_repo ON submissions (model_repo, version);
@@ -121,12 +122,19 @@ class Projection:
         query += " AND +status = 'deployed'" if only_deployed else ""
         return {row[0] for row in self._db.execute(query, [json.dumps(names)])}
 
-    def contenders(self, only_deployed: bool) -> Iterator[str]:
-        """Chat models that have passed their check, and imported history; newest first."""
+    def contenders(
+        self, only_deployed: bool, most: int | None, figure: str | None = None, ascending: bool = False
+    ) -> list[str]:
+        """Chat models that have passed their check, and imported history; by a figure, and then newest first."""
         condition = "contender AND status = 'deployed'" if only_deployed else "contender"
-        return (
-            row[0] for row in self._db.execute(f"SELECT id FROM submissions WHERE {condition} ORDER BY sequence DESC")
-        )
+        order = f"{_FIGURES[figure]} {'ASC' if ascending else 'DESC'} NULLS LAST, " if figure else ""
+        query = f"SELECT id FROM submissions WHERE {condition} ORDER BY {order}sequence DESC LIMIT ?"
+        return [row[0] for row in self._db.execute(query, [-1 if most is None else most])]
+
+    def due(self) -> list[tuple[str, str, float]]:
+        """Each submission that waits for a stage or is in one, with the stage and since when; the oldest first."""
+        query = "SELECT id, due, due_since FROM submissions WHERE unsettled AND due IS NOT NULL ORDER BY due_since"
+        return self._db.execute(query).fetchall()
 
     def unsettled(self) -> list[str]:
         """Submissions that are live, or still on their way to `torndown`."""
@@ -170,33 +178,42 @@ class Projection:
                 self._summarise(self.state(submission_id))
 
     def _summarise(self, state: State) -> None:
-        first, submitted, failed = state.stored(Submitted), state.get(Submitted), state.get(Failed)
-        if first is None:
-            return
-        settled = state.status == "torndown" or (failed and not state.get(TeardownRequested))
-        uploaded = state.get(Uploaded)
-        words = (submitted.model_repo, submitted.model_name, submitted.developer_uid) if submitted else ()
-        self._db.execute(
-            "INSERT OR REPLACE INTO submissions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (
-                first.sequence,
-                state.submission_id,
-                state.submitted_at.timestamp(),
-                state.status,
-                not settled,
-                submitted and submitted.model_repo,
-                submitted and version_of(state.submission_id, submitted.model_repo, imported=submitted.imported),
-                failed and failed.code,
-                submitted and submitted.replay_of,
-                submitted and submitted.developer_uid,
-                state.is_private,
-                submitted and submitted.request_id,
-                bool(
-                    (uploaded and uploaded.kind == "chat" and state.get(Checked)) or (submitted and submitted.imported)
-                ),
-                "\n".join(filter(None, (state.submission_id, *words))).casefold(),
-            ),
-        )
+        if state.exists:
+            row = _summary_of(state)
+            query = f"INSERT OR REPLACE INTO submissions ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+            self._db.execute(query, list(row.values()))
+
+
+def _summary_of(state: State) -> dict[str, object]:
+    first, submitted, failed = state.stored(Submitted), state.get(Submitted), state.get(Failed)
+    uploaded, profiled, scored = state.get(Uploaded), state.get(Profiled), state.get(Scored)
+    row: dict[str, object] = {
+        "sequence": first and first.sequence,
+        "id": state.submission_id,
+        "submitted_at": state.submitted_at.timestamp(),
+        "status": state.status,
+        "unsettled": not (state.status == "torndown" or (failed and not state.get(TeardownRequested))),
+        "due": state.due,
+        "due_since": state.history[-1].timestamp.timestamp(),
+        "error_code": failed and failed.code,
+        "private": state.is_private,
+        "words": state.submission_id.casefold(),
+        "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked)),
+        "throughput": profiled and profiled.throughput_3p7s,
+        "family_friendly": scored and scored.family_friendly_score,
+        # SQLite's integers end sooner than a bare client's may.
+        "parameters": uploaded and min(max(uploaded.size.parameters, 0), 2**62),
+    }
+    if submitted:
+        row |= submitted.model_dump(include={"model_repo", "replay_of", "developer_uid", "request_id"})
+        row["version"] = version_of(state.submission_id, submitted.model_repo, imported=submitted.imported)
+        words = (state.submission_id, submitted.model_repo, submitted.model_name or "", submitted.developer_uid)
+        row["words"] = "\n".join(words).casefold()
+    if submitted and submitted.imported:
+        past = submitted.past or Past()
+        row |= {"contender": True, "throughput": past.throughput_3p7s, "parameters": past.model_num_parameters}
+        row["family_friendly"] = past.family_friendly_score
+    return row
 
 
 def _open(path: Path) -> sqlite3.Connection:

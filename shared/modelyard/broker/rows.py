@@ -6,6 +6,7 @@ from modelyard.domain.verdict import Problem
 
 PRESENCE_TTL = 15
 VOTING_TIME = 86400
+SESSION_TIME = 14 * 86400
 
 
 class Installation(BaseModel, frozen=True):
@@ -61,3 +62,20 @@ class OpenBattle(BaseModel, frozen=True):
 
     left: str
     right: str
+
+
+class Session(BaseModel, frozen=True):
+    """A browser's sign-in, or a link to one, under the hash of its token."""
+
+    key_id: str
+    is_link: bool
+    until: float
+    seal: str
+
+
+class Storage(BaseModel, frozen=True):
+    """What the reaper last found in the store."""
+
+    artifacts: int
+    bytes: int
+    unused_bytes: int

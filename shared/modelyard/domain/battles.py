@@ -38,6 +38,10 @@ class Standing(NamedTuple):
     """Its standard error if all other ratings were known, which is what its own battles can reduce."""
     unrated: str | None = None
 
+    @property
+    def win_ratio(self) -> float:
+        return (self.wins + self.ties / 2) / self.battles
+
     def as_fields(self) -> dict[str, Any]:
         """Those of the record."""
         rating, margin = self.rating, self.margin or 0
@@ -48,7 +52,7 @@ class Standing(NamedTuple):
             "num_battles": self.battles,
             "num_wins": self.wins,
             "num_ties": self.ties,
-            "win_ratio": (self.wins + self.ties / 2) / self.battles,
+            "win_ratio": self.win_ratio,
         }
 
 

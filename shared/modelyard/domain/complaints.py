@@ -24,6 +24,10 @@ def complaint(error: ValidationError, model: type[BaseModel]) -> str:
     return " ".join(problems)
 
 
+def complaints_by_field(error: ValidationError, model: type[BaseModel]) -> list[tuple[list[str], str]]:
+    return [([str(part) for part in details["loc"]], _describe(details, model)) for details in error.errors()]
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower()[:100], list(choices), n=1, cutoff=0)[0]
 

@@ -15,6 +15,17 @@ from modelyard.domain.record import Status
 from modelyard.errors import SubmissionError
 
 StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
+SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena")
+SERVICE_OF = {
+    "upload": "uploader",
+    "deploy": "deployer",
+    "restore": "deployer",
+    "check": "checker",
+    "profile": "checker",
+    "score": "checker",
+    "promote": "reaper",
+    "reap": "reaper",
+}
 E = TypeVar("E", bound=ev.Event)
 
 # These count by being there: a bare client may publish them with an empty or mistaken body.

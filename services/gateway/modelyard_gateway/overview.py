@@ -1,0 +1,94 @@
+"""How the installation fares: workers, queues, room and storage."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from modelyard.broker.connection import ONLY
+from modelyard.broker.rows import Presence, Storage
+from modelyard.domain.sizing import Hardware
+from modelyard.domain.state import SERVICE_OF, SERVICES
+from modelyard.runtimes.ledger import Ledger
+from modelyard_gateway.context import Context
+
+
+class Waiter(NamedTuple):
+    submission_id: str
+    seconds: float
+
+
+class Queue(NamedTuple):
+    stage: str
+    running: int
+    waiting: int
+    oldest: Waiter | None
+
+
+class DeviceUse(NamedTuple):
+    name: str
+    is_gpu: bool
+    reserved: int
+    memory: int
+    holders: list[str]
+
+
+@dataclass(frozen=True)
+class Overview:
+    workers: dict[str, list[Presence]]
+    queues: dict[str, list[Queue]]
+    """Both by service."""
+    devices: list[DeviceUse]
+    """Of one machine."""
+    replicas_by_node: dict[str, int]
+    """On a cluster, by kind of node."""
+    gpus: int
+    without_room: list[str]
+    storage: Storage | None
+
+
+async def overview_of(context: Context) -> Overview:
+    broker = context.broker
+    workers = list((await broker.workers.items()).values())
+    ledger, hardware = await broker.ledger.get(ONLY) or Ledger(), await broker.hardware.get(ONLY)
+    devices = _devices(ledger, hardware) if hardware and not hardware.nodes else []
+    with_gpus = {node.name for node in hardware.nodes if node.has_gpus} if hardware else set()
+    replicas: Counter[str] = Counter()
+    for entry in (entry for entry in ledger.reservations if entry.node):
+        replicas[str(entry.node)] += entry.placed
+    in_pods = sum(entry.placed * entry.need.devices for entry in ledger.reservations if entry.node in with_gpus)
+    queues = await _queues(context)
+    return Overview(
+        workers={service: [one for one in workers if one.service == service] for service in SERVICES},
+        queues={service: [one for one in queues if SERVICE_OF[one.stage] == service] for service in SERVICES},
+        devices=devices,
+        replicas_by_node=dict(replicas),
+        gpus=in_pods + sum(device.is_gpu and device.reserved > 0 for device in devices),
+        without_room=[
+            one.submission_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer
+        ],
+        storage=await broker.storage.get(ONLY),
+    )
+
+
+async def _queues(context: Context) -> list[Queue]:
+    """From the log, not the consumers: a submission that waits for room has no message left."""
+    await context.projection.catch_up()
+    due, held, now = context.projection.due(), await context.broker.claims.held(), time.time()
+    queues = []
+    for stage in ("upload", "deploy", "check", "profile", "score", "reap"):
+        jobs = [Waiter(name, max(now - since, 0)) for name, of, since in due if of == stage]
+        waiting = [job for job in jobs if (stage, job.submission_id) not in held]
+        queues.append(Queue(stage, len(jobs) - len(waiting), len(waiting), next(iter(waiting), None)))
+    return queues
+
+
+def _devices(ledger: Ledger, hardware: Hardware) -> list[DeviceUse]:
+    found = []
+    for device in hardware.devices:
+        shares = [entry for entry in ledger.reservations for replica in entry.devices or [] if device.id in replica]
+        holders = list(dict.fromkeys(entry.submission_id for entry in shares))
+        found.append(
+            DeviceUse(device.name, device.is_gpu, sum(one.need.memory for one in shares), device.memory, holders)
+        )
+    return found

@@ -1,0 +1,63 @@
+"""Templates to responses. Everything is escaped, and the browser is told to run nothing but our own script."""
+
+import hashlib
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from modelyard.domain.sizing import in_units
+
+STATIC = Path(__file__).with_name("static")
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    size, unit = next(one for one in ((86400, "days"), (3600, "h"), (60, "min")) if seconds >= 1.5 * one[0])
+    return f"{seconds / size:.0f} {unit}"
+
+
+def age(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    return "just now" if seconds < 10 else f"{duration(seconds)} ago"
+
+
+def page_of(submission_id: str) -> str:
+    return f"/ui/models/{quote(submission_id, safe='')}"
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("modelyard_gateway.web"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": in_units, "page": page_of}
+# In the files' addresses, so that a browser drops its copies after an upgrade.
+_TEMPLATES.globals["edition"] = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(STATIC.iterdir())))).hexdigest()[:8]
+
+
+def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    def here(**changes: object) -> str:
+        """This page's address with other parameters; None removes one."""
+        query = {key: value for key, value in {**request.query_params, **changes}.items() if value not in (None, "")}
+        return f"{request.url.path}?{urlencode(query)}".removesuffix("?")
+
+    visitor = getattr(request.state, "visitor", None)
+    text = _TEMPLATES.get_template(template).render(visitor=visitor, path=request.url.path, here=here, **values)
+    # A name from a bare NATS client may hold half of a surrogate pair.
+    return HTMLResponse(text.encode(errors="replace"), status, HEADERS)

@@ -1,0 +1,49 @@
+// Sends the form without leaving it, so that no failure loses what was typed, and keeps the preview current.
+import { ask, pageIn, tell } from "./asking.js";
+
+const form = () => document.getElementById("submission");
+const fields = (submitter) => new URLSearchParams(new FormData(form(), submitter));
+
+document.addEventListener("submit", async (event) => {
+  if (event.target !== form()) return;
+  event.preventDefault();
+  if (form().ariaBusy === "true") return;
+  const body = fields(event.submitter);
+  const button = form().querySelector(`[data-busy][value=${body.get("action")}]`), label = button.textContent;
+  form().ariaBusy = "true";
+  button.textContent = button.dataset.busy;
+  try {
+    const response = await ask(form().getAttribute("action"), body);
+    if (response.redirected) return location.assign(response.url);
+    const fresh = (await pageIn(response)).getElementById("submission");
+    // An inspection takes a while, and the person may have typed on.
+    for (const [name, value] of fields()) if (value !== body.get(name) && fresh.elements[name]) fresh.elements[name].value = value;
+    form().replaceWith(fresh);
+    (fresh.querySelector("[aria-invalid]") ?? document.getElementById("outcome")).focus();
+  } catch (error) {
+    tell(document.getElementById("form-problem"), error.message);
+  } finally {
+    form().ariaBusy = null;
+    button.textContent = label;
+  }
+});
+
+let typing;
+document.addEventListener("input", ({ target }) => {
+  const { formatter } = form().elements;
+  if (target === formatter) {
+    const templates = JSON.parse(formatter.selectedOptions[0].dataset.templates ?? "{}");
+    for (const [name, value] of Object.entries(templates)) form().elements[name].value = value;
+    if (formatter.value === "custom") document.getElementById("templates").open = true;
+  } else if (target.closest("#templates")) formatter.value = "custom";
+  else return;
+  clearTimeout(typing);
+  const turn = (typing = setTimeout(async () => {
+    try {
+      const page = await pageIn(await ask("/ui/preview", fields()));
+      if (turn === typing) document.getElementById("preview").replaceWith(page.getElementById("preview"));
+    } catch (error) {
+      tell(document.getElementById("preview"), error.message);
+    }
+  }, 150));
+});

@@ -1,0 +1,16 @@
+"""The installation, for its admins."""
+
+from fastapi import APIRouter, Request, Response
+
+from modelyard_gateway.overview import overview_of
+from modelyard_gateway.web.rendering import render
+from modelyard_gateway.web.visitors import Admin
+
+router = APIRouter(prefix="/ui")
+
+
+@router.get("/system")
+async def show(visitor: Admin, request: Request) -> Response:
+    conditions = await visitor.context.broker.conditions.items()
+    alerts = {name: condition.alert for name, condition in conditions.items() if condition.alert}
+    return render(request, "system.html", overview=await overview_of(visitor.context), alerts=alerts)
