@@ -10,7 +10,7 @@ from scipy import special
 from modelyard.domain.battles import MIN_BATTLES, Retirement
 from modelyard_arena.fit import Fit, Floats
 
-_RISK = 0.1
+_RISK = 0.25
 # The test is quickest to prove leads of these sizes, in these shares: a close rival's, and that over a broken model.
 _LEADS = {30: 0.8, 300: 0.2}
 # A battle takes two.
@@ -82,7 +82,8 @@ def _outside_the_top(names: list[str], fit: Fit, rules: Rules) -> Iterator[tuple
     clear = is_clear(leads, errors)
     # The lead that is asked for shrinks to nothing as the battles run out. The rival's count too, or a newcomer's
     # lucky start would push out a model that has had all of its own.
-    to_come = 1 - np.minimum(battles[:, None], 2 * battles) / rules.max_battles
+    to_come = 1 - np.minimum(battles[:, None], battles) / rules.max_battles
+    to_come[np.ix_(battles >= rules.max_battles, battles >= rules.max_battles / 2)] = 0
     likely = is_clear(leads / np.maximum(to_come, 1e-9) ** 2, errors)
     for row, name in enumerate(names):
         is_sure = clear[row].sum() >= rules.top

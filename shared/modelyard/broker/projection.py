@@ -20,6 +20,9 @@ from modelyard.domain.state import State, Stored, fold
 _FORMAT = 2
 _BATCH = 500
 _FIGURES = {name: name for name in ("throughput", "family_friendly", "parameters")}
+# Not by position alone: imported history is older than its place in the log.
+_TIME = "submitted_at, sequence"
+_NEWEST = "submitted_at DESC, sequence DESC"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
     sequence INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT NOT NULL, timestamp TEXT NOT NULL, body BLOB NOT NULL
@@ -31,10 +34,11 @@ CREATE TABLE IF NOT EXISTS submissions (
     developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL,
     throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL
 );
-CREATE INDEX IF NOT EXISTS by_status ON submissions (status);
+CREATE INDEX IF NOT EXISTS by_status ON submissions (status, submitted_at);
+CREATE INDEX IF NOT EXISTS by_time ON submissions (submitted_at);
 CREATE INDEX IF NOT EXISTS by_repo ON submissions (model_repo, version);
 CREATE INDEX IF NOT EXISTS by_replay ON submissions (replay_of);
-CREATE INDEX IF NOT EXISTS by_developer ON submissions (developer_uid);
+CREATE INDEX IF NOT EXISTS by_developer ON submissions (developer_uid, submitted_at);
 CREATE INDEX IF NOT EXISTS by_request ON submissions (request_id);
 CREATE INDEX IF NOT EXISTS by_unsettled ON submissions (unsettled) WHERE unsettled;
 """
@@ -93,13 +97,13 @@ class Projection:
             "submitted_at >= ?": selection.since and selection.since.timestamp(),
             "submitted_at < ?": selection.until and selection.until.timestamp(),
             "EXISTS (SELECT 1 FROM submissions later WHERE later.replay_of = submissions.id) = ?": selection.replayed,
-            "sequence < ?": selection.before,
+            f"({_TIME}) < (SELECT {_TIME} FROM submissions WHERE sequence = ?)": selection.before,
             "developer_uid = ?": selection.developer_uid,
             "(NOT private OR developer_uid = ?)": selection.viewer,
             "instr(words, ?)": selection.search.strip().casefold() if selection.search else None,
         }
         given = {condition: value for condition, value in conditions.items() if value is not None}
-        query = f"SELECT id FROM submissions WHERE {' AND '.join(given) or 1} ORDER BY sequence DESC LIMIT ?"
+        query = f"SELECT id FROM submissions WHERE {' AND '.join(given) or 1} ORDER BY {_NEWEST} LIMIT ?"
         return [self.state(row[0]) for row in self._db.execute(query, [*given.values(), limit]).fetchall()]
 
     def page(self, selection: Selection, limit: int) -> tuple[list[State], int | None]:
@@ -128,7 +132,7 @@ class Projection:
         """Chat models that have passed their check, and imported history; by a figure, and then newest first."""
         condition = "contender AND status = 'deployed'" if only_deployed else "contender"
         order = f"{_FIGURES[figure]} {'ASC' if ascending else 'DESC'} NULLS LAST, " if figure else ""
-        query = f"SELECT id FROM submissions WHERE {condition} ORDER BY {order}sequence DESC LIMIT ?"
+        query = f"SELECT id FROM submissions WHERE {condition} ORDER BY {order}{_NEWEST} LIMIT ?"
         return [row[0] for row in self._db.execute(query, [-1 if most is None else most])]
 
     def due(self) -> list[tuple[str, str, float]]:

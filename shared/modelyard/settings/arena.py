@@ -19,7 +19,7 @@ class ArenaSettings(BaseModel):
     )
     keep_top: int = Field(default=5, ge=1, description="A model that is clearly outside this many is retired.")
     max_battles: int = Field(
-        default=20_000, ge=10, description="Battles after which a close case is decided on its estimate."
+        default=30_000, ge=10, description="Battles after which a close case is decided on its estimate."
     )
     max_lifetime: float | None = Field(
         default=None, gt=0, description="Seconds of serving after which a model is retired. Unset: no limit."

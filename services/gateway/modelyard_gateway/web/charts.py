@@ -71,6 +71,20 @@ class Chart:
         self.y = Scale.over(heights, self.height - 40, 12)
 
 
+def score_interval(record: Record) -> tuple[float, float] | None:
+    """Wilson's, because the standard error of a perfect score is zero."""
+    score, error = record.family_friendly_score, record.family_friendly_standard_error
+    if score is None or error is None or not 0 <= score <= 1:
+        return None
+    # Replies to one conversation are alike, so where there is a spread it says how many they are worth.
+    count = score * (1 - score) / error**2 if error > 1e-6 else record.family_friendly_replies
+    if not count or count < 0:
+        return None
+    weight = 1.96**2 / count
+    middle, half = score + weight / 2, math.sqrt(weight * score * (1 - score) + weight**2 / 4)
+    return (middle - half) / (1 + weight), (middle + half) / (1 + weight)
+
+
 def charts_of(record: Record) -> list[Chart]:
     charts = []
     if record.stress:

@@ -1,6 +1,5 @@
 """What has happened to a submission, and how it differs from its other versions. Pure."""
 
-import json
 from datetime import datetime
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -21,8 +20,8 @@ class Step(NamedTuple):
 
 class Change(NamedTuple):
     field: str
-    old: str
-    new: str
+    old: object
+    new: object
 
 
 def timeline_of(state: State, now: datetime) -> list[Step]:
@@ -65,9 +64,7 @@ def changes_in(versions: list[State]) -> dict[str, list[Change]]:
         if len(commits) == 2:
             old["commit"], new["commit"] = commits
         fields = [field for field in {**new, **old} if new.get(field) != old.get(field)]
-        changes[newer.submission_id] = [
-            Change(field, _shown(old.get(field)), _shown(new.get(field))) for field in fields
-        ]
+        changes[newer.submission_id] = [Change(field, old.get(field), new.get(field)) for field in fields]
     return changes
 
 
@@ -75,9 +72,3 @@ def _recipe(state: State) -> dict[str, Any]:
     recipe = state.require(Submitted).model_dump(mode="json", include=set(Submission.model_fields))
     params: dict[str, Any] = recipe.pop("generation_params")
     return recipe | params
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, dict):
-        return "its own templates"
-    return "none" if value is None else value if isinstance(value, str) and value.isprintable() else json.dumps(value)

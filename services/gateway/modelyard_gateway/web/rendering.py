@@ -1,6 +1,7 @@
 """Templates to responses. Everything is escaped, and the browser is told to run nothing but our own script."""
 
 import hashlib
+import json
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,12 @@ def age(moment: datetime) -> str:
     return "just now" if seconds < 10 else f"{duration(seconds)} ago"
 
 
+def literal(value: object) -> str:
+    """Plain text as it is, and anything else as JSON, in which a newline can be seen."""
+    is_plain = isinstance(value, str) and value and value.isprintable() and value == value.strip()
+    return str(value) if is_plain else json.dumps(value, ensure_ascii=False)
+
+
 def page_of(submission_id: str) -> str:
     return f"/ui/models/{quote(submission_id, safe='')}"
 
@@ -46,7 +53,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": in_units, "page": page_of}
+_TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": in_units, "literal": literal, "page": page_of}
 # In the files' addresses, so that a browser drops its copies after an upgrade.
 _TEMPLATES.globals["edition"] = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(STATIC.iterdir())))).hexdigest()[:8]
 

@@ -11,7 +11,7 @@ from modelyard.domain.events import Scored, Submitted
 from modelyard.domain.state import State
 from modelyard_gateway import chat_routes, ending
 from modelyard_gateway.gathering import records_of
-from modelyard_gateway.web.charts import Scale, charts_of
+from modelyard_gateway.web.charts import Scale, charts_of, score_interval
 from modelyard_gateway.web.history import changes_in, timeline_of
 from modelyard_gateway.web.rendering import page_of, render
 from modelyard_gateway.web.visitors import Author, Visitor
@@ -40,6 +40,7 @@ async def show(visitor: Author, request: Request, submission_id: str) -> Respons
         timeline=[] if record.imported else timeline_of(state, datetime.now(UTC)),
         charts=charts_of(record),
         rating_scale=Scale.over([*ratings[:1], *ratings[-1:], *(record.celo_interval or [])], 6, 194),
+        score_interval=score_interval(record),
         place=(sum(rating > (record.celo_rating or 0) for rating in ratings) + 1, len(ratings)),
         flagged=scored.flagged if scored and visitor.key.owns(state) else [],
         versions=others,
@@ -55,8 +56,8 @@ def _versions(visitor: Visitor, state: State) -> list[State]:
     projection, stored = visitor.context.projection, state.stored(Submitted)
     versions = projection.select(Selection(model_repo=submitted.model_repo, viewer=viewer), _VERSIONS + 1)
     if stored and all(one.submission_id != state.submission_id for one in versions[:_VERSIONS]):
-        up_to_it = Selection(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence + 1)
-        return projection.select(up_to_it, _VERSIONS + 1)
+        earlier = Selection(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence)
+        return [state, *projection.select(earlier, _VERSIONS)]
     return versions
 
 

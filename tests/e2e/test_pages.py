@@ -1,0 +1,240 @@
+"""The web pages in Chromium, against a stack of real processes."""
+
+import csv
+import io
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, tab
+from tests.support.stack import Shell
+
+pytestmark = pytest.mark.slow
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'></textarea><i id=leak>"
+PAGES = ("/", "/ui/submit", "/ui/leaderboard", "/ui/arena", "/ui/system")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def stack(scripted, tmp_path_factory):
+    measuring = {"MODELYARD_PROFILE_SECONDS": "1", "MODELYARD_SCORE_SECONDS": "1", "MODELYARD_RATING_INTERVAL": "0.2"}
+    with Shell(tmp_path_factory.mktemp("home"), **scripted | measuring) as shell:
+        output = shell.up().stdout
+        shell.link = next(line for line in output if "Sign in" in line).split()[-1]
+        yield shell
+
+
+@pytest.fixture
+def page(browser, stack):
+    with tab(browser, stack.client.url) as page:
+        page.goto(stack.client.sign_in_link())
+        yield page
+    for record in stack.client.records(status="deployed"):
+        stack.client.teardown(record["submission_id"])
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def serving(stack, **submission):
+    name = stack.client.submit(submission)
+    stack.until(name, stage="serving")
+    return name
+
+
+def test_the_link_that_up_prints_signs_in_once_to_pages_that_say_they_are_empty(browser, stack):
+    with tab(browser, stack.client.url) as page, tab(browser, stack.client.url) as second:
+        page.goto(stack.link)
+        for path, words in (("/", "No submissions yet"), ("/ui/leaderboard", "No models"), ("/ui/arena", "two models")):
+            page.goto(path)
+            expect(page.locator(".empty:visible")).to_contain_text(words)
+        assert page.evaluate("document.cookie") == ""
+
+        second.goto(stack.link)
+        expect(second.get_by_role("alert")).to_contain_text("has been used")
+        second.goto("/ui/system")
+        second.get_by_label("API key").fill(stack.files.admin_key())
+        second.keyboard.press("Enter")
+        expect(second.locator(".services .badge")).to_have_text(["1 of 1 ready"] * 6)
+        press(second, "Sign out")
+        second.goto("/")
+        expect(second).to_have_url(re.compile("/ui/sign-in$"))
+
+
+def test_submit_watch_chat_resubmit_and_tear_down(page, stack, hub, orders, new_repo):
+    page.goto("/ui/submit")
+    page.get_by_label("Repo", exact=True).fill(new_repo("test/paged"))
+    page.get_by_label("Formatter", exact=True).select_option("chatml")
+    expect(page.locator("#preview")).to_contain_text("<|im_start|>user\nIs it far?<|im_end|>")
+    page.get_by_label("top_p").fill("7")
+    page.get_by_label("best_of").fill("2")
+    press(page, "Submit")
+    expect(page.locator("#top_p-problem")).to_contain_text("the highest allowed is 1")
+    expect(page.get_by_label("top_p")).to_be_focused()
+    expect(page.get_by_label("best_of")).to_have_value("2")
+    page.get_by_label("top_p").fill("0.9")
+    press(page, "Inspect first")
+    expect(page.locator("#outcome")).to_contain_text(re.compile("would be accepted.*LlamaForCausalLM", re.DOTALL))
+
+    hub.hold_weights()
+    press(page, "Submit")
+    expect(page.locator(".now")).to_contain_text(re.compile("Inspecting|Uploading"))
+    page.evaluate("window.loadedOnce = true")
+    hub.release_weights()
+    expect(page.locator(".timeline .done")).to_have_count(5)
+    expect(page.locator(".chart")).to_have_count(3)
+    expect(page.locator("text.mark", has_text="target 3.7 s")).to_be_visible()
+    expect(page.locator("#log")).to_contain_text("Accepted LlamaForCausalLM")
+    page.get_by_label("Level").select_option("error")
+    expect(page.locator("#log li:visible")).to_have_count(0)
+    assert page.evaluate("window.loadedOnce")
+    assert stack.client.events("test-paged_v1")[0]["body"]["generation_params"]["top_p"] == 0.9
+
+    message = page.get_by_label("Your message")
+    for text in ("one", "two"):
+        message.fill(text)
+        message.press("Enter")
+        expect(page.locator("#chat li").last).to_have_text("reply 1")
+    orders.give("test-paged_v1", "fail", "1")
+    message.fill("three")
+    message.press("Enter")
+    expect(page.locator("#chat .problem")).to_contain_text("scripted failure")
+    expect(message).to_have_value("three")
+    assert "502" in page.complaints.pop()
+
+    page.get_by_role("link", name="Resubmit").click()
+    expect(page.get_by_label("top_p")).to_have_value("0.9")
+    page.get_by_label("temperature").fill("0.5")
+    press(page, "Resubmit")
+    expect(page.locator("h1")).to_contain_text("test-paged_v2")
+    expect(page.locator(".versions .change")).to_have_text(["temperature 1.0 → 0.5"])
+    press(page, "Deactivate")
+    expect(page.locator(".callout")).to_contain_text("admin deactivated it")
+
+    page.goto("/ui/models/test-paged_v1")
+    page.get_by_role("link", name="Tear down").click()
+    assert stack.client.record("test-paged_v1")["status"] == "deployed"
+    press(page, "Tear down")
+    expect(page.locator("h1 .badge")).to_have_text("torndown")
+    expect(page.locator("#chat")).to_be_hidden()
+
+
+def test_a_failure_shows_in_the_list_as_it_happens_and_leads_with_its_cause(page, stack):
+    page.get_by_label("Search").fill("MISSING")
+    expect(page.locator(".empty")).to_contain_text("Nothing matches")
+    name = stack.client.submit({"model_repo": "test/missing"})
+    expect(page.locator("tbody tr")).to_contain_text([re.compile("failed.*repo_not_found", re.DOTALL)])
+    page.get_by_role("link", name=name).click()
+    first = page.locator("#summary > :nth-child(2)")
+    expect(first).to_contain_text(re.compile("does not exist or is private.*What to do: Check the name", re.DOTALL))
+    expect(page.locator(".timeline .failed")).to_contain_text("Prepare")
+
+
+def test_nothing_typed_is_lost_when_the_gateway_cannot_be_reached(page):
+    page.goto("/ui/submit")
+    page.get_by_text("Paste a record instead").click()
+    page.locator("#pasted").fill(
+        "a title\n\nmodel_repo: test/pasted\nstatus: torndown\ngeneration_params: {'top_k': 80}"
+    )
+    page.context.set_offline(True)
+    press(page, "Fill in the form")
+    expect(page.locator("#form-problem")).to_have_text("The gateway does not answer.")
+    page.context.set_offline(False)
+    assert "DISCONNECTED" in page.complaints.pop()
+    press(page, "Fill in the form")
+    expect(page.get_by_label("top_k")).to_have_value("80")
+    expect(page.get_by_label("Repo", exact=True)).to_have_value("test/pasted")
+
+
+def test_votes_by_keyboard_reach_the_leaderboard_and_its_export(page, stack, orders, new_repo):
+    names = {"good": "test-liked_v1", "bad": "test-disliked_v1"}
+    for text, name in names.items():
+        orders.give(name, "say", text)
+        serving(stack, model_repo=new_repo(f"test/{name[5:-3]}"), model_name="=1+1")
+    page.goto("/ui/arena")
+    for turn in range(12):
+        expect(page.get_by_label("Your message")).to_be_focused()
+        page.keyboard.type("hi")
+        page.keyboard.press("Enter")
+        duel = page.get_by_role("group", name="The two replies")
+        expect(duel).to_be_focused()
+        assert "liked" not in duel.inner_html()
+        is_left = duel.locator("[data-side=left] p").inner_text() == "good"
+        page.keyboard.press("0" if turn == 0 else "1" if is_left else "ArrowRight")
+        expect(page.locator("li.duel")).to_have_count(turn + 1)
+    expect(page.locator(".chosen .id")).to_have_text([names["good"]] * 11)
+
+    page.goto("/ui/leaderboard?live=true")
+    expect(page.locator("tbody .id")).to_have_text(list(names.values()))
+    expect(page.locator("tbody tr").first).to_contain_text("95.8%")
+    expect(page.locator("tbody .interval")).to_have_count(2)
+    page.get_by_role("link", name="Rating").click()
+    expect(page.locator("tbody .id")).to_have_text(list(names.values())[::-1])
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Export CSV").click()
+    rows = list(csv.DictReader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
+    assert [(row["num_wins"], row["model_name"]) for row in rows] == [("0", "'=1+1"), ("11", "'=1+1")]
+
+
+def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser, stack, orders, new_repo):
+    key = stack.client.create_key(MARKUP)["key"]
+    phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
+    with tab(browser, stack.client.url, **phone) as page, tab(browser, stack.client.url, **phone) as admin:
+
+        def is_sound(tab):
+            assert tab.locator("#leak, main img, main script").count() == 0
+            assert tab.evaluate("document.documentElement.scrollWidth") <= 360, tab.url
+
+        page.goto("/ui/submit")
+        page.get_by_label("API key").fill(key)
+        press(page, "Sign in")
+        page.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
+        inputs = page.locator("#submission :is([type=text], [type=password])").all()
+        for field in inputs:
+            field.fill(MARKUP)
+        press(page, "Submit")
+        expect(page.locator("#model_repo-problem")).to_be_visible()
+        assert {field.input_value() for field in inputs} == {MARKUP}
+        expect(page.locator("#preview")).to_contain_text(MARKUP)
+        is_sound(page)
+
+        page.goto("/ui/submit")
+        names = [f"test-marked_v{number}" for number in (1, 2)]
+        for name in names:
+            orders.give(name, "say", MARKUP)
+        page.get_by_label("Repo", exact=True).fill(new_repo("test/marked"))
+        page.get_by_label("Name").fill(MARKUP)
+        page.get_by_label("stopping_words").fill(f"{MARKUP}!")
+        page.get_by_label("Formatter", exact=True).select_option("custom")
+        page.get_by_label("User", exact=True).fill(MARKUP + "{message}\\n")
+        press(page, "Submit")
+        expect(page.locator(".timeline .done")).to_have_count(5)
+        stack.client.resubmit(names[0], {"model_name": f"{MARKUP}2"})
+        stack.until(names[1], stage="serving")
+        for path, replies in ((page.url, "#chat li"), ("/ui/arena", "li.user, div.duel p")):
+            page.goto(path)
+            page.get_by_label("Your message").fill(MARKUP)
+            press(page, "Send")
+            expect(page.locator(replies).last).to_have_text(MARKUP)
+            is_sound(page)
+
+        orders.give("test-marked_v3", "crash", MARKUP)
+        failed = stack.until(stack.client.resubmit(names[0]), status="failed")["submission_id"]
+        stack.client.deactivate(names[1], MARKUP)
+        admin.goto(stack.client.sign_in_link())
+        own_pages = [f"/ui/models/{name}" for name in (*names, failed, f"{failed}/log", f"{names[0]}/resubmit")]
+        for path in (*PAGES, *own_pages, f"{own_pages[0]}/teardown", f"/?search={MARKUP}&owner={MARKUP}"):
+            admin.goto(path)
+            is_sound(admin)
+        admin.goto(own_pages[2])
+        for part in (".cause", "#log", ".byline", ".record", ".versions"):
+            expect(admin.locator(part)).to_contain_text(MARKUP.split('"')[0])
+        is_sound(admin)
+    stack.client.teardown(names[0])
