@@ -139,7 +139,7 @@ def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
             name,
             None if one["celo_rating"] is None else f"{one['celo_rating']:.1f}",
             "{:.0f} to {:.0f}".format(*one["celo_interval"]) if one["celo_interval"] else None,
-            f"{one['num_battles'] or 0:,}",
+            one["num_battles"] and f"{one['num_battles']:,}",
             None if one["win_ratio"] is None else f"{one['win_ratio']:.1%}",
             "  ".join(filter(None, (one.get("status"), one["celo_reason"]))),
         )

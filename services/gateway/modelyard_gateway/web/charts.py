@@ -8,7 +8,7 @@ from typing import NamedTuple
 from modelyard.domain.record import Record
 
 _TICKS = 5
-_LABELLED = 8
+_LETTER = 7
 
 
 class Point(NamedTuple):
@@ -107,22 +107,24 @@ def charts_of(record: Record) -> list[Chart]:
     return charts
 
 
-def rating_against_throughput(records: list[Record], width: int, height: int) -> Chart | None:
-    points = []
+def rating_against_throughput(records: list[Record], places: dict[str, int], width: int, height: int) -> Chart | None:
+    """Each point has its place, and its name where there is room."""
+    points, names = [], []
     for record in records:
         name, rating, rate = record.submission_id, record.celo_rating, record.throughput_3p7s
         if record.celo_interval and rating is not None and rate:
-            low, high = record.celo_interval
-            points.append(Point(rate, rating, f"{name}: rated {rating:.0f}, {rate:g} a second", low, high, name))
+            (low, high), label = record.celo_interval, f"#{places.get(name, '')}"
+            points.append(Point(rate, rating, f"{name}: rated {rating:.0f}, {rate:g} a second", low, high, label))
+            names.append(name)
     if not points:
         return None
     x_label = "requests a second at the target latency"
     series = [Series("", points, is_joined=False)]
     chart = Chart("Rating against throughput", x_label, series, from_zero=False, width=width, height=height)
-    # The best are named, as far as their names have room. Every point has its title.
-    named: list[Point] = []
-    for point in sorted(points, key=lambda point: -point.y)[:_LABELLED]:
-        if all(abs(chart.y(point.y) - chart.y(other.y)) > 13 for other in named):
-            named.append(point)
-    points[:] = [point if point in named else point._replace(label="") for point in points]
+    spots = [(chart.x(point.x), chart.y(point.y)) for point in points]
+    for number, (x, y) in enumerate(spots):
+        # A label runs towards the middle, and so may its neighbour's.
+        reach = 2 * _LETTER * (len(names[number]) + 4)
+        if reach < width and sum(abs(y - other_y) < 13 and abs(x - other_x) < reach for other_x, other_y in spots) == 1:
+            points[number] = points[number]._replace(label=f"{points[number].label} {names[number]}")
     return chart

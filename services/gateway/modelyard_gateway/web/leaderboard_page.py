@@ -37,15 +37,16 @@ async def show(
     names = (await leaderboard.ranked(context, view, offset + _PAGE + 1))[offset:]
     records = await leaderboard.entries(visitor, names[:_PAGE])
     rated = (name for name, one in (await context.broker.ratings.standings()).items() if one.rating is not None)
+    places = {name: place for place, name in enumerate(rated, 1)}
     return render(
         request,
         "leaderboard.html",
         records=records,
         view=view,
-        places={name: place for place, name in enumerate(rated, 1)},
+        places=places,
         scale=Scale.over([end for record in records for end in record.celo_interval or []], 6, 194),
-        wide_plot=rating_against_throughput(records, 1000, 320),
-        narrow_plot=rating_against_throughput(records, 380, 300),
+        wide_plot=rating_against_throughput(records, places, 1000, 320),
+        narrow_plot=rating_against_throughput(records, places, 380, 300),
         earlier=max(offset - _PAGE, 0) if offset else None,
         later=offset + _PAGE if len(names) > _PAGE else None,
     )

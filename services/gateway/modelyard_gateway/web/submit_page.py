@@ -57,7 +57,11 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
         else:
             asked = form.request_of(values)
         if action == "inspect":
-            return _form(request, values, replayed, verdict=await intake.inspect(visitor, asked))
+            verdict = await intake.inspect(visitor, asked)
+            if verdict.plan and values["formatter"] == "auto":
+                # As a start for whoever wants to change one of them.
+                values |= form.template_values(verdict.plan.formatter)
+            return _form(request, values, replayed, verdict=verdict)
         return RedirectResponse(page_of(await intake.submit(visitor, asked, replayed, values.get("once"))), 303)
     except form.FormError as error:
         return _form(request, values, replayed, problems=error.problems)
