@@ -1,7 +1,9 @@
 """Real NATS and MinIO servers: as the one-machine stack starts them or, with MODELYARD_TEST_CONTAINERS, in Docker."""
 
 import os
+import re
 import subprocess
+from dataclasses import replace
 
 from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
@@ -50,6 +52,25 @@ def nats_server(folder):
 
         return nats_container(folder)
     return Server(nats_launch(programs.obtain(programs.NATS, Settings()), folder, free_port()), folder)
+
+
+def nats_cluster(folder, nodes, program=None):
+    """Servers that are yet to be started, each named as its cluster knows it."""
+    program, routes = program or programs.obtain(programs.NATS, Settings()), [free_port() for _ in range(nodes)]
+    servers = []
+    for number, route in enumerate(routes):
+        name = f"nats-{number}"
+        launch = nats_launch(program, folder / name, free_port())
+        others = ", ".join(f"nats://127.0.0.1:{port}" for port in routes if port != route)
+        with (folder / name / "nats.conf").open("r+") as config:
+            # One password for all: clients move between them.
+            password = re.search('password: "(.*?)"', text := config.read())[1]
+            config.seek(0)
+            config.write(text.replace(password, "p" * len(password)) + f"server_name: {name}\n")
+            config.write(f"cluster {{ name: test, listen: 127.0.0.1:{route}, routes: [{others}] }}\n" * (nodes > 1))
+        settings = {key: url.replace(password, "p" * len(password)) for key, url in launch.settings.items()}
+        servers.append(Server(replace(launch, name=name, settings=settings), folder))
+    return servers
 
 
 def minio_server(folder):

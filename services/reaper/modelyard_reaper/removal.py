@@ -53,6 +53,7 @@ class Removal:
                         log_of(submission_id).info(f"The artifact is kept for reuse for {self._retention / 3600:.3g} h")
                 except ModelyardError as error:
                     log_of(submission_id).warning(f"The artifact is left for a later sweep. {error}")
+        await self._broker.steering.delete(submission_id)
         for stage in EARLIER_STAGES:
             await self._broker.claims.forget(stage, submission_id)
         return removed

@@ -28,10 +28,17 @@ class Claim(BaseModel, frozen=True):
     """Nobody else takes it before then: the end of the holder's lease, or of the pause before a retry."""
     attempts: int
     last_cause: Problem | None = None
+    deaths: int = 0
+    """Of workers that held it, not counting the present holder."""
 
     @property
     def is_held(self) -> bool:
         return self.holder is not None and self.until > time.time()
+
+    @property
+    def is_suspect(self) -> bool:
+        """Two workers have died with it, so it may be what kills them."""
+        return self.deaths + (self.holder is not None and not self.is_held) >= 2
 
 
 class ClaimLost(Exception):
@@ -66,7 +73,8 @@ class Claims:
             if old.until > now:
                 return old
             cause = _WORKER_DIED if old.holder else old.last_cause
-            return Claim(holder=holder, until=now + self._lease, attempts=old.attempts + 1, last_cause=cause)
+            attempts, deaths = old.attempts + 1, old.deaths + bool(old.holder)
+            return Claim(holder=holder, until=now + self._lease, attempts=attempts, last_cause=cause, deaths=deaths)
 
         claim = await self._table.change(key, take)
         assert claim is not None
@@ -93,12 +101,12 @@ class Hold:
         await self._change(lambda: None)
 
     async def retry_after(self, seconds: float, cause: Problem) -> None:
-        claim = Claim(holder=None, until=time.time() + seconds, attempts=self.claim.attempts, last_cause=cause)
+        claim = self.claim.model_copy(update={"holder": None, "until": time.time() + seconds, "last_cause": cause})
         await self._change(lambda: claim)
 
     async def hand_back(self) -> None:
         """Let go without using up an attempt."""
-        claim = Claim(holder=None, until=0, attempts=self.claim.attempts - 1, last_cause=self.claim.last_cause)
+        claim = self.claim.model_copy(update={"holder": None, "until": 0, "attempts": self.claim.attempts - 1})
         await self._change(lambda: claim)
 
     async def _change(self, new: Callable[[], Claim | None]) -> None:

@@ -53,6 +53,16 @@ class Attempt:
         if not state.wants(self._stage.name):
             await self._broker.claims.forget(self._stage.name, self._id)
             return None
+        claim = await self._broker.claims.get(self._stage.name, self._id)
+        if not (claim and claim.is_suspect):
+            return await self._claim_and_run()
+        # One suspect at a time, so that the one that kills workers takes no others' last attempts with it.
+        if self._health.on_trial.locked():
+            return _BUSY_DELAY
+        async with self._health.on_trial:
+            return await self._claim_and_run()
+
+    async def _claim_and_run(self) -> Redelivery:
         hold = await self._broker.claims.take(self._stage.name, self._id)
         if not isinstance(hold, Hold):
             return max(min(hold, _BUSY_DELAY), 0.01)

@@ -1,0 +1,139 @@
+"""The five guarantees, checked against the log, the real processes and the real bucket."""
+
+import asyncio
+import hashlib
+import sys
+from contextlib import suppress
+
+import psutil
+
+from modelyard import ModelyardError
+from modelyard.broker import topology
+from modelyard.broker.connection import ONLY, BrokerError
+from modelyard.domain import events as ev
+from modelyard.domain.ids import resource_name
+from modelyard.runtimes.commands import Command
+from modelyard.runtimes.engine_process import EngineProcess
+from tests.chaos import repos
+
+_STRAY = ev.ArtifactRef(address="f" * 40, generation=1)
+HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
+
+
+class Strangers:
+    """What the reaper must leave alone: another installation's, and what the log does not know."""
+
+    def __init__(self, world):
+        self._store = world.store
+        self._keys = [f"another-installation/{_STRAY}/weights", f"{world.store.prefix(_STRAY)}weights", "notes.txt"]
+        for key in self._keys:
+            world.store.client.put_object(Bucket=world.store.access.bucket, Key=key, Body=b"x")
+        self._engines = []
+        for installation in ("another-installation", world.broker.installation):
+            folder = world.home / "engines" / installation / resource_name("stranger")
+            self._engines.append(EngineProcess(folder / "replica-0"))
+            self._engines[-1].start(Command([sys.executable, "-c", "import signal; signal.pause()"], {}), "")
+            (folder / "submission").write_text("stranger")
+
+    def missing(self):
+        gone = [f"the engine in {engine.folder}" for engine in self._engines if not engine.is_running]
+        return [f"4: {thing} was removed" for thing in (*gone, *set(self._keys) - set(keys_in(self._store)))]
+
+
+def keys_in(store):
+    pages = store.client.get_paginator("list_objects_v2").paginate(Bucket=store.access.bucket)
+    return [one["Key"] for page in pages for one in page.get("Contents", [])]
+
+
+async def watch_artifacts(world, traffic, violations):
+    """All along: whatever a live submission was given is there."""
+    while True:
+        for name in sorted(traffic.watched):
+            with suppress(BrokerError, ModelyardError):
+                if (uploaded := (await world.broker.events.state(name)).get(ev.Uploaded)) is None:
+                    continue
+                manifest = await asyncio.to_thread(world.store.manifest, uploaded.artifact)
+                sizes = await asyncio.to_thread(world.store.files, uploaded.artifact)
+                is_whole = manifest and all(sizes.get(file.name) == file.size for file in manifest.files)
+                # Its state is read last, so it was live for all of that look.
+                if not is_whole and (await world.broker.events.state(name)).live:
+                    violations.add(f"3: {name} is live, and its artifact is not whole")
+        await asyncio.sleep(2)
+
+
+async def states_in(broker):
+    info = await broker.js.stream_info(topology.EVENTS, subjects_filter="modelyard.submitted.*")
+    names = [subject.rpartition(".")[2] for subject in info.state.subjects or {}]
+    return {name: await broker.events.state(name) for name in names}
+
+
+async def check(world, traffic, strangers):
+    states = await states_in(world.broker)
+    live = {name: state for name, state in states.items() if state.live}
+    expected = {*traffic.accepted, *traffic.malformed}
+    found = [f"1: {name} was accepted, and is not in the log" for name in expected - set(states)]
+    found += [f"1: {name} is in the log, and nobody was told" for name in set(states) - expected if "bare" not in name]
+    for name, state in states.items():
+        failed, repo = state.get(ev.Failed), traffic.accepted.get(name)
+        if state.status in ("pending", "inactive") or (state.due and state.status != "failed"):
+            found.append(f"1: {name} is still {state.status}, with {state.due} due")
+        elif state.get(ev.TeardownRequested) and state.status != "torndown":
+            found.append(f"1: {name} was never torn down")
+        if failed and failed.code == "artifact_missing":
+            found.append(f"3: {name}: {failed.message}")
+        if repo in repos.DOOMED and state.get(ev.Uploaded):
+            found.append(f"5: {name} should have been refused")
+    for name, state in live.items():
+        found += await _serves(world, traffic, name, state)
+    found += [f"2: {thing} is left" for thing in await _remains(world, live)]
+    found += await asyncio.to_thread(strangers.missing)
+    return found + (["5: code from a repo has run"] if (world.folder / "canary").exists() else [])
+
+
+async def _serves(world, traffic, name, state):
+    try:
+        await traffic.call("chat", name, HI)
+    except ModelyardError as error:
+        return [f"1: {name} is {state.status}, and takes no chat: {error}"]
+    ref = state.require(ev.Uploaded).artifact
+    manifest = await asyncio.to_thread(world.store.manifest, ref)
+    if manifest is None:
+        return [f"3: {name} is served without a manifest"]
+    bodies = {file: await asyncio.to_thread(world.store.get, ref, file.name) or b"" for file in manifest.files}
+    wrong = [file.name for file, body in bodies.items() if hashlib.sha256(body).hexdigest() != file.sha256]
+    return [f"3: {name}'s {file} does not have its hash" for file in wrong]
+
+
+async def _remains(world, live):
+    """Everything that belongs to no live submission."""
+    broker, store = world.broker, world.store
+    used = {up.artifact for state in live.values() if (up := state.get(ev.Uploaded))}
+    prefixes = tuple(store.prefix(ref) for ref in (*used, _STRAY))
+    keys = await asyncio.to_thread(keys_in, store)
+    ours = [key for key in keys if key.startswith(store.installation) and "/probe/" not in key]
+    things = [f"the object {key}" for key in ours if not key.startswith(prefixes)]
+    things += [f"the open upload {upload.key}" for upload in await asyncio.to_thread(store.open_uploads)]
+    copies = {f"{ref.address}-{ref.generation}" for ref in used}
+    things += [f"the copy {folder.name}" for folder in world.home.glob("cache/*/*") if folder.name not in copies]
+    scratches = [world.scratch_of(worker) for worker in world.workers if worker.service == "uploader"]
+    things += [f"the scratch folder {job.name}" for folder in scratches for job in folder.glob("job-*") if job.is_dir()]
+
+    ledger = await broker.ledger.get(ONLY)
+    owners = [("the engine", name) for name in _engines(world)]
+    owners += [("the folder", file.read_text()) for file in world.home.glob("engines/*/*/submission")]
+    owners += [("the room", entry.submission_id) for entry in (ledger.reservations if ledger else [])]
+    owners += [("a use", user) for entry in (await broker.artifacts.entries()).values() for user in entry.users]
+    owners += [("a claim", key.partition("/")[2]) for key in await broker.claims._table.items()]
+    for table in (broker.endpoints, broker.conditions, broker.steering):
+        owners += [(f"a row in {table.stream}", name) for name in await table.items()]
+    things += [f"{thing} of {name}" for thing, name in owners if name not in live and name != "stranger"]
+    tokens = set(await broker.tokens.items()) - {state.require(ev.Submitted).request_id for state in live.values()}
+    return things + [f"the Hub token {request_id}" for request_id in tokens]
+
+
+def _engines(world):
+    """By the process table, not by what the runtime has noted."""
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if str(world.orders.folder) in words and "--served-model-name" in words:
+            yield words[words.index("--served-model-name") + 1]
