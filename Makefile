@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Much of a test's time is waiting. A folder's tests share their servers, so they stay together.
+PARALLEL ?= --numprocesses 2 --dist loadgroup
 
 # vLLM has pins of its own, torch among them, so ours apply only without it.
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU'),0)
@@ -19,13 +21,13 @@ demo: install
 install: $(VENV)/.$(EXTRA)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow and not cluster"
+	$(BIN)/pytest $(PARALLEL) -m "not slow and not cluster"
 
 # The slow tier alone: the Hub's models, real vLLM on the CPU, SeaweedFS, and installing into new environments.
 .PHONY: test-slow
 test-slow: $(VENV)/.dev
 	infra/install-test-vllm.sh $(VENV)-vllm
-	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest -m "slow and not cluster"
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest $(PARALLEL) -m "slow and not cluster"
 
 # The cluster tier alone: Kubernetes and Docker in private namespaces. Without root it skips; see docs/testing.md.
 .PHONY: test-cluster
@@ -47,6 +49,7 @@ format: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.settings_page > docs/settings.md
+	$(BIN)/python -m tests.support.asyncapi > docs/asyncapi.json
 	$(BIN)/python -m tests.support.results_module > results.new && mv results.new shared/modelyard/results.py
 
 clean:

@@ -8,7 +8,7 @@ from modelyard.domain.reading import SubmitRequest
 from modelyard.domain.record import Record
 from modelyard.domain.submission import GenerationParams, Submission
 from modelyard_gateway.service import build_app
-from tests.support import results_module, settings_page
+from tests.support import asyncapi, results_module, settings_page
 from tests.support.stack import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
@@ -20,6 +20,10 @@ def quoted(text):
 
 def test_the_settings_page_is_current():
     assert (DOCS / "settings.md").read_text() == settings_page.page(), "run `make docs`"
+
+
+def test_the_asyncapi_document_is_current():
+    assert (DOCS / "asyncapi.json").read_text() == asyncapi.document(), "run `make docs`"
 
 
 def test_the_clients_types_are_current():
@@ -61,7 +65,7 @@ def test_every_route_is_listed():
 def test_links_between_pages_lead_somewhere():
     links = [
         page.parent / target
-        for page in (REPOSITORY / "README.md", *DOCS.glob("*.md"))
+        for page in (*REPOSITORY.glob("*.md"), *DOCS.glob("*.md"))
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     ]
     assert links

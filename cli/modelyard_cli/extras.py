@@ -6,8 +6,9 @@ from modelyard.errors import OperatorError
 
 SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena")
 
-_WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil", "msgspec")
+_WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil", "msgspec", "prometheus_client")
 _MODULES = {
+    "worker": _WORKER,
     "gateway": (*_WORKER, "fastapi", "uvicorn", "uvloop", "jinja2", "tokenizers"),
     "uploader": (*_WORKER, "huggingface_hub", "llmcompressor", "torch"),
     "deployer": (*_WORKER, "kubernetes"),

@@ -10,6 +10,7 @@ import typer
 from modelyard import ModelyardError, __version__
 from modelyard_cli.commands import (
     arena,
+    backups,
     chatting,
     credentials,
     importing,
@@ -43,6 +44,8 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         operating.env,
         operating.doctor,
         operating.sweep,
+        backups.backup,
+        backups.restore,
     ],
 }
 for _panel, _commands in _COMMANDS.items():

@@ -103,7 +103,9 @@ def admits(policies, source, target, port):
 def test_each_port_is_open_only_to_those_who_use_it(sandbox, tmp_path):
     prometheus = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
     values = {"engines": {"namespace": "engines"}, "keda": {"enabled": True}}
-    objects = render(Helm(tmp_path / "none"), values | {"networkPolicy": {"enginesFrom": [prometheus]}})
+    objects = render(
+        Helm(tmp_path / "none"), values | {"networkPolicy": {"enginesFrom": [prometheus], "metricsFrom": [prometheus]}}
+    )
     policies = [found for found in objects if found["kind"] == "NetworkPolicy"]
     labels = [
         found["spec"]["template"]["metadata"]["labels"] for found in objects if "template" in found.get("spec", {})
@@ -125,4 +127,5 @@ def test_each_port_is_open_only_to_those_who_use_it(sandbox, tmp_path):
     assert callers("nats", 6222) == {"nats"}
     assert callers("nats", 8222) == {"keda"}
     assert callers("gateway", 8750) == set(pods)
-    assert callers("uploader", 8751) == callers("engine", 8001) == set()
+    assert callers("uploader", 8751) == {"prometheus"}
+    assert callers("engine", 8001) == set()

@@ -30,9 +30,9 @@ def test_every_operation_is_described_with_its_body_its_answer_and_its_errors():
 
 
 def use_everything(client):
-    assert client.ready() == {"status": "ok"}
     name = client.submit({"model_repo": "owner/model"}, idempotency_key="once")
     assert client.submit({"model_repo": "owner/model"}, idempotency_key="once") == name
+    assert client.ready() == {"status": "ok"}
     with pytest.raises(ModelyardError, match="No uploader"):
         client.inspect({"model_repo": "owner/model"})
     client.check_resubmit(name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -55,8 +56,23 @@ async def test_a_submissions_log_is_capped_and_can_be_read_from_a_point(broker):
     broker.journal.write("b", "INFO", "another's")
     await broker.journal.flush()
     lines = await broker.journal.lines("a")
-    assert (len(lines), lines[0].entry) == (topology.LOG_LINES, "line 5 %s {}")
+    assert (len(lines), lines[1].entry) == (1 + topology.LOG_LINES, "line 5 %s {}")
+    assert lines[0].entry == "Earlier lines were cut; a log keeps 1,000."
     assert await broker.journal.lines("a", after=lines[-2].sequence) == lines[-1:]
+
+
+async def test_a_log_says_when_a_line_was_shortened_or_the_stream_has_dropped_its_beginning(broker):
+    long_ago = datetime.now(UTC) - timedelta(days=100)
+    for entry in ("first", "x" * 9000):
+        broker.journal.write("a", "INFO", entry)
+    await broker.journal.flush()
+    first, long = await broker.journal.lines("a", since=long_ago)
+    assert (first.entry, long.entry[7999:]) == ("first", "x [1,000 more characters were cut]")
+    for kept in (1, 0):
+        await broker.js.purge_stream(topology.LOGS, keep=kept)
+        notice, *rest = await broker.journal.lines("a", since=long_ago)
+        assert ("may have been cut" in notice.entry, len(rest)) == (True, kept)
+        assert await broker.journal.lines("new", since=datetime.now(UTC)) == []
 
 
 async def test_reuse_and_deletion_of_an_artifact_never_both_win(broker):

@@ -1,8 +1,7 @@
 """up, down, serve, provision, env, link, doctor and sweep."""
 
-import os
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +9,6 @@ from modelyard import Client, ModelyardError
 from modelyard_cli import extras
 from modelyard_cli.commands.options import AsJson
 from modelyard_cli.output import say, show, show_json, show_table
-
-if TYPE_CHECKING:
-    from modelyard.settings import Settings
 
 _MAX_SCALE = 32
 
@@ -28,17 +24,6 @@ def _counts(scales: list[str]) -> dict[str, int]:
             )
         counts[name] = int(count)
     return counts
-
-
-def _settings_or_the_stacks() -> "Settings":
-    from modelyard.settings import load_settings
-    from modelyard_cli.stack.files import StackFiles
-
-    settings = load_settings()
-    if settings.nats_url is None:
-        os.environ.update(StackFiles(settings.home).variables() or {})
-        settings = load_settings()
-    return settings
 
 
 def up(
@@ -76,8 +61,9 @@ def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES)
     import importlib
 
     from modelyard.workers import service as hosting
+    from modelyard_cli.stack.broker_alone import settings_or_the_stacks
 
-    settings = _settings_or_the_stacks()
+    settings = settings_or_the_stacks()
     setup, run = importlib.import_module(f"modelyard_{service}.service").setup, asyncio.run
     if service == "gateway":
         # Only it is busy enough for the event loop to matter, or the collector's scans of all that was imported.
@@ -89,14 +75,14 @@ def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES)
 
 def provision() -> None:
     """Create or update the streams, buckets and consumers in NATS. It deletes no event, and is safe to repeat."""
-    # The reaper needs nothing for NATS that another service does not.
-    extras.require("reaper")
+    extras.require("worker")
     import asyncio
 
     from modelyard.broker import provisioning
     from modelyard.workers.logs import configure_logs
+    from modelyard_cli.stack.broker_alone import settings_or_the_stacks
 
-    settings = _settings_or_the_stacks()
+    settings = settings_or_the_stacks()
     configure_logs(settings.log_format)
     for change in asyncio.run(provisioning.provision(settings)):
         show(change)

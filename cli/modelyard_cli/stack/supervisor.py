@@ -112,13 +112,15 @@ class Supervisor:
         self._await("The servers", lambda: all(launch.answers() for launch in launches))
 
         write_private(files.variables_file, json.dumps(variables))
-        variables |= {"MODELYARD_HOME": str(files.root), "MODELYARD_PORT": str(port), "MODELYARD_HEALTH_PORT": ""}
+        variables |= {"MODELYARD_HOME": str(files.root), "MODELYARD_PORT": str(port)}
         for service, count in self._counts.items():
             for number in range(1, count + 1):
                 # -P: a folder named like one of our packages in the working directory is not imported.
                 command = [sys.executable, "-P", "-m", "modelyard_cli", "serve", service]
                 name = service if number == 1 else f"{service}-{number}"
-                self._services.append(Child(Launch(name, command, variables), files.logs))
+                health_port = str(settings.health_port + len(self._services)) if settings.health_port else ""
+                launch = Launch(name, command, variables | {"MODELYARD_HEALTH_PORT": health_port})
+                self._services.append(Child(launch, files.logs))
         self._note()
         host = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "::1": "[::1]"}.get(settings.host, settings.host)
         client = Client(f"http://{host}:{port}", files.admin_key(), timeout=5)

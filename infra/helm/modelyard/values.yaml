@@ -167,3 +167,5 @@ networkPolicy:
         matchLabels: {kubernetes.io/metadata.name: keda}
   # Who may reach engines besides the gateway, the checker and the deployer: your Prometheus.
   enginesFrom: []
+  # Who may read the services' metrics.
+  metricsFrom: []

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from modelyard.domain.record import Record
+from modelyard.domain.events import Submitted
+from modelyard.domain.record import LogLine, Record
 from modelyard.domain.rewards import scorer_named_by
 from modelyard.domain.state import State
 from modelyard_gateway.admission import Caller
@@ -40,5 +41,12 @@ async def record_with_logs(caller: Caller, state: State, logs_after: int = 0) ->
     """Only its owner gets the logs."""
     [record] = await records_of(caller.context, [state])
     if caller.key.owns(state):
-        record.logs = await caller.context.broker.journal.lines(state.submission_id, logs_after)
+        record.logs = await logs_of(caller.context, state, logs_after)
     return record
+
+
+async def logs_of(context: Context, state: State, after: int) -> list[LogLine]:
+    submitted = state.get(Submitted)
+    # Imported history never had a log.
+    since = None if after or (submitted and submitted.imported) else state.submitted_at
+    return await context.broker.journal.lines(state.submission_id, after, since)

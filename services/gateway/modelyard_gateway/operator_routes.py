@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from modelyard.broker.rows import Credential, Presence
 from modelyard.domain.events import ADMIN
 from modelyard.domain.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
+from modelyard.errors import OperatorError
 from modelyard_gateway.admission import Admin
 from modelyard_gateway.bodies import read_json
 from modelyard_gateway.context import Context
@@ -47,11 +48,13 @@ async def healthy() -> Probe:
 
 @router.get("/readyz")
 async def ready(request: Request) -> Probe:
-    """NATS answers."""
+    """NATS answers, and the gateway has read the log."""
     context: Context = request.app.state.context
     if not context.broker.client.is_connected:
         raise broker_away()
     await context.broker.js.account_info()
+    if not context.projection.has_caught_up:
+        raise OperatorError("starting", "The gateway is reading the event log.", "With a new home that takes a while.")
     return Probe()
 
 

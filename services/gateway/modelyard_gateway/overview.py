@@ -9,6 +9,7 @@ from modelyard.broker.connection import ONLY
 from modelyard.broker.rows import Presence, Storage
 from modelyard.domain.sizing import Hardware
 from modelyard.domain.state import SERVICE_OF, SERVICES
+from modelyard.domain.verdict import Problem
 from modelyard.runtimes.ledger import Ledger
 from modelyard_gateway.context import Context
 
@@ -23,6 +24,8 @@ class Queue(NamedTuple):
     running: int
     waiting: int
     oldest: Waiter | None
+    longest_due: float
+    """Seconds, of running jobs too."""
 
 
 class DeviceUse(NamedTuple):
@@ -44,6 +47,7 @@ class Overview:
     """On a cluster, by kind of node."""
     gpus: int
     without_room: list[str]
+    alerts: dict[str, Problem]
     storage: Storage | None
 
 
@@ -67,6 +71,7 @@ async def overview_of(context: Context) -> Overview:
         without_room=[
             one.submission_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer
         ],
+        alerts={name: one.alert for name, one in (await broker.conditions.items()).items() if one.alert},
         storage=await broker.storage.get(ONLY),
     )
 
@@ -79,7 +84,8 @@ async def _queues(context: Context) -> list[Queue]:
     for stage in ("upload", "deploy", "check", "profile", "score", "reap"):
         jobs = [Waiter(name, max(now - since, 0)) for name, of, since in due if of == stage]
         waiting = [job for job in jobs if (stage, job.submission_id) not in held]
-        queues.append(Queue(stage, len(jobs) - len(waiting), len(waiting), next(iter(waiting), None)))
+        longest = jobs[0].seconds if jobs else 0
+        queues.append(Queue(stage, len(jobs) - len(waiting), len(waiting), next(iter(waiting), None), longest))
     return queues
 
 

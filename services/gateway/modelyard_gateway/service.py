@@ -4,9 +4,11 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from modelyard import __version__
 from modelyard.broker.projection import Projection
@@ -20,6 +22,7 @@ from modelyard_gateway import (
     chat_routes,
     errors,
     key_routes,
+    metrics,
     openapi,
     operator_routes,
     reading_routes,
@@ -42,6 +45,7 @@ _API = (
     key_routes,
     operator_routes,
 )
+_FIGURES_INTERVAL = 5
 _DESCRIPTION = "Each operation's `x-roles` are the roles of the keys that may use it. docs/api.md has the limits."
 
 
@@ -70,7 +74,11 @@ async def setup(service: Service) -> None:
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
     models = await open_models(service, service.open_store(write=False))
     rates, pairing = await Rates.open(broker.client), Pairing(broker, projection, models.directory)
-    app = build_app(Context(settings, broker, projection, models, rates, pairing, key))
+    context = Context(settings, broker, projection, models, rates, pairing, key)
+    app: ASGIApp = build_app(context)
+    if settings.health_port:
+        app = metrics.timed(app)
+        service.every(_FIGURES_INTERVAL, partial(metrics.refresh, context), when_ready=False)
     service.every(5, projection.catch_up, when_ready=False)
 
     try:
@@ -83,6 +91,7 @@ async def setup(service: Service) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
         app,
+        log_config=None,
         log_level="warning",
         lifespan="off",
         access_log=False,

@@ -13,6 +13,7 @@ from modelyard.artifacts.manifest import StoredFile
 from modelyard.artifacts.store import Store
 from modelyard.domain.events import ArtifactRef
 from modelyard.runtimes.locks import locked
+from modelyard.workers.metrics import BYTES
 
 _FILES_AT_ONCE = 4
 
@@ -74,6 +75,7 @@ class Cache:
                 path.parent.mkdir(parents=True, exist_ok=True)
             self._store.download(ref, file, draft, count)
             draft.rename(target)
+            BYTES.labels("fetched").inc(file.size)
             return None
 
         with ExitStack() as held:

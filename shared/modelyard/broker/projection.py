@@ -66,6 +66,7 @@ class Projection:
     def __init__(self, js: JetStreamContext, path: Path) -> None:
         self._js = js
         self._catching_up = asyncio.Lock()
+        self.has_caught_up = False
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             self._db = _open(path)
@@ -87,6 +88,7 @@ class Projection:
             for start in range(max(position + 1, log.first_seq, 1), log.last_seq + 1, _BATCH):
                 batch = await asyncio.gather(*map(self._get, range(start, min(start + _BATCH, log.last_seq + 1))))
                 self._apply([message for message in batch if message])
+            self.has_caught_up = True
 
     def select(self, selection: Selection, limit: int) -> list[State]:
         """Newest first."""

@@ -1,14 +1,14 @@
 """Bringing NATS up to date. Services only make what they miss; an autoscaler needs a consumer before its worker."""
 
 import asyncio
-import json
 from typing import Any
 
 import structlog
-from nats.js.errors import APIError, NotFoundError
+from nats.js.errors import NotFoundError
 
 from modelyard.broker import topology
 from modelyard.broker.connection import Broker, BrokerError, connect
+from modelyard.broker.snapshots import ask
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.workers.cancelling import cancel_until_done
@@ -79,14 +79,14 @@ async def _bring_up_to_date(broker: Broker, settings: Settings, changes: list[st
 
 
 async def _update_stream(broker: Broker, name: str, wanted: Config) -> list[str]:
-    found: Config = (await _ask(broker, f"STREAM.INFO.{name}"))["config"]
+    found: Config = (await ask(broker.client, f"STREAM.INFO.{name}"))["config"]
     # The server leaves out what is false.
     changed = {key: value for key, value in wanted.items() if found.get(key, False) != value}
     if not changed:
         return []
     if 0 < changed.get("max_age", 0) < found.get("duplicate_window", 0):
         changed["duplicate_window"] = changed["max_age"]
-    await _ask(broker, f"STREAM.UPDATE.{name}", found | changed)
+    await ask(broker.client, f"STREAM.UPDATE.{name}", found | changed)
     return [f"Changed the stream {name}: {', '.join(changed)}"]
 
 
@@ -97,11 +97,3 @@ async def _update_consumer(broker: Broker, feed: topology.Feed, lease: float) ->
         before = None
     after = await topology.declare_consumer(broker.js, feed, lease)
     return [] if after == before else [f"{'Changed' if before else 'Created'} the consumer {feed.durable}"]
-
-
-async def _ask(broker: Broker, operation: str, body: Config | None = None) -> dict[str, Any]:
-    reply = await broker.client.request(f"$JS.API.{operation}", json.dumps(body).encode() if body else b"", timeout=5)
-    answer: dict[str, Any] = json.loads(reply.data)
-    if "error" in answer:
-        APIError.from_error(answer["error"])
-    return answer

@@ -43,8 +43,9 @@ STREAMS = (
         discard=DiscardPolicy.NEW,
         discard_new_per_subject=True,
     ),
+    # One more than is shown, by which a reader knows that lines were cut.
     StreamConfig(
-        name=LOGS, subjects=["modelyard_logs.*"], max_msgs_per_subject=LOG_LINES, max_age=90 * _DAY, max_bytes=2**29
+        name=LOGS, subjects=["modelyard_logs.*"], max_msgs_per_subject=LOG_LINES + 1, max_age=90 * _DAY, max_bytes=2**29
     ),
     StreamConfig(name=PROGRESS, subjects=["modelyard_progress.*"], max_msgs_per_subject=1, max_age=7 * _DAY),
 )

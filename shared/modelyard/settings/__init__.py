@@ -33,7 +33,10 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     host: str = Field(default="127.0.0.1", description="The address that the gateway and the health port listen on.")
     port: int = Field(default=8750, ge=1, le=65535, description="The gateway's port. Unset, `up` takes a free one.")
     health_port: int | None = Field(
-        default=None, ge=1, le=65535, description="Where `modelyard serve` answers `/healthz` and `/readyz`."
+        default=None,
+        ge=1,
+        le=65535,
+        description="Where a service answers [probes and `/metrics`](monitoring.md). `up` counts on from it.",
     )
     log_format: Literal["text", "json"] = Field(default="text", description="How services write their own logs.")
 

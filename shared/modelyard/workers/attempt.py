@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from contextlib import suppress
 
 from nats.aio.msg import Msg
@@ -12,7 +13,7 @@ from modelyard.domain.events import Event, Failed
 from modelyard.domain.verdict import Problem
 from modelyard.errors import ModelyardError, OperatorError, TransientError, with_hint
 from modelyard.settings import Settings
-from modelyard.workers import retry
+from modelyard.workers import metrics, retry
 from modelyard.workers.cancelling import cancel_until_done
 from modelyard.workers.health import Health
 from modelyard.workers.logs import log_of
@@ -84,9 +85,13 @@ class Attempt:
             return await self._finish(hold, self._given_up(error))
         if claim.last_cause and claim.last_cause.code == "worker_died":
             self._log.warning(f"The last worker stopped answering; {self._stage.name} starts attempt {claim.attempts}")
+            metrics.RETRIES.labels(self._stage.name, claim.last_cause.code).inc()
 
+        started = time.monotonic()
         work = asyncio.ensure_future(self._stage.run(Job(self._stage.name, state, self._broker.journal)))
         await self._attend(work, hold)
+        outcome = "cancelled" if work.cancelled() else "error" if work.exception() else "done"
+        metrics.STAGE_SECONDS.labels(self._stage.name, outcome).observe(time.monotonic() - started)
         if not work.cancelled():
             if (failure := work.exception()) is None:
                 return await self._finish(hold, work.result())
@@ -137,6 +142,7 @@ class Attempt:
             case retry.Fail(final):
                 return await self._finish(hold, self._given_up(final))
             case retry.Retry(_, delay):
+                metrics.RETRIES.labels(self._stage.name, error.code).inc()
                 await hold.retry_after(delay, Problem.of(error))
                 await self._announce_wait(f"Attempt {hold.claim.attempts} failed; again in {delay:.0f} s. {error}")
                 return delay
@@ -172,7 +178,8 @@ class Attempt:
             self._log.error(with_hint(event.message, event.hint), code=event.code)
         # Whoever sees the event finds the log complete.
         await self._broker.journal.flush()
-        await self._broker.events.append(self._id, event)
+        if await self._broker.events.append(self._id, event) and isinstance(event, Failed):
+            metrics.FAILURES.labels(event.stage, event.code).inc()
 
     async def _on_event(self, _: Msg) -> None:
         self._look_again.set()

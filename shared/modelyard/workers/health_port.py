@@ -1,4 +1,4 @@
-"""`/healthz` and `/readyz` of any service, from before its first connection until its jobs have drained."""
+"""`/healthz`, `/readyz` and `/metrics` of any service, from before its first connection until its jobs have drained."""
 
 import os
 from collections.abc import AsyncIterator
@@ -6,11 +6,13 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 from nats.aio.client import Client
+from prometheus_client import generate_latest
 
 from modelyard.domain.verdict import Problem
 from modelyard.errors import ModelyardError, OperatorError
 from modelyard.settings import Settings
 from modelyard.workers.health import Health
+from modelyard.workers.metrics import READY
 
 _STOPPING = OperatorError("stopping", "The service is stopping, and finishes or hands back its jobs.")
 
@@ -38,7 +40,7 @@ class Readiness:
 
 
 @asynccontextmanager
-async def health_port(settings: Settings) -> AsyncIterator[Readiness]:
+async def health_port(service: str, settings: Settings) -> AsyncIterator[Readiness]:
     readiness = Readiness()
     if settings.health_port is None:
         yield readiness
@@ -53,8 +55,12 @@ async def health_port(settings: Settings) -> AsyncIterator[Readiness]:
             return web.json_response({"error": Problem.of(problem).model_dump()}, status=503)
         return await alive(request)
 
+    async def figures(_: web.Request) -> web.Response:
+        READY.labels(service).set(readiness.problem is None)
+        return web.Response(body=generate_latest(), headers={"Content-Type": "text/plain; version=0.0.4"})
+
     app = web.Application()
-    app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready)])
+    app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", figures)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

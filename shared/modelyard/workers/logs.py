@@ -9,16 +9,23 @@ from structlog.typing import EventDict, FilteringBoundLogger, Processor, Wrapped
 from modelyard.broker.journal import Journal
 
 
-def log_of(submission_id: str) -> FilteringBoundLogger:
-    logger: FilteringBoundLogger = structlog.get_logger(submission_id=submission_id)
+def log_of(submission_id: str, *, for_its_owner: bool = True) -> FilteringBoundLogger:
+    only_ours = {} if for_its_owner else {"_only_ours": True}
+    logger: FilteringBoundLogger = structlog.get_logger(submission_id=submission_id, **only_ours)
     return logger
 
 
-def configure_logs(log_format: str, journal: Journal | None = None) -> None:
+class _FromLibraries(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logger = structlog.get_logger().bind(library=record.name)
+        logger.log(min(record.levelno, logging.CRITICAL) // 10 * 10, record.getMessage(), exc_info=record.exc_info)
+
+
+def configure_logs(log_format: str, service: str | None = None, journal: Journal | None = None) -> None:
     def copy_to_journal(_: WrappedLogger, level: str, line: EventDict) -> EventDict:
-        if journal and "submission_id" in line:
+        if not line.pop("_only_ours", False) and journal and "submission_id" in line:
             journal.write(line["submission_id"], line["level"].upper(), str(line["event"]))
-        return line
+        return {**line, "service": service} if log_format == "json" and service else line
 
     # Plain tracebacks: the rich ones print local variables, and those may hold a token.
     renderer: list[Processor] = (
@@ -36,3 +43,4 @@ def configure_logs(log_format: str, journal: Journal | None = None) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
         logger_factory=structlog.PrintLoggerFactory(sys.stderr),
     )
+    logging.basicConfig(handlers=[_FromLibraries(logging.WARNING)])

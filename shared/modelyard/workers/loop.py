@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-import structlog
 from faststream import AckPolicy
 from faststream.message import StreamMessage
 from faststream.nats import JStream, NatsMessage, PullSub
@@ -16,6 +15,7 @@ from modelyard.broker.connection import Broker, BrokerError
 from modelyard.settings import Settings
 from modelyard.workers.attempt import Attempt
 from modelyard.workers.health import Health
+from modelyard.workers.logs import log_of
 from modelyard.workers.stage import Stage
 
 _UNSETTLED_DELAY = 2.0
@@ -88,7 +88,7 @@ class WorkerLoop:
     async def _attempt(self, message: Msg) -> None:
         submission_id = message.subject.rpartition(".")[2]
         attempt = Attempt(self._stage, submission_id, self._broker, self._settings, self._health)
-        log = structlog.get_logger(stage=self._stage.name, job=submission_id)
+        log = log_of(submission_id, for_its_owner=False).bind(stage=self._stage.name)
         self._running[attempt] = asyncio.Event()
         try:
             delay = await attempt.run()

@@ -118,13 +118,13 @@ class Service:
 
 @asynccontextmanager
 async def running(name: str, setup: Setup, settings: Settings) -> AsyncIterator[Service]:
-    configure_logs(settings.log_format)
+    configure_logs(settings.log_format, name)
     async with (
-        health_port(settings) as readiness,
+        health_port(name, settings) as readiness,
         connect(settings, readiness.note_fault) as broker,
         asyncio.TaskGroup() as tasks,
     ):
-        configure_logs(settings.log_format, broker.journal)
+        configure_logs(settings.log_format, name, broker.journal)
         service = Service(name, settings, broker, tasks)
         readiness.follow(broker.client, service.health)
         try:

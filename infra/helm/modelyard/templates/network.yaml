@@ -49,6 +49,22 @@ spec:
             matchExpressions:
               - {key: app.kubernetes.io/component, operator: In, values: [gateway, checker, deployer]}
         {{- include "modelyard.items" .enginesFrom | nindent 8 }}
+{{- with .metricsFrom }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "modelyard.metadata" (list $ "metrics") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "modelyard.releaseLabels" $ | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8751}]
+      from:
+        {{- toYaml . | nindent 8 }}
+{{- end }}
 {{- if not $.Values.nats.url }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -10,7 +10,7 @@ from modelyard.broker.projection import Selection
 from modelyard.domain.events import Scored, Submitted
 from modelyard.domain.state import State
 from modelyard_gateway import chat_routes, ending
-from modelyard_gateway.gathering import records_of
+from modelyard_gateway.gathering import logs_of, records_of
 from modelyard_gateway.web.charts import Scale, charts_of, score_interval
 from modelyard_gateway.web.history import changes_in, timeline_of
 from modelyard_gateway.web.rendering import page_of, render
@@ -66,8 +66,8 @@ async def show_log(
     visitor: Author, request: Request, submission_id: str, after: Annotated[int, Query(ge=0, lt=2**62)] = 0
 ) -> Response:
     """Apart from the page, which need not wait for a thousand lines."""
-    name = (await visitor.own(submission_id)).submission_id
-    return render(request, "log.html", name=name, lines=await visitor.context.broker.journal.lines(name, after))
+    state = await visitor.own(submission_id)
+    return render(request, "log.html", name=state.submission_id, lines=await logs_of(visitor.context, state, after))
 
 
 @router.post("/chat")

@@ -11,6 +11,4 @@ router = APIRouter(prefix="/ui")
 
 @router.get("/system")
 async def show(visitor: Admin, request: Request) -> Response:
-    conditions = await visitor.context.broker.conditions.items()
-    alerts = {name: condition.alert for name, condition in conditions.items() if condition.alert}
-    return render(request, "system.html", overview=await overview_of(visitor.context), alerts=alerts)
+    return render(request, "system.html", overview=await overview_of(visitor.context))

@@ -10,6 +10,7 @@ from pathlib import Path
 from modelyard.domain.events import ArtifactRef
 from modelyard.domain.sizing import in_units
 from modelyard.errors import ModelyardError
+from modelyard.workers.metrics import BYTES
 from modelyard.workers.stage import Job
 from modelyard_uploader.building.orders import FinishedShard, ShardOrder
 from modelyard_uploader.building.uploads import Uploads
@@ -89,6 +90,8 @@ class Build:
                     order = ShardOrder(shard, self.scheme, method, destination, scratch, adapter, is_adapter)
                     finished = await child.call(tasks.convert_shard, order)
                 await self.shop.in_store(self._uploads.complete, finished)
+                BYTES.labels("read").inc(shard.shard.file.size)
+                BYTES.labels("stored").inc(shard.size)
                 self._finished[shard.name] = finished
                 self._advance(0)
 

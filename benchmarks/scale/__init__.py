@@ -1,0 +1,1 @@
+"""Modelyard's own cost: `python -m benchmarks.scale.pipeline` and `python -m benchmarks.scale.history`."""

@@ -1,0 +1,46 @@
+"""backup and restore."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelyard_cli import extras
+from modelyard_cli.output import say, show
+
+if TYPE_CHECKING:
+    from modelyard.broker.backups import Manifest
+
+File = Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, show_default=False)]
+
+
+def backup(file: File) -> None:
+    """Save the events, battles, logs, keys and all else that lasts in NATS. The stack may be running."""
+    extras.require("worker")
+    import asyncio
+
+    from modelyard.broker import backups
+    from modelyard_cli.stack.broker_alone import broker_alone
+
+    with broker_alone(may_be_new=False) as settings:
+        show(f"Saved {_contents(asyncio.run(backups.back_up(settings, file)))} to {file}")
+    say("It holds any stored Hub tokens. It does not hold the artifacts, or the admin's own key.")
+
+
+def restore(file: File) -> None:
+    """Load a backup into an empty NATS, with no service running."""
+    extras.require("worker")
+    import asyncio
+
+    from modelyard.broker import backups
+    from modelyard_cli.stack.broker_alone import broker_alone
+
+    with broker_alone(may_be_new=True) as settings:
+        manifest = asyncio.run(backups.restore(settings, file))
+    show(f"Restored {_contents(manifest)}, as of {manifest.made:%Y-%m-%d %H:%M:%S} UTC")
+
+
+def _contents(manifest: "Manifest") -> str:
+    from modelyard.broker import topology
+
+    return f"{manifest.messages(topology.EVENTS):,} events and {manifest.messages(topology.BATTLES):,} battles"

@@ -1,0 +1,125 @@
+"""All that must last, to one file and back. It is a ZIP archive of stream snapshots with a `backup.json`."""
+
+import asyncio
+import tempfile
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile
+
+from nats.js.errors import NotFoundError
+from pydantic import BaseModel, ValidationError
+
+from modelyard import __version__
+from modelyard.broker import snapshots, topology
+from modelyard.broker.connection import Broker, BrokerError, connect
+from modelyard.errors import OperatorError
+from modelyard.settings import Settings
+
+_FORMAT = 1
+_MANIFEST = "backup.json"
+_PATIENCE = 20
+_LASTING = ("installation", "artifacts", "tokens", "keys", "credentials", "aliases", "steering", "ratings")
+# The log is first: buckets that are newer than it lose nothing that it needs. It is restored last, so that a restore
+# that was cut off can be run again.
+STREAMS = (topology.EVENTS, topology.BATTLES, topology.LOGS, *(f"KV_modelyard_{name}" for name in _LASTING))
+
+
+class Manifest(BaseModel):
+    format: int
+    modelyard: str
+    made: datetime
+    installation: str
+    streams: dict[str, snapshots.Json]
+
+    def messages(self, stream: str) -> int:
+        return int(self.streams[stream]["state"]["messages"])
+
+
+async def back_up(settings: Settings, path: Path) -> Manifest:
+    """Services may run meanwhile. The file has mode 0600, and is whole or absent."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".backup-") as scratch:
+            draft = Path(scratch, path.name)
+            draft.touch(0o600)
+            async with _connected(settings) as broker:
+                manifest = await _write(broker, draft)
+            draft.replace(path)
+    except OSError as error:
+        raise OperatorError(
+            "backup_failed", f"Cannot write {path}: {error.strerror}.", "Choose another path."
+        ) from None
+    return manifest
+
+
+async def _write(broker: Broker, path: Path) -> Manifest:
+    for table in broker.tables:
+        await table.declare()
+    manifest = Manifest(
+        format=_FORMAT, modelyard=__version__, made=datetime.now(UTC), installation=broker.installation, streams={}
+    )
+    with ZipFile(path, "w") as archive:
+        for stream in STREAMS:
+            with archive.open(stream, "w", force_zip64=True) as file:
+                manifest.streams[stream] = await snapshots.save(broker.client, stream, file)
+        archive.writestr(_MANIFEST, manifest.model_dump_json(indent=1))
+    return manifest
+
+
+def examine(path: Path) -> Manifest:
+    """Reads the whole file, so that a damaged one is refused before anything is touched."""
+    hint = "It should be a file that `modelyard backup` wrote."
+    try:
+        with ZipFile(path) as archive:
+            manifest = Manifest.model_validate_json(archive.read(_MANIFEST))
+            if damaged := archive.testzip() or next(iter(set(manifest.streams) - set(archive.namelist())), None):
+                raise BadZipFile(f"{damaged} in it is damaged")
+    except (OSError, BadZipFile, KeyError, ValidationError, zlib.error, NotImplementedError) as error:
+        cause = f"it has no valid {_MANIFEST}" if isinstance(error, KeyError | ValidationError) else error
+        raise OperatorError("backup_unreadable", f"Cannot read {path}: {cause}.", hint) from None
+    if manifest.format > _FORMAT:
+        message = f"{path} is from Modelyard {manifest.modelyard}, in a format that this version does not know."
+        raise OperatorError("backup_unreadable", message, "Upgrade Modelyard.")
+    return manifest
+
+
+async def restore(settings: Settings, path: Path) -> Manifest:
+    manifest = examine(path)
+    async with _connected(settings) as broker:
+        await _require_empty(broker, manifest)
+        # The installation's id goes first, by which a second try knows what the first has left.
+        order = sorted(manifest.streams, key=lambda name: (name == topology.EVENTS, "installation" not in name))
+        with ZipFile(path) as archive:
+            for stream in order:
+                with suppress(NotFoundError):
+                    await broker.js.delete_stream(stream)
+                with archive.open(stream) as file:
+                    await snapshots.load(broker.client, manifest.streams[stream], file, settings.nats_replicas)
+    return manifest
+
+
+async def _require_empty(broker: Broker, manifest: Manifest) -> None:
+    if services := sorted({worker.service for worker in (await broker.workers.items()).values()}):
+        message = f"Services are running on this NATS: {', '.join(services)}."
+        raise OperatorError("restore_refused", message, "Stop them first; one that was killed is listed for 15 s more.")
+    has_events = (await broker.js.stream_info(topology.EVENTS)).state.messages
+    has_more = (await broker.battles.extent()).messages or await broker.keys.all() or await broker.credentials.items()
+    if has_events or (has_more and broker.installation != manifest.installation):
+        hint = "Restore into an empty NATS, or on one machine into a new MODELYARD_HOME."
+        raise OperatorError("restore_refused", "This NATS holds an installation, which would be lost.", hint)
+
+
+@asynccontextmanager
+async def _connected(settings: Settings) -> AsyncIterator[Broker]:
+    """Unlike a service, a command gives up on a NATS that is away."""
+    faults = [OperatorError("broker_unavailable", "NATS is not answering.", "Check MODELYARD_NATS_URL.")]
+    try:
+        async with asyncio.timeout(_PATIENCE) as waiting, connect(settings, faults.append) as broker:
+            waiting.reschedule(None)
+            yield broker
+    except BrokerError as error:
+        raise topology.jetstream_fault(error) from None
+    except TimeoutError:
+        raise faults[-1] from None

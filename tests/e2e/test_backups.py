@@ -1,0 +1,38 @@
+import shutil
+
+import pytest
+
+from tests.formats.record import HI, populate, seen_through
+from tests.support.stack import Shell
+from tests.support.waiting import wait_for
+
+
+@pytest.mark.slow
+def test_a_restored_installation_has_the_same_records_and_does_no_work_again(scripted, hub, orders, tmp_path):
+    file = tmp_path / "backup.zip"
+    with Shell(tmp_path / "old", **scripted) as old:
+        old.up()
+        populate(old, hub, tmp_path)
+        assert "31 battles" in old("backup", file).stdout
+        before = seen_through(old.client)
+        assert "Services are running" in old("restore", file, status=1).stderr
+        old("down")
+        assert "would be lost" in old("restore", file, status=1).stderr
+        assert "31 battles" in old("backup", tmp_path / "while-stopped.zip").stdout
+    assert file.stat().st_mode & 0o777 == 0o600
+
+    asked = len(hub.requests), len(orders.starts("sample-two_v2"))
+    with Shell(tmp_path / "new", **scripted) as new:
+        new("restore", file)
+        shutil.copytree(tmp_path / "old" / "minio", tmp_path / "new" / "minio")
+        new.up()
+        for name in ("sample-judge_v1", "sample-one_v1", "sample-two_v1"):
+            wait_for(lambda name=name: new.client.record(name)["ready_replicas"] == 1)
+        assert new.client.chat("prod", HI)["reward_model"] == "sample-judge_v1"
+        after = seen_through(new.client)
+        for name, record in after["records"].items():
+            # Starting their engines again has added lines.
+            del record["logs"][len(before["records"][name]["logs"]) :]
+        assert after == before
+        assert (len(hub.requests), len(orders.starts("sample-two_v2"))) == asked
+        assert new.json("sweep") == {"chores": [], "unknown": [], "problems": []}

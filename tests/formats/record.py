@@ -1,0 +1,85 @@
+"""Records an installation with something of everything: `python -m tests.formats.record NAME`.
+
+Run it once for each new format. A recording is never made again, as it stands for what people have stored.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.hub import FakeHub
+from tests.support.models import tiny_llama, tiny_scorer
+from tests.support.scripted_engine import Orders
+from tests.support.stack import Shell
+from tests.support.waiting import wait_for
+
+HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
+
+
+def populate(shell, hub, folder):
+    """Returns the secrets of a key in force and of a revoked one."""
+    for seed, repo in enumerate(("sample/one", "sample/two")):
+        hub.add(repo, tiny_llama(folder / repo, seed=seed))
+    hub.add("sample/judge", tiny_scorer(folder / "judge"))
+    client = shell.client
+    key, revoked = client.create_key("team", quota={"max_live": 5}), client.create_key("site", "app")
+    client.revoke_key(revoked["key_id"])
+    client.store_credential("ours", "hf_not_a_real_token", ["elsewhere"], ["team"])
+    judge = client.submit({"model_repo": "sample/judge"})
+    one = client.submit({"model_repo": "sample/one", "reward_model": judge, "alias": "prod", "formatter": "chatml"})
+    two = type(client)(client.url, key["key"]).submit(
+        {"model_repo": "sample/two", "private": True}, idempotency_key="1"
+    )
+    gone = client.resubmit(two, {"generation_params": {"temperature": 0.5}, "alias": "removed"})
+    for name in (judge, one, two, gone):
+        shell.until(name, stage="serving")
+    wait_for(lambda: len(client.aliases()) == 2)
+    client.remove_alias("removed")
+    client.pin(one)
+    client.vote(client.battle(HI)["battle_id"], "left")
+    pairs, winners = [(one, two), (two, gone)], ("left", "left", "tie", "right", "left")
+    rows = [{"battle_id": f"b.{n}", "left": pairs[n % 2][0], "right": pairs[n % 2][1]} for n in range(30)]
+    client.import_battles([row | {"winner": winners[n % 5]} for n, row in enumerate(rows)])
+    client.deactivate(gone, "It lost.")
+    shell.until(gone, status="torndown")
+    shell.until(client.submit({"model_repo": "sample/absent"}), status="failed")
+    client.import_record(
+        {"submission_id": "old_v3", "model_repo": "old", "timestamp": "2024-09-20", "celo_rating": 1249}
+    )
+    wait_for(lambda: sum(record["num_battles"] or 0 for record in client.leaderboard()) == 62)
+    return {"in force": key["key"], "revoked": revoked["key"]}
+
+
+def seen_through(client):
+    """All that the API says of what is stored."""
+    records = {record["submission_id"]: client.record(record["submission_id"]) for record in client.records()}
+    return {
+        "records": records,
+        "events": {name: client.events(name) for name in records},
+        "leaderboard": [
+            [one["submission_id"], one["celo_rating"], one["celo_interval"]] for one in client.leaderboard()
+        ],
+        "aliases": client.aliases(),
+        "keys": client.keys(),
+        "credentials": client.credentials(),
+    }
+
+
+def main(name):
+    with tempfile.TemporaryDirectory() as scratch, FakeHub() as hub:
+        folder = Path(scratch)
+        variables = {"HF_ENDPOINT": hub.url, "MODELYARD_VLLM_COMMAND": Orders(folder / "orders").command}
+        quick = {"DEACTIVATION_GRACE": "0", "SWEEP_INTERVAL": "1", "PROFILE_SECONDS": "2", "SCORE_SECONDS": "2"}
+        with Shell(
+            folder / "home", **variables, **{f"MODELYARD_{key}": value for key, value in quick.items()}
+        ) as shell:
+            shell.up()
+            secrets = populate(shell, hub, folder)
+            shell("backup", Path(__file__).with_name(f"{name}.zip"))
+            expected = seen_through(shell.client) | {"secrets": secrets}
+    Path(__file__).with_name(f"{name}.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
