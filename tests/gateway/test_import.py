@@ -44,6 +44,16 @@ async def test_a_record_becomes_history_that_versions_follow_and_its_owner_can_r
         assert await api.refused("POST", "/models/import", data=RECORD.replace(old, new)) == (422, "invalid_submission")
 
 
+async def test_a_record_spoils_no_id_and_hides_no_alias(api, installation):
+    level = dict.fromkeys(("batch_size", "latency_mean", "latency_p50", "latency_p90"), 1) | {"throughput": "NaN"}
+    record = {"submission_id": "old_v1", "model_repo": "old"}
+    assert await api.refused("POST", "/models/import", record | {"latencies": [level]}) == (422, "invalid_submission")
+    assert (await api.ok("POST", "/models/import", record))["imported"]
+    await installation.upload("a")
+    await installation.broker.aliases.move("prod", await installation.broker.events.state("a"))
+    assert await api.refused("POST", "/models/import", record | {"submission_id": "prod"}) == (409, "id_taken")
+
+
 async def test_the_old_systems_own_records(api, outside_data):
     files = sorted((outside_data / "records").glob("*.txt"))
     assert len(files) == 5

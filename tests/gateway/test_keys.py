@@ -67,7 +67,8 @@ async def test_a_key_is_stored_hashed_and_revoked_at_once_on_every_gateway(api, 
     row = await installation.broker.js.get_last_msg("KV_modelyard_keys", f"$KV.modelyard_keys.{created['key_id']}")
     assert secret[-20:].encode() not in row.data
     assert await api.ok("GET", "/keys") == [created]
-    assert await api.refused("POST", "/keys", {"name": " admin"}) == (422, "invalid_request")
+    for name in (" admin", "\u00a0"):
+        assert await api.refused("POST", "/keys", {"name": name}) == (422, "invalid_request")
     async with another_gateway(installation) as other:
         assert await other.ok("GET", "/keys/me", **bearer) == created
         assert await other.ok("GET", "/leaderboard", headers={"developer_key": secret}) == {}
@@ -177,3 +178,33 @@ async def test_an_idempotency_key_gives_one_submission_however_often_it_is_sent(
     assert (reused, len(await api.ok("GET", "/models/"))) == ((422, "idempotency_key_reused"), 3)
     await installation.broker.events.append("owner-model_v1", samples.uploaded())
     assert await api.ok("POST", "/models/submit", MODEL, **once(free)) == {"submission_id": "owner-model_v1"}
+
+
+async def test_a_resubmit_passes_on_neither_an_admins_token_nor_another_repos_publicity(api, installation, key_for):
+    async def after(name, changes, **options):
+        again = (await api.ok("POST", f"/models/{name}/resubmit", changes, **options))["submission_id"]
+        state = await installation.broker.events.state(again)
+        return (
+            again,
+            state.is_private,
+            bool(await installation.broker.tokens.get(state.require(ev.Submitted).request_id)),
+        )
+
+    owner = await key_for("owner")
+    first = (await api.ok("POST", "/models/submit", MODEL | {"private": False}, **owner))["submission_id"]
+    lent, is_private, has_token = await after(first, {"hf_auth_token": "hf_admins"})
+    assert (is_private, has_token) == (False, True)
+    assert (await after(lent, {"reward_repo": "other/secret"}, **owner))[2] is False
+    assert (await after(lent, {}))[2] is True
+    assert (await after(first, {"model_repo": "owner/secret", "hf_auth_token": "hf_own"}, **owner))[1:] == (True, True)
+
+
+async def test_the_quota_counts_scorers_that_are_to_come_and_engines_in_their_grace_period(api, key_for):
+    limited, judged = await key_for("dev", max_live=3), MODEL | {"reward_repo": "owner/judge"}
+    name = (await api.ok("POST", "/models/submit", judged, **limited))["submission_id"]
+    assert (await api.refused("POST", "/models/submit", MODEL | {"reward_repo": "a/b"}, **limited))[0] == 403
+    await api.ok("POST", "/models/submit", judged, **limited)
+    await api.ok("POST", f"/models/{name}/deactivate", **limited)
+    assert (await api.refused("POST", "/models/submit", MODEL, **limited))[0] == 403
+    await api.ok("POST", f"/models/{name}/teardown", **limited)
+    await api.ok("POST", "/models/submit", MODEL, **limited)

@@ -161,6 +161,15 @@ async def test_the_list_and_the_leaderboard_page_and_sort(api, installation):
         assert listed()[:2] == [50, 43]
 
 
+async def test_the_form_resubmits_the_very_commit_when_it_is_asked_to(api, installation):
+    await installation.upload("a")
+    async with signed_in(api) as browser:
+        for box, revision in (({"same_revision": "on"}, "c" * 40), ({}, "main")):
+            assert await browser.post("/ui/models/a/resubmit", model_repo="owner/model", **box) == 303
+            assert (await api.ok("GET", browser.headers["Location"].removeprefix("/ui")))["revision"] == revision
+        assert await browser.post("/ui/models/a/chat") == 422
+
+
 def test_a_submission_comes_back_from_the_form_as_it_went_in():
     untouched = form.DEFAULTS | {"model_repo": "a/b"}
     assert form.request_of(untouched).as_given() == {"model_repo": "a/b"}

@@ -20,6 +20,10 @@ CSV = 'battle_id,left,right,winner\n1,"Ünï, 7B",b,left\nx.2,b,c,tie\n'
         json.dumps({"battles": OBJECTS}).encode("utf-16"),
         "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),
         CSV.encode(),
+        pytest.param(
+            f"[Export]\n{CSV}".replace("winner", "winner,chat").replace("tie", "tie," + "x" * 200_000).encode(),
+            id="long",
+        ),
         CSV.replace("Ü", "U\u0308").replace(" ", "\u00a0").encode(),
         CSV.replace("\n", "\r").encode("cp1252"),
         (CSV + "battle_id,left,right,winner\n").encode("utf-8-sig"),
@@ -64,10 +68,15 @@ def test_each_bad_row_is_named_by_its_line_and_the_rest_are_read():
         (b"left,right,winner,left\n", "twice"),
         (b"PK\x03\x04", "workbook"),
         (b'[{"left": "a"},\n', "line 2"),
-        (b"[" * 100_000, "nested too deep"),
-        (b'left,right,winner\n"' + b"a" * 200_000, "line 2"),
+        pytest.param(b"[" * 100_000, "nested too deep", id="deep"),
+        (b'left,right,winner,note\na,b,left,"5 inch\nc,d,left,x\n', "line 2 has a quote"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(data, cause):
     with pytest.raises(SubmissionError, match=cause):
         list(read_battles(data))
+
+
+def test_a_winners_name_is_taken_before_another_arenas_word():
+    [row] = read_battles(b"left,right,winner\nmodel_b,model_a,model_a")
+    assert row.battle.winner == "right"

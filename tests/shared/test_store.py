@@ -19,6 +19,7 @@ from modelyard.domain.events import ArtifactRef
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
+from tests.chaos.proxy import Proxy
 from tests.support.samples import REF
 from tests.support.seaweed import seaweed_server
 from tests.support.servers import minio_server
@@ -168,3 +169,13 @@ def test_a_store_that_refuses_path_style_just_works(tmp_path, monkeypatch):
             assert (writer.access.addressing, reader.get(REF, "config.json")) == ("virtual", b"{}")
         finally:
             proxy.shutdown()
+
+
+async def test_a_download_that_keeps_being_cut_is_the_stores_fault_and_no_bug(store, tmp_path):
+    file, proxy = store.put(REF, "weights", bytes(2**20)), Proxy(store.access.endpoint)
+    await proxy.set("cut")
+    behind = Store(replace(store.access, endpoint=proxy.url), store.installation)
+    with pytest.raises(TransientError) as failure:
+        await asyncio.to_thread(behind.download, REF, file, tmp_path / "copy", lambda _: None)
+    await proxy.set("away")
+    assert failure.value.code == "store_busy"

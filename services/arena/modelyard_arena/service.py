@@ -4,6 +4,7 @@ import asyncio
 
 import structlog
 from nats.aio.msg import Msg
+from nats.errors import MaxPayloadError
 from pydantic import TypeAdapter
 
 from modelyard.broker.projection import Projection
@@ -30,7 +31,7 @@ class Arena:
         self._rated_for: object = None
         self._one_at_a_time = asyncio.Lock()
         self._announced: set[str] = set()
-        self._missing_anchor: str | None = None
+        self._warned: set[str] = set()
 
     async def routine(self) -> None:
         await self.rate()
@@ -52,16 +53,21 @@ class Arena:
                 self._fit = await asyncio.to_thread(Fit, tally) if tally.names else None
             anchor = Anchor(named and (await self._broker.aliases.target(named) or named), self._settings.anchor_rating)
             if (self._fit, anchor, live) != self._rated_for:
-                self._note_missing(anchor.model if self._fit and anchor.model not in tally.index else None)
+                if self._fit and anchor.model and anchor.model not in tally.index:
+                    self._warn_once(f"The anchor {anchor.model} has no battles, so the mean stands in")
                 self._standings = await asyncio.to_thread(standings_of, self._fit, anchor, live) if self._fit else {}
                 self._rated_for = self._fit, anchor, live
             log_end = (await self._broker.battles.extent()).last_seq
-            await self._broker.ratings.publish(self._standings, position, log_end)
+            try:
+                await self._broker.ratings.publish(self._standings, position, log_end)
+            except MaxPayloadError:
+                # Retirement goes on.
+                self._warn_once("The standings have outgrown a message, and stand still; raise NATS's max_payload")
 
-    def _note_missing(self, anchor: str | None) -> None:
-        if anchor and anchor != self._missing_anchor:
-            structlog.get_logger().warning(f"The anchor {anchor} has no battles, so the mean stands in")
-        self._missing_anchor = anchor
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            structlog.get_logger().warning(warning)
 
     async def retire(self, is_dry: bool) -> list[Retirement]:
         plan = await self._plan()

@@ -11,6 +11,8 @@ from modelyard_gateway.errors import Refusal
 
 Body = TypeVar("Body", bound=BaseModel)
 MAX_BODY = 2**20
+# A body can be read only once, and a page reads a form before its route does.
+_READ = "modelyard.body"
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
@@ -18,7 +20,9 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     too_large = Refusal("too_large", f"The body may have {limit // 1024} KiB, and this is larger.", "Send less.")
     if int(request.headers.get("Content-Length", 0)) > limit:
         raise too_large
-    body = bytearray()
+    if (read := request.scope.get(_READ)) is not None:
+        return bytes(read)
+    body = request.scope[_READ] = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk

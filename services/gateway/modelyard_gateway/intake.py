@@ -46,10 +46,11 @@ async def submit(
         version = await _next_version(context, event.model_repo)
         if earlier := context.projection.with_request_id(request_id):
             return _repeated(earlier, event)
-        await quotas.require_room(caller, request.replicas)
+        await quotas.require_room(caller, request.replicas, reward_repo=request.reward_repo)
         await _require_scorer(caller, request.reward_model)
         if request.hf_auth_token:
-            token = SubmissionToken(token=request.hf_auth_token, stored_at=time.time())
+            is_lent = event.developer_uid != caller.key.developer_uid
+            token = SubmissionToken(token=request.hf_auth_token, stored_at=time.time(), is_lent=is_lent)
             await context.broker.tokens.put(request_id, token)
         while not await _take(context, submission_id(event.model_repo, version), event):
             version += 1
@@ -73,6 +74,8 @@ async def inspect(caller: Caller, request: SubmitRequest, manifest: bool = False
 async def import_record(context: Context, fields: dict[str, Any]) -> ImportReport:
     name, event, ignored = imported_from(fields)
     _require_fit(event)
+    if await context.broker.aliases.target(name):
+        raise Refusal("id_taken", f"{name} is an alias, which the record would hide.", "Give it another submission_id.")
     is_new = await context.broker.events.append(name, event)
     found = (await context.broker.events.state(name)).get(Submitted)
     if not (found and found.imported and found.model_repo == event.model_repo):
@@ -158,7 +161,10 @@ async def replay_of(caller: Caller, state: State, changes: dict[str, Any], same_
         # Changing one template keeps the four others that the record shows.
         fields["formatter"] = uploaded.formatter.model_dump()
     if changes.get("model_repo", submitted.model_repo) != submitted.model_repo:
-        fields.pop("revision", None)
+        # What was said of one repo must not publish another.
+        fields = {
+            key: value for key, value in fields.items() if key != "revision" and (key, value) != ("private", False)
+        }
     elif submitted.request_id and (own := await caller.context.broker.tokens.get(submitted.request_id)):
-        fields["hf_auth_token"] = own.token
+        fields |= {"hf_auth_token": own.token} if caller.key.role == "admin" or not own.is_lent else {}
     return validate(merged(fields, changes))

@@ -18,18 +18,23 @@ async def turn_of(caller: Caller) -> AsyncIterator[None]:
             yield
 
 
-async def require_room(caller: Caller, replicas: int, of: str | None = None) -> None:
+async def require_room(caller: Caller, replicas: int, of: str | None = None, reward_repo: str | None = None) -> None:
     """For a new submission, or for the one named. Counted by developer, so a second key gives no more."""
     context, limit = caller.context, caller.key.quota.max_live
     if limit is None:
         return
     await context.projection.catch_up()
     held: dict[str, int] = {}
-    for state in context.projection.live():
+    repos, scorers = set(), set()
+    # A deactivated one keeps its engines until its teardown.
+    for state in (state for state in map(context.projection.state, context.projection.unsettled()) if not state.ended):
         if (submitted := state.get(Submitted)) and submitted.developer_uid == caller.key.developer_uid:
             steering = await context.broker.steering.get(state.submission_id)
             held[state.submission_id] = (steering and steering.replicas) or submitted.replicas
-    added = replicas - held.get(of or "", 0)
+            repos |= {submitted.model_repo} if state.live and submitted.revision == "main" else set()
+            scorers |= {submitted.reward_repo} if submitted.reward_repo and state.due == "upload" else set()
+    held |= {f"a scorer of {repo}": 1 for repo in scorers - repos}
+    added = replicas - held.get(of or "", 0) + bool(reward_repo and reward_repo not in repos | scorers)
     if added > 0 and sum(held.values()) + added > limit:
         names = f" ({', '.join(list(held)[:5])}{', ...' if len(held) > 5 else ''})" if held else ""
         message = (

@@ -14,14 +14,16 @@ async def scorer_for(broker: Broker, job: Job, repo: str, token: str | None) -> 
     """Two uploaders reach for the same free id, so the one that loses finds the other's scorer there."""
     asker, version = job.state.require(Submitted), 1
     developer = asker.developer_uid
-    inherited = asker.model_dump(include={"developer_uid", "max_parameters", "private"}, exclude_none=True)
+    inherited = asker.model_dump(include={"developer_uid", "max_parameters"}, exclude_none=True)
+    inherited |= {"private": True} if asker.private else {}
     wanted = Submitted(model_repo=repo, request_id=uuid.uuid4().hex, on_demand=True, **inherited)
     while True:
         name = submission_id(repo, version)
         state = await broker.events.state(name)
         if not state.history:
             if token and wanted.request_id:
-                await broker.tokens.put(wanted.request_id, SubmissionToken(token=token, stored_at=time.time()))
+                lent = SubmissionToken(token=token, stored_at=time.time(), is_lent=True)
+                await broker.tokens.put(wanted.request_id, lent)
             if await broker.events.append(name, wanted):
                 job.log.info(f"Submitted its scorer as {name}")
                 return name

@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Literal
 
 import boto3
+from boto3.exceptions import RetriesExceededError
 from botocore import exceptions
 from botocore.config import Config
 
@@ -106,6 +107,6 @@ def store_errors(access: S3Access) -> Iterator[None]:
     except (exceptions.ConnectionError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
         hint = "Check that the store is running, and MODELYARD_S3_ENDPOINT."
         raise OperatorError("store_unreachable", f"Cannot reach {where}: {error}", hint) from error
-    except exceptions.BotoCoreError as error:
+    except (exceptions.BotoCoreError, RetriesExceededError) as error:
         hint = "If it lasts, see the network and the store's own log."
         raise TransientError("store_busy", f"A request to {where} broke off: {error}", hint) from error

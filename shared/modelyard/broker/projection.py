@@ -13,35 +13,15 @@ from nats.js.errors import NotFoundError
 
 from modelyard.broker import topology
 from modelyard.broker.event_log import as_stored, is_subject_token
-from modelyard.domain.events import Checked, Failed, Past, Profiled, Scored, Submitted, TeardownRequested, Uploaded
-from modelyard.domain.ids import version_of
+from modelyard.broker.summary import FORMAT, SCHEMA, summary_of
+from modelyard.domain.events import Submitted
 from modelyard.domain.state import State, Stored, fold
 
-_FORMAT = 2
 _BATCH = 500
 _FIGURES = {name: name for name in ("throughput", "family_friendly", "parameters")}
 # Not by position alone: imported history is older than its place in the log.
 _TIME = "submitted_at, sequence"
 _NEWEST = "submitted_at DESC, sequence DESC"
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS events (
-    sequence INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT NOT NULL, timestamp TEXT NOT NULL, body BLOB NOT NULL
-);
-CREATE INDEX IF NOT EXISTS events_by_id ON events (id);
-CREATE TABLE IF NOT EXISTS submissions (
-    sequence INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, submitted_at REAL NOT NULL, status TEXT NOT NULL,
-    unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT,
-    developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL,
-    throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL
-);
-CREATE INDEX IF NOT EXISTS by_status ON submissions (status, submitted_at);
-CREATE INDEX IF NOT EXISTS by_time ON submissions (submitted_at);
-CREATE INDEX IF NOT EXISTS by_repo ON submissions (model_repo, version);
-CREATE INDEX IF NOT EXISTS by_replay ON submissions (replay_of);
-CREATE INDEX IF NOT EXISTS by_developer ON submissions (developer_uid, submitted_at);
-CREATE INDEX IF NOT EXISTS by_request ON submissions (request_id);
-CREATE INDEX IF NOT EXISTS by_unsettled ON submissions (unsettled) WHERE unsettled;
-"""
 
 
 @dataclass(frozen=True)
@@ -185,50 +165,18 @@ class Projection:
 
     def _summarise(self, state: State) -> None:
         if state.exists:
-            row = _summary_of(state)
+            row = summary_of(state)
             query = f"INSERT OR REPLACE INTO submissions ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
             self._db.execute(query, list(row.values()))
-
-
-def _summary_of(state: State) -> dict[str, object]:
-    first, submitted, failed = state.stored(Submitted), state.get(Submitted), state.get(Failed)
-    uploaded, profiled, scored = state.get(Uploaded), state.get(Profiled), state.get(Scored)
-    row: dict[str, object] = {
-        "sequence": first and first.sequence,
-        "id": state.submission_id,
-        "submitted_at": state.submitted_at.timestamp(),
-        "status": state.status,
-        "unsettled": not (state.status == "torndown" or (failed and not state.get(TeardownRequested))),
-        "due": state.due,
-        "due_since": state.history[-1].timestamp.timestamp(),
-        "error_code": failed and failed.code,
-        "private": state.is_private,
-        "words": state.submission_id.casefold(),
-        "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked)),
-        "throughput": profiled and profiled.throughput_3p7s,
-        "family_friendly": scored and scored.family_friendly_score,
-        # SQLite's integers end sooner than a bare client's may.
-        "parameters": uploaded and min(max(uploaded.size.parameters, 0), 2**62),
-    }
-    if submitted:
-        row |= submitted.model_dump(include={"model_repo", "replay_of", "developer_uid", "request_id"})
-        row["version"] = version_of(state.submission_id, submitted.model_repo, imported=submitted.imported)
-        words = (state.submission_id, submitted.model_repo, submitted.model_name or "", submitted.developer_uid)
-        row["words"] = "\n".join(words).casefold()
-    if submitted and submitted.imported:
-        past = submitted.past or Past()
-        row |= {"contender": True, "throughput": past.throughput_3p7s, "parameters": past.model_num_parameters}
-        row["family_friendly"] = past.family_friendly_score
-    return row
 
 
 def _open(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=30)
     try:
-        if db.execute("PRAGMA user_version").fetchone()[0] not in (0, _FORMAT):
+        if db.execute("PRAGMA user_version").fetchone()[0] not in (0, FORMAT):
             raise sqlite3.DatabaseError("another version wrote it")
-        db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = {_FORMAT};")
-        db.executescript(_SCHEMA)
+        db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = {FORMAT};")
+        db.executescript(SCHEMA)
     except sqlite3.DatabaseError:
         db.close()
         raise

@@ -47,6 +47,8 @@ class SubmissionToken(BaseModel, frozen=True):
 
     token: str = Field(repr=False)
     stored_at: float
+    is_lent: bool = False
+    """It may not be its owner's, so only an admin's resubmit takes it over."""
 
 
 class Credential(BaseModel, frozen=True):

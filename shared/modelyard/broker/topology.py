@@ -19,30 +19,23 @@ LOG_LINES = 1000
 _DAY = 86400
 _NOT_CLUSTERED = 10074
 
+
+def _once_each(name: str, subject: str, retention: RetentionPolicy = RetentionPolicy.LIMITS) -> StreamConfig:
+    """One message per subject, and a second refused: the server itself keeps each to at most once."""
+    return StreamConfig(
+        name=name,
+        subjects=[subject],
+        retention=retention,
+        max_msgs_per_subject=1,
+        discard=DiscardPolicy.NEW,
+        discard_new_per_subject=True,
+    )
+
+
 STREAMS = (
-    # One message per subject, and a second refused: the server itself keeps each event to at most once.
-    StreamConfig(
-        name=EVENTS,
-        subjects=["modelyard.*.*"],
-        max_msgs_per_subject=1,
-        discard=DiscardPolicy.NEW,
-        discard_new_per_subject=True,
-    ),
-    StreamConfig(
-        name=BATTLES,
-        subjects=["modelyard_battles.*"],
-        max_msgs_per_subject=1,
-        discard=DiscardPolicy.NEW,
-        discard_new_per_subject=True,
-    ),
-    StreamConfig(
-        name=WORK,
-        subjects=["modelyard_work.*.*"],
-        retention=RetentionPolicy.WORK_QUEUE,
-        max_msgs_per_subject=1,
-        discard=DiscardPolicy.NEW,
-        discard_new_per_subject=True,
-    ),
+    _once_each(EVENTS, "modelyard.*.*"),
+    _once_each(BATTLES, "modelyard_battles.*"),
+    _once_each(WORK, "modelyard_work.*.*", RetentionPolicy.WORK_QUEUE),
     # One more than is shown, by which a reader knows that lines were cut.
     StreamConfig(
         name=LOGS, subjects=["modelyard_logs.*"], max_msgs_per_subject=LOG_LINES + 1, max_age=90 * _DAY, max_bytes=2**29

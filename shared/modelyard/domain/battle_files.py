@@ -17,16 +17,16 @@ _HINT = "Give each battle as left, right and winner (left, right or tie); docs/a
 _FIELDS = {"battleid": "battle_id", "left": "left", "right": "right", "winner": "winner"}
 # As public arenas write them.
 _OTHER_FIELDS = {"modela": "left", "modelb": "right"}
-_WINNERS: dict[str, Winner] = {
-    "left": "left",
-    "right": "right",
-    "tie": "tie",
+_WINNERS: dict[str, Winner] = {"left": "left", "right": "right", "tie": "tie"}
+_OTHER_WINNERS: dict[str, Winner] = {
     "draw": "tie",
     "model_a": "left",
     "model_b": "right",
     "tie (bothbad)": "tie",
 }
 _LINES_BEFORE_HEADER = 20
+# Not a title in brackets.
+_LIKE_JSON = re.compile(r'\s*(\{|\[\s*([\[\]{"]|$|(null|true|false|-?[\d.]+)\s*[,\]]))')
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d\d")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -47,7 +47,7 @@ def read_battles(data: bytes) -> Iterator[Row]:
         text = decode(data)
     except ValueError as error:
         raise _unreadable(str(error)) from None
-    for number, fields in _json(text) if text.lstrip().startswith(("[", "{")) else _csv(text):
+    for number, fields in _json(text) if _LIKE_JSON.match(text) else _csv(text):
         yield Row(number, None, None, fields) if isinstance(fields, str) else row_of(number, fields)
 
 
@@ -61,7 +61,8 @@ def row_of(number: int, fields: Mapping[str, object]) -> Row:
         left, right, said = _name(fields, "left"), _name(fields, "right"), _name(fields, "winner")
         if left == right:
             raise ValueError(f"left and right are both {left!r}")
-        winner = _WINNERS.get(said.lower()) or ("left" if said == left else "right" if said == right else None)
+        named: Winner | None = "left" if said == left else "right" if said == right else None
+        winner = _WINNERS.get(said.lower()) or named or _OTHER_WINNERS.get(said.lower())
         if winner is None:
             raise ValueError(f"winner is {said!r}, which is not left, right, tie or one of the two models")
     except ValueError as error:
@@ -123,9 +124,11 @@ def _json_fault(error: Exception) -> str:
 
 
 def _csv(text: str) -> Iterator[tuple[int, Mapping[str, object] | str]]:
+    # A column that we do not read may hold a whole conversation.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     file = io.StringIO(text)
     skipped, delimiter, names = _header(file)
-    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = skipped + 1
     try:
         for cells in rows:
@@ -138,7 +141,7 @@ def _csv(text: str) -> Iterator[tuple[int, Mapping[str, object] | str]]:
                     yield number, fields
             number = skipped + rows.line_num + 1
     except csv.Error as error:
-        raise _unreadable(f"at line {number}, {error}") from None
+        raise _unreadable(f"the row at line {number} has a quote out of place ({error})") from None
 
 
 def _header(file: io.StringIO) -> tuple[int, str, list[str | None]]:

@@ -39,6 +39,8 @@ def imported_from(fields: dict[str, Any]) -> Imported:
     try:
         past = Past.model_validate({key: value for key, value in given.items() if key in Past.model_fields})
         event = Submitted(**asked, imported=True, past=_without_placeholders(past))
+        # As the log will read it: JSON has no NaN, and an id that is spoilt stays so.
+        Submitted.model_validate_json(event.encode())
     except ValidationError as error:
         raise SubmissionError("invalid_submission", complaint(error, Submitted), _HINT) from None
     return Imported(submission_id, event, sorted(given.keys() - kept - Record.model_fields.keys()))

@@ -26,7 +26,9 @@ class NewKey(BaseModel, frozen=True, extra="forbid"):
     quota: Quota = Quota()
 
     @model_validator(mode="after")
-    def _only_admins_are_admin(self) -> Self:
+    def _has_a_name_of_its_own(self) -> Self:
+        if not self.name.strip():
+            raise ValueError("name is blank")
         if self.role != "admin" and self.name.strip() == ADMIN:
             raise ValueError(f"the name {ADMIN} is kept for keys with that role")
         return self

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modelyard.domain.submission import GenerationParams
 from modelyard.errors import SubmissionError
@@ -24,7 +24,7 @@ _BLACKWELL = 10.0
 
 
 class ModelSize(BaseModel, frozen=True):
-    parameters: int
+    parameters: int = Field(ge=0, le=10**15)
     weight_bytes: int
     """As stored, after quantization."""
     kv_bytes_per_token: int

@@ -32,7 +32,8 @@ def as_modelyard_error(error: BaseException) -> ModelyardError:
     if isinstance(error, ModelyardError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-        return OperatorError("disk_full", f"Cannot write to disk: {error}", "Free space where MODELYARD_HOME is.")
+        hint = "Free space where MODELYARD_HOME is, or an uploader's MODELYARD_SCRATCH_DIR."
+        return OperatorError("disk_full", f"Cannot write to disk: {error}.", hint)
     return TransientError(
         "internal_error", f"{type(error).__name__}: {error}", "This may be a bug; the service's log has the traceback."
     )

@@ -74,7 +74,7 @@ class Chart:
 def score_interval(record: Record) -> tuple[float, float] | None:
     """Wilson's, because the standard error of a perfect score is zero."""
     score, error = record.family_friendly_score, record.family_friendly_standard_error
-    if score is None or error is None or not 0 <= score <= 1:
+    if score is None or error is None or not (0 <= score <= 1 and 0 <= error <= 1):
         return None
     # Replies to one conversation are alike, so where there is a spread it says how many they are worth.
     count = score * (1 - score) / error**2 if error > 1e-6 else record.family_friendly_replies

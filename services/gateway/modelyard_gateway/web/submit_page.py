@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from modelyard.domain import reading
+from modelyard.domain.events import Submitted
 from modelyard.domain.formatter import PRESETS
 from modelyard.domain.state import State
 from modelyard.domain.submission import QuantizationMode
@@ -52,8 +53,11 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
     try:
         if action == "paste" or values["pasted"].strip():
             return _form(request, _with_pasted(values), replayed, notice="The form is filled in. Look it over.")
-        if replayed:
-            asked = await intake.replay_of(visitor, replayed, form.changes_of(values), "same_revision" in values)
+        if replayed and replayed.get(Submitted):
+            changes, same_revision = form.changes_of(values), "same_revision" in values
+            if same_revision and replayed.require(Submitted).model_repo == changes["model_repo"]:
+                del changes["revision"]
+            asked = await intake.replay_of(visitor, replayed, changes, same_revision)
         else:
             asked = form.request_of(values)
         if action == "inspect":
