@@ -79,6 +79,7 @@ class Chore(TypedDict):
         "abort_upload",
         "evict",
         "drop_token",
+        "drop_claim",
     ]
     target: str
     reason: str

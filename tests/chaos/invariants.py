@@ -123,7 +123,7 @@ async def _remains(world, live):
     owners += [("the folder", file.read_text()) for file in world.home.glob("engines/*/*/submission")]
     owners += [("the room", entry.submission_id) for entry in (ledger.reservations if ledger else [])]
     owners += [("a use", user) for entry in (await broker.artifacts.entries()).values() for user in entry.users]
-    owners += [("a claim", key.partition("/")[2]) for key in await broker.claims._table.items()]
+    owners += [(f"the {stage} claim", name) for stage, name in await broker.claims.all()]
     for table in (broker.endpoints, broker.conditions, broker.steering):
         owners += [(f"a row in {table.stream}", name) for name in await table.items()]
     things += [f"{thing} of {name}" for thing, name in owners if name not in live and name != "stranger"]

@@ -8,7 +8,7 @@ from tests.support.models import edit_json, load_weights, save_weights, tiny_lla
 GOOD = [f"chaos/model-{number}" for number in range(12)]
 DOOMED = {
     "chaos/absent": "repo_not_found",
-    "chaos/diverged": "nan_weights",
+    "chaos/diverged": "weights_not_finite",
     "chaos/remote-code": "needs_remote_code",
     "chaos/pickle": "unsafe_pickle",
 }

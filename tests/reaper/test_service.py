@@ -4,6 +4,7 @@ import pytest
 
 from modelyard.artifacts.store import Store
 from modelyard.broker import topology
+from modelyard.broker.claims import Claim
 from modelyard.broker.rows import SubmissionToken
 from modelyard.domain import events as ev
 from modelyard.domain.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
@@ -126,6 +127,16 @@ async def test_the_sweep_wakes_a_stage_whose_message_was_lost(installation):
     await message.ack_sync()
     async with installation.services("deployer", "reaper"):
         await installation.event("a", ev.Deployed)
+
+
+async def test_the_sweep_drops_a_dead_workers_claim_once_its_stage_is_over(installation):
+    claims = installation.broker.claims
+    await installation.upload("a")
+    for stage in ("upload", "deploy"):
+        await claims._table.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=1))
+    async with installation.services("reaper"):
+        await sweep(installation)
+    assert list(await claims.all()) == [("deploy", "a")]
 
 
 async def test_an_engine_is_stopped_while_the_store_is_down(installation):

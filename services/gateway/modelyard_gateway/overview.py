@@ -79,7 +79,8 @@ async def overview_of(context: Context) -> Overview:
 async def _queues(context: Context) -> list[Queue]:
     """From the log, not the consumers: a submission that waits for room has no message left."""
     await context.projection.catch_up()
-    due, held, now = context.projection.due(), await context.broker.claims.held(), time.time()
+    held = {job for job, claim in (await context.broker.claims.all()).items() if claim.is_held}
+    due, now = context.projection.due(), time.time()
     queues = []
     for stage in ("upload", "deploy", "check", "profile", "score", "reap"):
         jobs = [Waiter(name, max(now - since, 0)) for name, of, since in due if of == stage]

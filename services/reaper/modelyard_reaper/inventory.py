@@ -34,8 +34,10 @@ async def take_inventory(
     reserved = {entry.submission_id for entry in (await broker.ledger.get(ONLY) or Ledger()).reservations}
     tokens = {request_id: row.stored_at for request_id, row in (await broker.tokens.items()).items()}
     entries = await broker.artifacts.entries()
+    abandoned = frozenset(job for job, claim in (await broker.claims.all()).items() if not claim.is_held)
     await projection.catch_up()
     names = {*projection.unsettled(), *engines, *reserved, *(user for row in entries.values() for user in row.users)}
+    names |= {name for _, name in abandoned}
     states = {name: await broker.events.state(name) for name in names}
     delivered = await _delivered(broker)
     return Inventory(
@@ -47,6 +49,7 @@ async def take_inventory(
         aliases=await broker.aliases.targets(),
         pinned=frozenset([name for name in states if (row := await broker.steering.get(name)) and row.pinned]),
         tokens=tokens,
+        abandoned=abandoned,
         entries=entries,
         stored=stored,
         uploads=tuple(uploads),

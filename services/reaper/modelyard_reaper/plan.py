@@ -31,6 +31,8 @@ class Inventory:
     pinned: frozenset[str] = frozenset()
     operators_scorers: tuple[str, ...] = ()
     tokens: Mapping[str, float] = field(default_factory=dict)
+    abandoned: frozenset[tuple[StageName, str]] = frozenset()
+    """Claims that nobody holds."""
     entries: Mapping[str, ArtifactEntry] = field(default_factory=dict)
     stored: Mapping[ev.ArtifactRef, int] | None = None
     """None while the store does not answer."""
@@ -52,7 +54,12 @@ class Task:
 
 
 def plan_sweep(found: Inventory, grace: float, retention: float) -> list[Task]:
-    return [*_for_submissions(found, grace), *_for_tokens(found), *_for_artifacts(found, retention)]
+    return [
+        *_for_submissions(found, grace),
+        *_for_tokens(found),
+        *_for_claims(found),
+        *_for_artifacts(found, retention),
+    ]
 
 
 def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
@@ -91,6 +98,13 @@ def _for_tokens(found: Inventory) -> Iterator[Task]:
     for request_id, stored_at in found.tokens.items():
         if request_id not in needed and found.now > stored_at + _TOKEN_GRACE:
             yield Task("drop_token", request_id, "no live submission came with it")
+
+
+def _for_claims(found: Inventory) -> Iterator[Task]:
+    """A worker that dies after its event leaves its claim, and the message may come again while that looks held."""
+    for stage, name in sorted(found.abandoned):
+        if not found.states[name].wants(stage):
+            yield Task("drop_claim", name, f"its {stage} stage is over", stage=stage)
 
 
 def _for_artifacts(found: Inventory, retention: float) -> Iterator[Task]:

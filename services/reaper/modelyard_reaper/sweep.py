@@ -75,6 +75,8 @@ class Sweep:
                 await self._broker.events.append(name, TeardownRequested(by="reaper", reason=task.reason))
             case "wake", str(name) if task.stage:
                 await self._broker.events.wake(task.stage, name)
+            case "drop_claim", str(name) if task.stage:
+                await self._broker.claims.forget(task.stage, name)
             case "drop_token", str(request_id):
                 await self._broker.tokens.delete(request_id)
             case "delete_artifact", ArtifactRef() as ref:

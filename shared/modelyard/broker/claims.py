@@ -8,6 +8,7 @@ old holder then finds out when it renews.
 import time
 import uuid
 from collections.abc import Callable
+from typing import cast
 
 from pydantic import BaseModel
 
@@ -57,10 +58,10 @@ class Claims:
         claim = await self.get(stage, submission_id)
         return claim is not None and claim.is_held
 
-    async def held(self) -> set[tuple[str, str]]:
-        """Each stage and submission that a worker is on."""
-        keys = (key.partition("/") for key, claim in (await self._table.items()).items() if claim.is_held)
-        return {(stage, submission_id) for stage, _, submission_id in keys}
+    async def all(self) -> dict[tuple[StageName, str], Claim]:
+        """By stage and submission."""
+        rows = ((key.partition("/"), claim) for key, claim in (await self._table.items()).items())
+        return {(cast(StageName, stage), submission_id): claim for (stage, _, submission_id), claim in rows}
 
     async def take(self, stage: StageName, submission_id: str) -> "Hold | float":
         """The claim, or the seconds until it can be had."""

@@ -7,7 +7,15 @@ from pydantic import BaseModel
 SWEEP_SUBJECT = "modelyard_sweep"
 
 ChoreKind = Literal[
-    "clean_up", "request_teardown", "wake", "delete_artifact", "forget_artifact", "abort_upload", "evict", "drop_token"
+    "clean_up",
+    "request_teardown",
+    "wake",
+    "delete_artifact",
+    "forget_artifact",
+    "abort_upload",
+    "evict",
+    "drop_token",
+    "drop_claim",
 ]
 
 
