@@ -16,7 +16,7 @@ async def test_an_uploader_that_is_scaled_to_zero_is_missed_only_when_work_waits
     async def is_well():
         return (await stack()).ok
 
-    async with installation.services("gateway", "deployer", "checker", "reaper"):
+    async with installation.services("gateway", "deployer", "checker", "reaper", "arena"):
         await eventually(is_well)
         assert "0 uploader" in (await stack()).detail
         await installation.broker.events.append("a_v1", samples.submitted())

@@ -126,6 +126,9 @@ def test_the_defaults_of_version_1():
         "replay_of": None,
         "imported": False,
         "on_demand": False,
+        "private": None,
+        "past": None,
+        "max_parameters": None,
     }
 
 
