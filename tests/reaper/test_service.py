@@ -119,14 +119,32 @@ async def test_a_dry_run_changes_nothing_and_the_unknown_goes_only_on_request(in
     assert (await installation.remains(), list(stranger.sizes())) == ([], [REF])
 
 
-async def test_the_sweep_wakes_a_stage_whose_message_was_lost(installation):
-    broker = installation.broker
-    await topology.declare_consumer(broker.js, next(feed for feed in topology.FEEDS if feed.durable == "deploy"), 5)
-    await installation.upload("a")
-    [message] = await (await broker.js.pull_subscribe_bind(durable="deploy", stream=topology.EVENTS)).fetch()
+async def lose_message(broker, stage):
+    await topology.declare_consumer(broker.js, next(feed for feed in topology.FEEDS if feed.durable == stage), 5)
+    [message] = await (await broker.js.pull_subscribe_bind(durable=stage, stream=topology.EVENTS)).fetch()
     await message.ack_sync()
+
+
+async def test_the_sweep_wakes_a_stage_whose_message_was_lost(installation):
+    await installation.upload("a")
+    await lose_message(installation.broker, "deploy")
     async with installation.services("deployer", "reaper"):
         await installation.event("a", ev.Deployed)
+
+
+async def test_the_sweep_makes_up_for_a_lost_promotion_once(installation):
+    broker = installation.broker
+
+    async def is_promoted():
+        return await broker.aliases.targets() == {"prod": "a"} and not await broker.claims.get("promote", "a")
+
+    async with installation.services("deployer"):
+        await installation.serve("a", asked={"alias": "prod"})
+        await lose_message(broker, "promote")
+        async with installation.services("reaper"):
+            await eventually(is_promoted)
+            await broker.aliases.remove("prod")
+            assert (await sweep(installation)).chores == []
 
 
 async def test_the_sweep_drops_a_dead_workers_claim_once_its_stage_is_over(installation):

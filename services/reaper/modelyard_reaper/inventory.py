@@ -71,11 +71,15 @@ async def _delivered(broker: Broker) -> dict[str, int]:
 
 async def _is_stalled(broker: Broker, state: State, delivered: dict[str, int]) -> bool:
     """One that is still in its stage's queue is not: waking it would let it jump the queue."""
-    if state.due is None:
+    stage = state.due or "promote"
+    if not state.wants(stage):
         return False
-    feed = next(feed for feed in topology.FEEDS if feed.durable == state.due)
+    feed = next(feed for feed in topology.FEEDS if feed.durable == stage)
     trigger = next((stored for stored in state.history if stored.name == feed.subject.split(".")[1]), None)
-    if trigger is None or trigger.sequence > delivered.get(state.due, 0):
+    if trigger is None or trigger.sequence > delivered.get(stage, 0):
         return False
-    claim = await broker.claims.get(state.due, state.submission_id)
-    return claim is None or claim.until < time.time()
+    claim = await broker.claims.get(stage, state.submission_id)
+    if claim and claim.until >= time.time():
+        return False
+    steering = await broker.steering.get(state.submission_id) if stage == "promote" else None
+    return not (steering and steering.alias_settled)

@@ -26,7 +26,7 @@ class Inventory:
     """Submissions with an engine or an endpoint."""
     reserved: frozenset[str] = frozenset()
     stalled: frozenset[str] = frozenset()
-    """Submissions whose due stage has had its message, and has no worker on it."""
+    """Submissions whose due stage, or promotion, has had its message, and has no worker on it."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     pinned: frozenset[str] = frozenset()
     operators_scorers: tuple[str, ...] = ()
@@ -79,8 +79,9 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
             yield Task("request_teardown", name, "it came with a reward_repo, and nothing uses it any more")
         elif state.wants("restore") and name not in found.reserved:
             yield Task("wake", name, "it is deployed but holds no room", stage="restore")
-        elif state.due and name in found.stalled and not (state.due == "deploy" and name in found.reserved):
-            yield Task("wake", name, f"nobody is working on its {state.due} stage", stage=state.due)
+        elif name in found.stalled and not (state.due == "deploy" and name in found.reserved):
+            stage = state.due or "promote"
+            yield Task("wake", name, f"nobody is working on its {stage} stage", stage=stage)
 
 
 def _is_unused_scorer(state: State, found: Inventory, grace: float) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection import Projection
+from modelyard.broker.rows import Steering
 from modelyard.domain.events import Submitted, TeardownRequested
 from modelyard.domain.rewards import users_of
 from modelyard.errors import SubmissionError
@@ -21,6 +22,12 @@ class Promotion:
         self._settings = settings
 
     async def run(self, job: Job) -> None:
+        await self._promote(job)
+        await self._broker.steering.change(
+            job.submission_id, lambda old: (old or Steering()).model_copy(update={"alias_settled": True})
+        )
+
+    async def _promote(self, job: Job) -> None:
         submitted = job.state.require(Submitted)
         try:
             alias = await self._broker.aliases.promote(str(submitted.alias), job.state)

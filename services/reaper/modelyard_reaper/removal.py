@@ -10,7 +10,7 @@ from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
 from modelyard.workers.logs import log_of
 
-EARLIER_STAGES: tuple[StageName, ...] = ("upload", "deploy", "restore", "check", "profile", "score")
+EARLIER_STAGES: tuple[StageName, ...] = ("upload", "deploy", "restore", "check", "profile", "score", "promote")
 
 
 class Removal:

@@ -33,6 +33,8 @@ class Steering(BaseModel, frozen=True):
 
     replicas: int | None = None
     pinned: bool = False
+    alias_settled: bool = False
+    """Its `promote` stage is over. That leaves no event, and the alias may have been moved or removed since."""
 
 
 class Condition(BaseModel, frozen=True):
