@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -47,7 +48,11 @@ def test_the_wheel_names_its_missing_extra_and_with_it_runs_the_demo(environment
 def test_an_install_from_git_runs(environment, tmp_path):
     if not (REPOSITORY / ".git").exists():
         pytest.skip("this is not a git checkout")
+    # The wheel's test shows that the dependencies install. Borrowing them here saves unpacking torch a second time.
+    [packages] = environment.parent.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     install(environment, f"modelyard[local] @ git+{REPOSITORY.as_uri()}")
+    assert (packages / "modelyard_cli").is_dir()
     with Shell(tmp_path / "home", environment) as shell:
         record = shell.json("run", tiny_llama(tmp_path / "model"), "--set", "best_of=2", cwd=tmp_path)["record"]
     assert (record["status"], record["stress"]["failures"]) == ("torndown", 0)

@@ -52,7 +52,7 @@ class Engine:
             )
 
     def ready(self):
-        wait_for(self._listens, timeout=240, what=f"the engine; see {self.log}")
+        wait_for(self._listens, timeout=480, what=f"the engine; see {self.log}")
         return self
 
     def lines(self):

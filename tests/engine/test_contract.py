@@ -16,6 +16,8 @@ from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
 from tests.support.models import tiny_scorer
 from tests.support.vllm import vllm_command
 
+# Three of vLLM take minutes to start on two busy cores.
+pytestmark = pytest.mark.timeout(600)
 TIMEOUT = 120
 PLAIN = {"top_k": 0, "stopping_words": [], "best_of": 1, "max_output_tokens": 12}
 
