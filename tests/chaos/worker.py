@@ -53,8 +53,12 @@ TRAPS = {
 
 def _forget_users():
     from modelyard.artifacts.registry import ArtifactEntry
+    from modelyard_reaper import plan
 
+    # The registry and the log each say who uses an artifact, and either is enough.
     ArtifactEntry.is_expired = lambda entry, *_: entry.state == "ready"
+    for_artifacts = plan._for_artifacts
+    plan._for_artifacts = lambda found, retention: for_artifacts(dataclasses.replace(found, states={}), retention)
 
 
 def _keep_dead_claims():
@@ -70,10 +74,10 @@ def _keep_dead_claims():
 
 
 def _leave_engines():
-    from modelyard.runtimes.engine_process import EngineProcess
+    from modelyard.runtimes.process import ProcessRuntime
 
-    EngineProcess.stop = lambda _: None
-    EngineProcess.is_running = False if sys.argv[1] == "reaper" else EngineProcess.is_running
+    # Its folder stays too, since an engine that loses it ends by itself.
+    ProcessRuntime._stop = lambda *_: False
 
 
 def _remove_unknown():
