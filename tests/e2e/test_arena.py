@@ -42,6 +42,8 @@ def test_a_loser_is_retired_unwatched_and_comes_back_without_moving_its_weights(
 
         file.write_text(json.dumps({"old_v7": {"model_repo": "test/rival-0"}, "bad": {}}))
         assert admin("import", file, status=1).stdout == "old_v7 is imported\n"
+        file.write_text('[{"model_repo": "test/rival-0"},\n]')
+        assert "The list is not JSON" in admin("import", file, status=1).stderr
         assert admin.json("keys", "quota", "dev", "--max-live", "none")["quota"]["max_parameters"] == 5 * 10**8
         assert developer("submit", "test/rival-0").stdout == "test-rival-0_v8\n"
         admin("keys", "revoke", "dev")

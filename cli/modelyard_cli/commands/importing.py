@@ -1,8 +1,8 @@
 """import."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from modelyard_cli.commands.options import AsJson
 from modelyard_cli.output import print_error, say, show, show_json
 
 _MAX_FILE = 2**28
+_LIST = re.compile(r"\s*(?:(?:```|//).*\n\s*)?\[")
 _RECORDS = (".txt", ".json", ".yaml", ".yml")
 _OWN_FAULTS = ("invalid_submission", "unreadable_submission", "too_large", "id_taken", "no_such_file")
 
@@ -31,6 +32,8 @@ def import_(
     files = [file for source in sources for file in _files(source)]
     for label, record in (found for file in files for found in _records(file)):
         try:
+            if isinstance(record, ModelyardError):
+                raise record
             reports.append(report := client.import_record(record))
         except ModelyardError as error:
             if error.code not in _OWN_FAULTS:
@@ -59,14 +62,21 @@ def _files(source: Path) -> list[Path]:
     return files
 
 
-def _records(file: Path) -> Iterator[tuple[str, dict[str, Any] | bytes]]:
+def _records(file: Path) -> Iterator[tuple[str, dict[str, Any] | bytes | ModelyardError]]:
     """One, or those of a JSON list or of the old `/leaderboard`, which is `{id: record}`."""
     from modelyard.domain.text import decode
     from modelyard_cli.sources import read_whole
 
     data, many = read_whole(file, _MAX_FILE), None
-    with suppress(ValueError, RecursionError):
+    try:
         many = json.loads(decode(data))
+    except json.JSONDecodeError as error:
+        # The gateway reads single records, and would only say that this is none.
+        if _LIST.match(error.doc[:1000]):
+            yield str(file), ModelyardError("unreadable_submission", f"The list is not JSON: {error}.", "Correct it.")
+            return
+    except (ValueError, RecursionError):
+        pass
     if isinstance(many, dict) and many and all(isinstance(one, dict) for one in many.values()):
         yield from ((f"{file}, {name}", {"submission_id": name} | one) for name, one in many.items())
     elif isinstance(many, list) and many:
