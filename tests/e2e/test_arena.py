@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.support.stack import Shell
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_a_loser_is_retired_unwatched_and_comes_back_without_moving_its_weights(scripted, hub, new_repo, tmp_path):
     rules = {"MODELYARD_KEEP_TOP": "2", "MODELYARD_RATING_INTERVAL": "0.2", "MODELYARD_ARTIFACT_RETENTION": "3600"}
     with Shell(tmp_path / "home", **scripted | rules) as admin:

@@ -34,6 +34,7 @@ def test_run_takes_a_folder_through_the_real_engine_and_leaves_no_process(tmp_pa
     assert ("alt-profanity-check" in ending[-2], 400 < float(ending[-1][1]) < 700) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_stack_is_private_and_keeps_everything_across_restarts(tmp_path, scripted, orders, new_repo, shared_stack):
     with Shell(tmp_path / "home", **scripted) as shell:
         result = shell.json("run", new_repo("test/kept"), "--keep")
