@@ -27,7 +27,8 @@ test: $(VENV)/.dev
 .PHONY: test-slow
 test-slow: $(VENV)/.dev
 	infra/install-test-vllm.sh $(VENV)-vllm
-	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest $(PARALLEL) -m "slow and not cluster"
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest $(PARALLEL) -m "slow and not cluster and not alone"
+	$(BIN)/pytest -m alone
 
 # The cluster tier alone: Kubernetes and Docker in private namespaces. Without root it skips; see docs/testing.md.
 .PHONY: test-cluster

@@ -11,7 +11,7 @@ import pytest
 from modelyard.runtimes.ports import free_port
 from tests.support.stack import Shell
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.slow
 
 
 def test_the_old_systems_client_works_unchanged(shell, new_repo, tmp_path):

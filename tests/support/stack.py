@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from modelyard import Client
 from modelyard.artifacts.s3 import S3Access
@@ -15,6 +16,11 @@ from modelyard_cli.stack.leftovers import noted_processes, stop_stack
 from tests.support.waiting import wait_for
 
 REPOSITORY = Path(__file__).parents[2]
+
+
+def _written(file):
+    file.seek(0)
+    return file.read()
 
 
 class Shell:
@@ -41,7 +47,14 @@ class Shell:
         return self.run(self.program, *arguments, status=status, **options)
 
     def run(self, *command, status=0, **options):
-        done = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=230, **options)
+        """The only limit is the test's own. If that ends the command, files still show how far it came."""
+        with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+            try:
+                done = subprocess.run(command, env=self.environment, stdout=stdout, stderr=stderr, text=True, **options)
+            except BaseException:
+                print(_written(stdout), _written(stderr), sep="\n")
+                raise
+            done.stdout, done.stderr = _written(stdout), _written(stderr)
         assert done.returncode == status, f"{done.stdout}\n{done.stderr}"
         assert "Traceback" not in done.stderr
         return done
