@@ -47,6 +47,8 @@ def test_a_loser_is_retired_unwatched_and_comes_back_without_moving_its_weights(
         assert admin("import", file, status=1).stdout == "old_v7 is imported\n"
         file.write_text('[{"model_repo": "test/rival-0"},\n]')
         assert "The list is not JSON" in admin("import", file, status=1).stderr
+        file.write_text('```json\n[{"submission_id": "pasted_v1", "model_repo": "test/rival-0"}]\n```\n')
+        assert admin("import", file).stdout == "pasted_v1 is imported\n"
         assert admin.json("keys", "quota", "dev", "--max-live", "none")["quota"]["max_parameters"] == 5 * 10**8
         assert developer("submit", "test/rival-0").stdout == "test-rival-0_v8\n"
         admin("keys", "revoke", "dev")

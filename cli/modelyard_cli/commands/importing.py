@@ -64,12 +64,12 @@ def _files(source: Path) -> list[Path]:
 
 def _records(file: Path) -> Iterator[tuple[str, dict[str, Any] | bytes | ModelyardError]]:
     """One, or those of a JSON list or of the old `/leaderboard`, which is `{id: record}`."""
-    from modelyard.domain.text import decode
+    from modelyard.domain.text import decode, unfenced
     from modelyard_cli.sources import read_whole
 
     data, many = read_whole(file, _MAX_FILE), None
     try:
-        many = json.loads(decode(data))
+        many = json.loads(unfenced(decode(data)))
     except json.JSONDecodeError as error:
         # The gateway reads single records, and would only say that this is none.
         if _LIST.match(error.doc[:1000]):

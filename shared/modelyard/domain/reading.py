@@ -15,7 +15,7 @@ from modelyard.domain.complaints import complaint
 from modelyard.domain.formatter import PRESETS
 from modelyard.domain.record import Record
 from modelyard.domain.submission import GenerationParams, Submission
-from modelyard.domain.text import decode
+from modelyard.domain.text import decode, unfenced
 from modelyard.errors import SubmissionError
 
 MAX_BYTES = 256 * 1024
@@ -122,7 +122,7 @@ def _parse(text: str, unread: Container[str]) -> dict[str, Any]:
 
 def _as_typed(text: str) -> str:
     """Undo what pasting does: a Markdown fence around it, and tabs or no-break spaces where YAML wants spaces."""
-    text = re.sub(r"\A(\s*)```\w*[ \t]*$(.*)^[ \t]*```\s*\Z", r"\1\2", text, flags=re.MULTILINE | re.DOTALL)
+    text = unfenced(text)
     step = min(re.findall(r"^ +(?=\S)", text, re.MULTILINE), default="  ")[:8]
     return _INDENT_AND_KEY.sub(lambda match: match[0].replace("\u00a0", " ").replace("\t", step), text)
 

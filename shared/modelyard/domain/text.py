@@ -1,6 +1,7 @@
 """Bytes to text, however an editor saved them."""
 
 import codecs
+import re
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -24,3 +25,8 @@ def decode(data: bytes) -> str:
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so it is not text")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def unfenced(text: str) -> str:
+    """Without a Markdown fence around it. The lines keep their numbers."""
+    return re.sub(r"\A(\s*)```\w*[ \t]*$(.*)^[ \t]*```\s*\Z", r"\1\2", text, flags=re.MULTILINE | re.DOTALL)
