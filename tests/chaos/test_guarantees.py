@@ -44,7 +44,7 @@ async def outcome(world, name):
 
 
 async def test_a_job_that_kills_every_worker_fails_and_takes_no_other_with_it(tmp_path):
-    async with open_world(tmp_path, counts=ONE_EACH, MAX_ATTEMPTS=4) as world:
+    async with open_world(tmp_path, counts=ONE_EACH | {"checker": 0}, MAX_ATTEMPTS=4) as world:
         world.hub.add(repos.GOOD[0], await asyncio.to_thread(tiny_llama, tmp_path / "model"))
         poison, beside = "chaos-model-0_v1", "chaos-model-0_v2"
         (world.traps / f"{poison}.poisons.check").touch()
@@ -53,6 +53,11 @@ async def test_a_job_that_kills_every_worker_fails_and_takes_no_other_with_it(tm
         for _ in range(2):
             await asyncio.to_thread(world.clients[0].submit, {"model_repo": repos.GOOD[0]})
 
+        async def both_are_deployed():
+            return all([(await world.broker.events.state(name)).get(ev.Deployed) for name in (poison, beside)])
+
+        await eventually(both_are_deployed, timeout=200)
+        world.start_workers({"checker": 1}, without=())
         leases = set()
 
         async def outlives_a_lease():

@@ -1,12 +1,13 @@
 """The worker loop against a real NATS server, with stages that do what each test needs."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 
 import pytest
 
 from modelyard.broker import topology
-from modelyard.broker.claims import Claim
+from modelyard.broker.claims import Claim, Claims
 from modelyard.domain import events as ev
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.workers.service import running
@@ -269,3 +270,28 @@ async def test_a_bad_event_from_a_bare_client_fails_by_name(settings, broker, su
         await settled(broker)
     assert (failed.code, stage.calls) == (code, [])
     assert named in failed.message
+
+
+async def test_suspects_run_one_at_a_time_if_a_lease_ends_between_reading_and_taking(settings, broker, monkeypatch):
+    take, under_way, counts = Claims.take, set(), []
+
+    async def take_late(claims, *job):
+        await eventually(lambda: time.time() > until)
+        return await take(claims, *job)
+
+    async def run(job):
+        under_way.add(job.submission_id)
+        counts.append(len(under_way))
+        await asyncio.sleep(0.5)
+        under_way.remove(job.submission_id)
+        return uploaded()
+
+    monkeypatch.setattr(Claims, "take", take_late)
+    async with worker(settings, run, slots=2):
+        until = time.time() + 1
+        for name in "ab":
+            await broker.claims._table.put(f"upload/{name}", Claim(holder="dead", until=until, attempts=2, deaths=1))
+            await broker.events.append(name, submitted())
+        for name in "ab":
+            await event_of(broker, name, ev.Uploaded)
+    assert counts == [1, 1]

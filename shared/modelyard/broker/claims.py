@@ -38,8 +38,11 @@ class Claim(BaseModel, frozen=True):
 
     @property
     def is_suspect(self) -> bool:
-        """Two workers have died with it, so it may be what kills them."""
-        return self.deaths + (self.holder is not None and not self.is_held) >= 2
+        """Whoever takes it follows two workers that died with it, so it may be what kills them.
+
+        The holder counts even while its lease lasts, since that may end between reading the claim and taking it.
+        """
+        return self.deaths + (self.holder is not None) >= 2
 
 
 class ClaimLost(Exception):
