@@ -140,6 +140,20 @@ async def test_a_draining_service_stays_alive_until_its_job_is_done(settings, br
     assert (await broker.events.state("a_v1")).due == "deploy"
 
 
+async def test_a_service_that_has_started_is_heard_however_slow_its_way_to_nats(settings, broker, monkeypatch):
+    async def answer(message):
+        await message.respond(b"here")
+
+    async def setup(service):
+        transport, loop = service.broker.client._transport, asyncio.get_running_loop()
+        write = transport.writelines
+        monkeypatch.setattr(transport, "writelines", lambda lines: loop.call_later(0.2, write, lines))
+        await service.broker.client.subscribe("anyone", cb=answer)
+
+    async with running("arena", setup, settings):
+        assert (await broker.client.request("anyone", timeout=30)).data == b"here"
+
+
 async def test_a_taken_port_is_named(settings):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OperatorError, match="in use") as caught:
         async with running("checker", idle, settings.model_copy(update={"health_port": taken.getsockname()[1]})):

@@ -86,6 +86,10 @@ class Service:
         self.spawn(repeat())
 
     async def _start(self) -> None:
+        # Subscribing only queues a command. Once a later request is answered, NATS has it and routes requests here.
+        # The client's `flush` would not do: its ping overtakes the queue. A reconnect subscribes again by itself.
+        with suppress(BrokerError):
+            await self.broker.workers.get(self._presence_key)
         self.spawn(self.health.keep())
         self.spawn(self._announce())
         self.every(0.1, self.broker.journal.flush, when_ready=False)
