@@ -13,8 +13,9 @@ async def live_engine(models: ServedModels, state: State, job: Job, timeout: flo
     """One of the submission's engines, once it answers. The submission is the job's own, or one that the job needs."""
     whose = "the engine" if state.submission_id == job.submission_id else f"the engine of {state.submission_id}"
     with suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
-            while True:
+        async with asyncio.timeout(timeout) as limit:
+            # A request to NATS can swallow the cancellation; see `cancel_until_done`.
+            while not limit.expired():
                 with suppress(EngineError):
                     engine = await models.engine(state)
                     await engine.version(timeout=10)
