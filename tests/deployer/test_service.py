@@ -57,7 +57,7 @@ async def test_ready_means_that_a_completion_came_back(installation, monkeypatch
 )
 async def test_an_engine_that_cannot_serve_fails_with_its_output_and_leaves_nothing(installation, order, code, cause):
     installation.orders.give("a", order, "ValueError: bad tensor")
-    async with installation.services("deployer", "reaper", start_timeout=0.5 if order == "slow" else 600):
+    async with installation.services("deployer", "reaper", start_timeout=3 if order == "slow" else 600):
         await installation.upload("a")
         failed = await installation.event("a", ev.Failed)
         await installation.nothing_remains()

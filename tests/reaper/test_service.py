@@ -99,9 +99,11 @@ async def test_a_deactivated_submission_is_torn_down_by_the_sweep(installation):
 
 async def test_a_dry_run_changes_nothing_and_the_unknown_goes_only_on_request(installation):
     store, stranger = installation.store, Store(installation.store.access, "another-installation")
-    async with installation.services("deployer", "reaper"):
-        await installation.upload("a")
-        await installation.event("a", ev.Deployed)
+    async with installation.services("reaper"):
+        # A deployer that went on would write rows of its own between the two looks.
+        async with installation.services("deployer"):
+            await installation.upload("a")
+            await installation.event("a", ev.Deployed)
         await installation.broker.events.append("a", ev.TornDown())
         for owner in (store, stranger):
             owner.put(REF, "weights", b"x")

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import importlib
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -115,7 +115,9 @@ class Installation:
         async def nothing():
             return not await self.remains()
 
-        await eventually(nothing)
+        with suppress(AssertionError):
+            return await eventually(nothing)
+        pytest.fail(f"There remains {await self.remains()}")
 
 
 @pytest.fixture
