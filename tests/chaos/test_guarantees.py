@@ -13,12 +13,11 @@ from tests.support.cluster import tools
 from tests.support.models import tiny_llama
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 ONE_EACH = dict.fromkeys(("gateway", "uploader", "deployer", "checker", "reaper"), 1)
 OUTAGE = float(os.environ.get("MODELYARD_TEST_OUTAGE", 3 * LEASE))
 
 
-@pytest.mark.alone
 async def test_the_guarantees_hold_under_a_fault_of_each_kind(tmp_path):
     if not shutil.which("apt-get"):
         pytest.skip("the newest NATS is taken from Debian")

@@ -10,7 +10,7 @@ import pytest
 from tests.support.models import tiny_llama
 from tests.support.stack import REPOSITORY, Shell
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.alone, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture
