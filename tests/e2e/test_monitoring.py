@@ -38,8 +38,8 @@ def test_every_alert_is_silent_when_all_is_well_and_fires_when_it_should(program
 
 
 def test_every_panel_has_data_and_the_logs_are_json(programs, scripted, hub, orders, new_repo, tmp_path):
-    # Below the ports that the system hands out.
-    first = next(port for port in range(21000, 22000, 10) if all(map(is_free, range(port, port + len(SERVICES)))))
+    # Below the ports that the system and `free_port` hand out.
+    first = next(port for port in range(19000, 20000, 10) if all(map(is_free, range(port, port + len(SERVICES)))))
     address, targets = f"127.0.0.1:{free_port()}", [f"127.0.0.1:{first + n}" for n in range(len(SERVICES))]
     config = {"scrape_configs": [{"job_name": "m", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config | {"rule_files": [str(MONITORING / "alerts.yaml")]}))
