@@ -30,7 +30,7 @@ test-slow: $(VENV)/.dev
 	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest $(PARALLEL) -m "slow and not cluster and not alone"
 	$(BIN)/pytest -m alone
 
-# The cluster tier alone: Kubernetes and Docker in private namespaces. Without root it skips; see docs/testing.md.
+# The cluster tier alone: Kubernetes and Docker in private namespaces. Without root it skips; see docs/how-to/testing.md.
 .PHONY: test-cluster
 test-cluster: $(VENV)/.dev
 	if $(BIN)/python -m tests.support.cluster --can-run-containers; then infra/install-test-vllm.sh $(VENV)-vllm; fi
@@ -49,8 +49,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 docs: $(VENV)/.dev
-	$(BIN)/python -m tests.support.settings_page > docs/settings.md
-	$(BIN)/python -m tests.support.asyncapi > docs/asyncapi.json
+	$(BIN)/python -m tests.support.settings_page > docs/reference/settings.md
+	$(BIN)/python -m tests.support.asyncapi > docs/reference/asyncapi.json
 	$(BIN)/python -m tests.support.results_module > results.new && mv results.new shared/modelyard/results.py
 
 clean:

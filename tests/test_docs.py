@@ -11,7 +11,7 @@ from modelyard_gateway.service import build_app
 from tests.support import asyncapi, results_module, settings_page
 from tests.support.stack import REPOSITORY
 
-DOCS = REPOSITORY / "docs"
+DOCS = REPOSITORY / "docs" / "reference"
 
 
 def quoted(text):
@@ -65,7 +65,7 @@ def test_every_route_is_listed():
 def test_links_between_pages_lead_somewhere():
     links = [
         page.parent / target
-        for page in (*REPOSITORY.glob("*.md"), *DOCS.glob("*.md"))
+        for page in (*REPOSITORY.glob("*.md"), *DOCS.parent.rglob("*.md"))
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     ]
     assert links

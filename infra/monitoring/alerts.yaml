@@ -1,4 +1,4 @@
-# Prometheus rules. Every gateway reports the whole installation, hence `max`. docs/monitoring.md says what to do.
+# Prometheus rules. Every gateway reports the whole installation, hence `max`. docs/how-to/monitoring.md says what to do.
 groups:
   - name: modelyard
     rules:

@@ -2,7 +2,7 @@
 
 
 class ModelyardError(Exception):
-    """`code` is stable and listed in docs/errors.md; `message` names the cause; `hint` says what to do."""
+    """`code` is stable and listed in docs/reference/errors.md; `message` names the cause; `hint` says what to do."""
 
     def __init__(self, code: str, message: str, hint: str = "") -> None:
         # All three go to Exception so that the error survives pickling out of a child process.

@@ -1,6 +1,6 @@
 """The profile's real load and search, against simulated engines on a simulated clock.
 
-`python -m tests.checker.simulation` prints the figures of docs/measuring.md.
+`python -m tests.checker.simulation` prints the figures of docs/explanation/measuring.md.
 """
 
 import asyncio

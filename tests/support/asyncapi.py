@@ -1,4 +1,4 @@
-"""docs/asyncapi.json, from the event models. `make docs` writes it, and a test holds it current."""
+"""docs/reference/asyncapi.json, from the event models. `make docs` writes it, and a test holds it current."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""docs/settings.md, from the settings themselves. `make docs` writes it, and a test holds it current."""
+"""docs/reference/settings.md, from the settings themselves. `make docs` writes it, and a test holds it current."""
 
 from modelyard.settings import Settings
 

@@ -1,4 +1,4 @@
-# docs/kubernetes.md is the manual. A Secret named here is in the release's namespace unless it says otherwise.
+# docs/how-to/kubernetes.md is the manual. A Secret named here is in the release's namespace unless it says otherwise.
 
 images:
   # Required: the two targets of infra/Dockerfile, as you pushed them.
@@ -72,7 +72,7 @@ engines:
   # Where KEDA reads the engines' metrics.
   prometheusUrl: ""
 
-# Any other setting of docs/settings.md, by its name in lower case. All services get the same.
+# Any other setting of docs/reference/settings.md, by its name in lower case. All services get the same.
 settings:
   log_format: json
 

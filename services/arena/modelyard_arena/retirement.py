@@ -1,4 +1,4 @@
-"""Which models to deactivate, and why. Pure; docs/arena.md gives the reasoning."""
+"""Which models to deactivate, and why. Pure; docs/how-to/arena.md gives the reasoning."""
 
 import math
 from collections.abc import Iterator, Sequence

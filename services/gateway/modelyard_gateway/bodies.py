@@ -38,4 +38,4 @@ async def read_json(request: Request, model: type[Body]) -> Body:
     try:
         return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
     except ValidationError as error:
-        raise Refusal("invalid_request", complaint(error, model), "docs/api.md describes the body.") from None
+        raise Refusal("invalid_request", complaint(error, model), "docs/reference/api.md describes the body.") from None

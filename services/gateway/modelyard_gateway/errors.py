@@ -73,12 +73,12 @@ def _explained(request: Request, error: Exception) -> ModelyardError:
         return broker_away()
     if isinstance(error, RequestValidationError):
         causes = " ".join(f"{details['loc'][-1]}: {details['msg']}." for details in error.errors())
-        return Refusal("invalid_request", causes, "docs/api.md lists the parameters.")
+        return Refusal("invalid_request", causes, "docs/reference/api.md lists the parameters.")
     if isinstance(error, HTTPException):
         message = f"There is no route {request.method} {request.url.path[:200]}."
         if error.status_code == 405:
-            return Refusal("method_not_allowed", message, "See docs/api.md.")
-        return Refusal("not_found", message, "See docs/api.md.")
+            return Refusal("method_not_allowed", message, "See docs/reference/api.md.")
+        return Refusal("not_found", message, "See docs/reference/api.md.")
     structlog.get_logger().error("Unexpected error", path=request.url.path)
     return ModelyardError("internal_error", "Unexpected error.", "The gateway's log has the traceback.")
 

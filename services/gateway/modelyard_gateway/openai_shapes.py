@@ -92,7 +92,7 @@ class CompletionRequest(BaseModel, extra="forbid"):
         try:
             return GenerationParams(**own.model_dump() | changes)
         except ValidationError as error:
-            raise Refusal("invalid_request", complaint(error, GenerationParams), "See docs/chat.md.") from None
+            raise Refusal("invalid_request", complaint(error, GenerationParams), "See docs/how-to/chat.md.") from None
 
 
 class AssistantMessage(BaseModel):

@@ -22,7 +22,7 @@ class ErrorBody(BaseModel):
 
 
 ERRORS: dict[int | str, Json] = {
-    "4XX": {"model": ErrorBody, "description": "The request is refused; docs/errors.md lists the codes."},
+    "4XX": {"model": ErrorBody, "description": "The request is refused; docs/reference/errors.md lists the codes."},
     "5XX": {"model": ErrorBody, "description": "An engine, a service or NATS did not answer."},
 }
 

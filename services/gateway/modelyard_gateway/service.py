@@ -46,7 +46,7 @@ _API = (
     operator_routes,
 )
 _FIGURES_INTERVAL = 5
-_DESCRIPTION = "Each operation's `x-roles` are the roles of the keys that may use it. docs/api.md has the limits."
+_DESCRIPTION = "Each operation's `x-roles` are the roles of the keys that may use it. docs/reference/api.md has the limits."
 
 
 class _Server(uvicorn.Server):

@@ -111,5 +111,5 @@ def _read(body: bytes) -> InspectRequest:
     try:
         return InspectRequest.model_validate_json(body)
     except ValidationError as error:
-        hint = "docs/submissions.md lists the fields."
+        hint = "docs/reference/submissions.md lists the fields."
         raise SubmissionError("invalid_submission", complaint(error, InspectRequest), hint) from None

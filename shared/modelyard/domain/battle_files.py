@@ -13,7 +13,7 @@ from modelyard.domain.battles import MAX_NAME, Battle, Winner
 from modelyard.domain.text import decode
 from modelyard.errors import SubmissionError
 
-_HINT = "Give each battle as left, right and winner (left, right or tie); docs/arena.md has the formats."
+_HINT = "Give each battle as left, right and winner (left, right or tie); docs/how-to/arena.md has the formats."
 _FIELDS = {"battleid": "battle_id", "left": "left", "right": "right", "winner": "winner"}
 # As public arenas write them.
 _OTHER_FIELDS = {"modela": "left", "modelb": "right"}

@@ -1,4 +1,4 @@
-"""The facts of the event log. Each happens at most once to a submission; docs/events.md is their reference."""
+"""The facts of the event log. Each happens at most once to a submission; docs/reference/events.md is their reference."""
 
 from datetime import UTC, datetime
 from typing import ClassVar, Literal, Self

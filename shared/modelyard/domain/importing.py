@@ -11,7 +11,7 @@ from modelyard.domain.record import Record
 from modelyard.domain.submission import Submission
 from modelyard.errors import SubmissionError
 
-_HINT = "A record needs its submission_id and model_repo; docs/submissions.md describes importing."
+_HINT = "A record needs its submission_id and model_repo; docs/reference/submissions.md describes importing."
 # They would act on today's installation when the record is resubmitted.
 _NOT_HISTORY = {"alias", "replace", "hardware", "engine_image", "engine_args"}
 _NO_RATING = 9999

@@ -29,7 +29,7 @@ _INDENT_AND_KEY = re.compile(r"^[ \t\u00a0]*(?:(?:\w+:|-)[ \t\u00a0]+)?", re.MUL
 _TITLE_LINE = re.compile(r"[^:{\[\"']*")
 # The closing quote is optional, or a line of escaped quotes would be scanned once for each of them.
 _STRING_OR_BRACKET = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[\[\]{}]""")
-_HINT = "docs/submissions.md lists the fields and their ranges."
+_HINT = "docs/reference/submissions.md lists the fields and their ranges."
 
 
 class SubmitRequest(Submission):

@@ -163,7 +163,7 @@ def _read(submission_id: str, kind: type[ev.Event], body: bytes) -> ev.Event:
 
 
 def _read_submitted(submission_id: str, body: bytes) -> ev.Submitted:
-    hint = "Publish a corrected body under a new id; docs/submissions.md lists the fields."
+    hint = "Publish a corrected body under a new id; docs/reference/submissions.md lists the fields."
     if not is_valid_id(submission_id):
         raise SubmissionError("invalid_id", f"The id should match {ID_PATTERN}.", "Publish it again under such an id.")
     if len(body) > MAX_BYTES:

@@ -1,4 +1,4 @@
-"""The command that starts one replica of an engine. docs/engines.md explains each derived flag."""
+"""The command that starts one replica of an engine. docs/explanation/engines.md explains each derived flag."""
 
 import shlex
 import sys

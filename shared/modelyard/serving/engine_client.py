@@ -1,4 +1,4 @@
-"""The one client for both engines, over the subset of vLLM's HTTP API that docs/engines.md lists."""
+"""The one client for both engines, over the subset of vLLM's HTTP API that docs/explanation/engines.md lists."""
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence

@@ -1,4 +1,4 @@
-"""Every setting, from `MODELYARD_*` variables or a TOML file. docs/settings.md is generated from the descriptions."""
+"""Every setting, from `MODELYARD_*` variables or a TOML file. docs/reference/settings.md is generated from the descriptions."""
 
 import os
 import tomllib
@@ -36,7 +36,7 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
         default=None,
         ge=1,
         le=65535,
-        description="Where a service answers [probes and `/metrics`](monitoring.md). `up` counts on from it.",
+        description="Where a service answers [probes and `/metrics`](../how-to/monitoring.md). `up` counts on from it.",
     )
     log_format: Literal["text", "json"] = Field(default="text", description="How services write their own logs.")
 
@@ -159,7 +159,7 @@ class _FileSource(PydanticBaseSettingsSource):
 
 
 def load_settings() -> Settings:
-    hint = "Settings are MODELYARD_* variables or keys of config.toml; docs/settings.md lists them."
+    hint = "Settings are MODELYARD_* variables or keys of config.toml; docs/reference/settings.md lists them."
     try:
         return Settings()
     except ValidationError as error:

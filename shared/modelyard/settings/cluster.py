@@ -9,7 +9,7 @@ VLLM_IMAGE = "vllm/vllm-openai:v0.35.0"
 
 
 class HardwareEntry(BaseModel, extra="forbid", frozen=True):
-    """One kind of node. docs/kubernetes.md describes the fields."""
+    """One kind of node. docs/how-to/kubernetes.md describes the fields."""
 
     name: str = Field(min_length=1, max_length=128)
     memory: ByteSize = Field(gt=0)
@@ -30,7 +30,7 @@ class ClusterSettings(BaseModel):
     )
     hardware: list[HardwareEntry] = Field(
         default=[],
-        description="The cluster's [kinds of node](kubernetes.md#hardware). Unset: any NVIDIA GPU, taken for 22 GiB.",
+        description="The cluster's [kinds of node](../how-to/kubernetes.md#hardware). Unset: any NVIDIA GPU, taken for 22 GiB.",
     )
     engine_image: str = Field(default=VLLM_IMAGE, description="The image of engine pods.")
     engine_secret: str | None = Field(
@@ -46,7 +46,7 @@ class ClusterSettings(BaseModel):
         default=None, description="Modelyard's slim image, which fills that volume, or a pod's own for `builtin`."
     )
     engine_pod: dict[str, Any] = Field(
-        default={}, description="An [overlay](cluster-engines.md#the-pod) on the engine pods' template."
+        default={}, description="An [overlay](../explanation/cluster-engines.md#the-pod) on the engine pods' template."
     )
     autoscaler: Literal["none", "kserve", "keda"] = Field(
         default="none",

@@ -13,7 +13,7 @@ class MeasuringSettings(BaseModel):
         default=None,
         ge=0,
         allow_inf_nan=False,
-        description="Seconds of load that a [profile](measuring.md) may take; 0 skips it. "
+        description="Seconds of load that a [profile](../explanation/measuring.md) may take; 0 skips it. "
         "Unset: 30 on one machine, 120 on a cluster.",
     )
     profile_requests: int = Field(default=2000, ge=1, description="The most requests that a profile sends.")
@@ -24,7 +24,7 @@ class MeasuringSettings(BaseModel):
         default=None,
         ge=0,
         allow_inf_nan=False,
-        description="Seconds after which the [score](measuring.md) starts no further conversation; 0 skips it and "
+        description="Seconds after which the [score](../explanation/measuring.md) starts no further conversation; 0 skips it and "
         "the perplexity. Unset: 30 on one machine, 300 on a cluster.",
     )
     safety_classifier: str | None = Field(

@@ -1,1 +1,1 @@
-"""Kubernetes and Docker for tests, in private namespaces. docs/testing.md describes the tier."""
+"""Kubernetes and Docker for tests, in private namespaces. docs/how-to/testing.md describes the tier."""

@@ -47,7 +47,7 @@ imagePullSecrets:
 {{/* From (list $ "key of images"). */}}
 {{- define "modelyard.container" -}}
 {{- $images := (first .).Values.images -}}
-image: {{ get $images (last .) | required (printf "Set images.%s; see docs/kubernetes.md." (last .)) | quote }}
+image: {{ get $images (last .) | required (printf "Set images.%s; see docs/how-to/kubernetes.md." (last .)) | quote }}
 imagePullPolicy: {{ $images.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
