@@ -16,10 +16,10 @@ from statistics import median
 import aiohttp
 from huggingface_hub import snapshot_download
 
-from modelyard.domain.sizing import GIB
-from modelyard.domain.submission import GenerationParams
+from modelyard.domain.engines.sizing import GIB
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.inference.engine_client import EngineClient
 from modelyard.runtimes.commands import VLLM_MODULE
-from modelyard.serving.engine_client import EngineClient
 from modelyard_uploader.workshop import cores
 from tests.engine.running import NAME, Engine, engine_spec
 

@@ -23,14 +23,14 @@ from huggingface_hub import hf_hub_download
 
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
+from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
-from modelyard.broker.rows import Endpoints
-from modelyard.domain import events as ev
-from modelyard.domain.formatter import PRESETS
-from modelyard.domain.submission import GenerationParams
-from modelyard.runtimes.ports import free_port
-from modelyard.serving.vocabulary import Piece, Vocabulary
+from modelyard.domain.chat.formatter import PRESETS
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.inference.vocabulary import Piece, Vocabulary
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from tests.support import samples
 from tests.support.servers import minio_server, nats_server
 from tests.support.waiting import eventually

@@ -21,9 +21,9 @@ from statistics import fmean
 import aiohttp
 from huggingface_hub import snapshot_download
 
-from modelyard.domain.submission import GenerationParams
-from modelyard.serving.engine_client import EngineClient
-from modelyard.serving.vocabulary import Vocabulary
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.inference.engine_client import EngineClient
+from modelyard.inference.vocabulary import Vocabulary
 from modelyard_checker.profiling.load import ClosedLoop
 from modelyard_checker.profiling.requests import Requests
 from modelyard_checker.profiling.search import Budget

@@ -14,7 +14,7 @@ import evalica
 import numpy as np
 
 from modelyard.broker.connection import connect
-from modelyard.domain.battles import Battle
+from modelyard.domain.arena.battles import Battle
 from modelyard.settings import Settings
 from modelyard_arena.counting import Counter
 from modelyard_arena.fit import ELO, Fit

@@ -6,7 +6,7 @@ import re
 import yaml
 
 from modelyard import __version__
-from modelyard.broker.topology import FEEDS
+from modelyard.broker.streams.topology import FEEDS
 from modelyard.settings import Settings
 from modelyard.settings.cluster import HardwareEntry
 from tests.support.chart import CHART

@@ -3,10 +3,10 @@
 import ast
 import re
 
-from modelyard.domain.events import EVENTS
-from modelyard.domain.reading import SubmitRequest
-from modelyard.domain.record import Record
-from modelyard.domain.submission import GenerationParams, Submission
+from modelyard.domain.submissions.events import EVENTS
+from modelyard.domain.submissions.record import Record
+from modelyard.domain.submissions.submission import GenerationParams, Submission
+from modelyard.parsing.submissions import SubmitRequest
 from modelyard_gateway.service import build_app
 from tests.support import asyncapi, results_module, settings_page
 from tests.support.stack import REPOSITORY

@@ -16,15 +16,15 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from modelyard.broker import topology
+from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import ONLY, connect
-from modelyard.broker.rows import Endpoints
-from modelyard.domain import events as ev
-from modelyard.domain.battles import Standing
-from modelyard.domain.sizing import Need
-from modelyard.runtimes.ledger import Ledger, Reservation
-from modelyard.runtimes.ports import free_port
+from modelyard.broker.streams import topology
+from modelyard.domain.arena.battles import Standing
+from modelyard.domain.engines.ledger import Ledger, Reservation
+from modelyard.domain.engines.sizing import Need
+from modelyard.domain.submissions import events as ev
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from tests.support import samples
 from tests.support.servers import minio_server, nats_server
 from tests.support.waiting import eventually

@@ -10,8 +10,8 @@ import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from modelyard.broker import topology
 from modelyard.broker.connection import connect
+from modelyard.broker.streams import topology
 from modelyard.settings import Settings
 from tests.support import samples
 from tests.support.servers import nats_server

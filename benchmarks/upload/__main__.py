@@ -13,7 +13,7 @@ from benchmarks.upload import model
 from benchmarks.upload.bench import Bench, Run
 from benchmarks.upload.gauges import throttled
 from modelyard.broker.connection import connect
-from modelyard.domain import events as ev
+from modelyard.domain.submissions import events as ev
 from modelyard.settings import Settings
 from modelyard_cli.stack import programs
 from modelyard_uploader.workshop import cores

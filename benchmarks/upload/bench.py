@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks.upload.gauges import Peaks
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
-from modelyard.domain import events as ev
+from modelyard.domain.submissions import events as ev
 from tests.support.waiting import eventually
 
 SERVE = """

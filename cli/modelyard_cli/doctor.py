@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from modelyard import Client, ModelyardError
-from modelyard.domain.sizing import GIB, in_units
+from modelyard.domain.engines.sizing import GIB, in_units
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings, load_settings
 from modelyard.settings.home import Home
@@ -78,8 +78,8 @@ async def _ask_nats(settings: Settings) -> str:
     import nats
     from faststream.nats.security import parse_security
 
-    from modelyard.broker.access import NatsAccess, fault_of
-    from modelyard.broker.topology import jetstream_fault
+    from modelyard.broker.connection_options import NatsAccess, fault_of
+    from modelyard.broker.streams.topology import jetstream_fault
 
     access = NatsAccess(settings)
     causes: list[Exception] = []
@@ -116,7 +116,7 @@ def _s3(settings: Settings) -> str:
 
 
 def _engine(settings: Settings) -> str:
-    from modelyard.runtimes.devices import local_hardware
+    from modelyard.runtimes.local.devices import local_hardware
 
     hardware = local_hardware(settings)
     devices = ", ".join(f"{device.name} ({in_units(device.memory)})" for device in hardware.devices)

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from modelyard import Client
-from modelyard.domain.sizing import in_units
+from modelyard.domain.engines.sizing import in_units
 from modelyard.results import Record
 from modelyard_cli.output import plain
 

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from modelyard.domain import reading
-from modelyard.domain.sizing import in_units
-from modelyard.domain.submission import GenerationParams
+from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
+from modelyard.parsing import submissions as reading
 
 _REPOS = ("model_repo", "reward_repo")
 _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")

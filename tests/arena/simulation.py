@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from modelyard.domain.battles import Battle
+from modelyard.domain.arena.battles import Battle
 from modelyard_arena.fit import ELO
 from modelyard_arena.tally import Tally
 

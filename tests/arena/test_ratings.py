@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.domain.battle_files import read_battles
-from modelyard.domain.battles import Battle
+from modelyard.domain.arena.battles import Battle
+from modelyard.parsing.battles import read_battles
 from modelyard_arena import fit as fitting
 from modelyard_arena.fit import Fit
 from modelyard_arena.standings import Anchor, standings_of

@@ -3,11 +3,11 @@ import json
 
 from pydantic import TypeAdapter
 
-from modelyard.broker import topology
-from modelyard.broker.battles import BattleLog
-from modelyard.broker.rows import Endpoints
-from modelyard.domain import events as ev
-from modelyard.domain.battles import RETIRE_SUBJECT, Retirement
+from modelyard.broker.buckets.rows import Endpoints
+from modelyard.broker.streams import topology
+from modelyard.broker.streams.battle_log import BattleLog
+from modelyard.domain.arena.battles import RETIRE_SUBJECT, Retirement
+from modelyard.domain.submissions import events as ev
 from modelyard_arena import counting
 from tests.arena.simulation import results
 from tests.support import samples

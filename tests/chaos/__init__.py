@@ -1,1 +1,1 @@
-"""The whole product under seeded faults. `python -m tests.chaos --help` runs it; docs/how-to/testing.md describes it."""
+"""The whole product under seeded faults. `python -m tests.chaos --help` runs it. See docs/how-to/testing.md."""

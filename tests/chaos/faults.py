@@ -11,8 +11,8 @@ from functools import partial
 
 import psutil
 
-from modelyard.broker import topology
 from modelyard.broker.connection import BrokerError
+from modelyard.broker.streams import topology
 from tests.chaos.worker import TRAPS
 from tests.chaos.world import LEASE
 

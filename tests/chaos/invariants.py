@@ -8,12 +8,12 @@ from contextlib import suppress
 import psutil
 
 from modelyard import ModelyardError
-from modelyard.broker import topology
 from modelyard.broker.connection import ONLY, BrokerError
-from modelyard.domain import events as ev
-from modelyard.domain.ids import resource_name
+from modelyard.broker.streams import topology
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.commands import Command
-from modelyard.runtimes.engine_process import EngineProcess
+from modelyard.runtimes.local.engine_process import EngineProcess
 from tests.chaos import repos
 
 _STRAY = ev.ArtifactRef(address="f" * 40, generation=1)

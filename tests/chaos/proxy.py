@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from modelyard.runtimes.ports import free_port
+from modelyard.system.ports import free_port
 
 _BODIES = {429: "TooManyRequests", 503: "SlowDown"}
 

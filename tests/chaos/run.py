@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from modelyard.broker.connection import BrokerError
-from modelyard.domain import events as ev
+from modelyard.domain.submissions import events as ev
 from tests.chaos import faults, invariants, repos
 from tests.chaos.traffic import Traffic
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from modelyard.domain import events as ev
+from modelyard.domain.submissions import events as ev
 from tests.chaos import repos
 from tests.chaos.run import run
 from tests.chaos.world import LEASE, open_world

@@ -18,41 +18,41 @@ from contextlib import suppress
 from pathlib import Path
 
 _LOOP = {
-    "claimed": "modelyard.broker.claims:Claims.take",
-    "before-event": "modelyard.broker.event_log:EventLog.append",
-    "after-event": "modelyard.broker.event_log:EventLog.append",
-    "before-ack": "modelyard.broker.claims:Hold.finish",
+    "claimed": "modelyard.broker.buckets.claims:Claims.take",
+    "before-event": "modelyard.broker.streams.event_log:EventLog.append",
+    "after-event": "modelyard.broker.streams.event_log:EventLog.append",
+    "before-ack": "modelyard.broker.buckets.claims:Hold.finish",
 }
 TRAPS = {
     "gateway": {name: _LOOP[name] for name in ("before-event", "after-event")},
     "uploader": _LOOP
     | {
-        "joined": "modelyard.artifacts.registry:Registry.join",
+        "joined": "modelyard.broker.buckets.artifacts:Registry.join",
         "upload-opened": "modelyard_uploader.building.uploads:Uploads.begin",
         "shard-stored": "modelyard_uploader.building.uploads:Uploads.complete",
         "manifest-written": "modelyard.artifacts.store:Store.put_manifest",
-        "marked-ready": "modelyard.artifacts.registry:Registry.mark_ready",
+        "marked-ready": "modelyard.broker.buckets.artifacts:Registry.mark_ready",
     },
     "deployer": _LOOP
     | {
         "reserved": "modelyard_deployer.capacity:Capacity.reserve",
         "fetched": "modelyard.artifacts.cache:Cache.fetch",
-        "engine-started": "modelyard.runtimes.process:ProcessRuntime.start",
+        "engine-started": "modelyard.runtimes.local.runtime:ProcessRuntime.start",
         "engine-answered": "modelyard_deployer.readiness:Readiness.wait",
     },
     "checker": _LOOP,
     "reaper": _LOOP
     | {
-        "engine-stopped": "modelyard.runtimes.process:ProcessRuntime.stop",
-        "left-artifact": "modelyard.artifacts.registry:Registry.leave",
-        "evicted": "modelyard.runtimes.process:ProcessRuntime.evict",
+        "engine-stopped": "modelyard.runtimes.local.runtime:ProcessRuntime.stop",
+        "left-artifact": "modelyard.broker.buckets.artifacts:Registry.leave",
+        "evicted": "modelyard.runtimes.local.runtime:ProcessRuntime.evict",
         "manifest-removed": "modelyard.artifacts.store:Store.remove",
     },
 }
 
 
 def _forget_users():
-    from modelyard.artifacts.registry import ArtifactEntry
+    from modelyard.broker.buckets.artifacts import ArtifactEntry
     from modelyard_reaper import plan
 
     # The registry and the log each say who uses an artifact, and either is enough.
@@ -62,7 +62,7 @@ def _forget_users():
 
 
 def _keep_dead_claims():
-    from modelyard.broker.claims import Claims
+    from modelyard.broker.buckets.claims import Claims
 
     take = Claims.take
 
@@ -74,7 +74,7 @@ def _keep_dead_claims():
 
 
 def _leave_engines():
-    from modelyard.runtimes.process import ProcessRuntime
+    from modelyard.runtimes.local.runtime import ProcessRuntime
 
     # Its folder stays too, since an engine that loses it ends by itself.
     ProcessRuntime._stop = lambda *_: False

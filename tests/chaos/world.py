@@ -13,10 +13,10 @@ from modelyard import Client, ModelyardError
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import connect
-from modelyard.domain.state import SERVICES
-from modelyard.runtimes.ports import free_port
-from modelyard.runtimes.process import stop_every_engine
+from modelyard.domain.submissions.state import SERVICES
+from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from tests.chaos.proxy import Proxy
 from tests.support.hub import FakeHub
 from tests.support.scripted_engine import Orders

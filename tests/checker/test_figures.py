@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from modelyard.domain.events import Scored
+from modelyard.domain.submissions.events import Scored
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard_checker import prose

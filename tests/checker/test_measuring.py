@@ -8,9 +8,9 @@ import signal
 import pytest
 
 from modelyard import Client
-from modelyard.broker.claims import Claim
-from modelyard.domain import events as ev
-from modelyard.domain.submission import GenerationParams
+from modelyard.broker.buckets.claims import Claim
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard_checker.profiling.curve import throughput_at
 from modelyard_checker.scoring.conversations import CONVERSATIONS
 from tests.support import samples

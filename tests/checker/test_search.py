@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from modelyard.domain.events import LatencyLevel
+from modelyard.domain.submissions.events import LatencyLevel
 from modelyard_checker.profiling.curve import levels_of, throughput_at
 from modelyard_checker.profiling.findings import profile_of
 from modelyard_checker.profiling.search import Budget

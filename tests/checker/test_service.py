@@ -3,9 +3,9 @@ import signal
 
 from tokenizers import Tokenizer
 
-from modelyard.domain import events as ev
-from modelyard.domain.formatter import Formatter
-from modelyard.domain.submission import GenerationParams
+from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.submission import GenerationParams
 from tests.support.waiting import eventually
 
 

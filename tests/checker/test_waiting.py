@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelyard.serving.engine_client import EngineError
+from modelyard.inference.engine_client import EngineError
 from modelyard_checker.waiting import live_engine
 
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from modelyard.errors import OperatorError, SubmissionError
-from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from modelyard_cli.output import plain
 from modelyard_cli.sources import changes_from, submission_from
 from modelyard_cli.stack import programs

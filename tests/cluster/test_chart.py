@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from modelyard.broker.topology import FEEDS
+from modelyard.broker.streams.topology import FEEDS
 from modelyard.settings import Settings
 from modelyard.settings.cluster import ClusterSettings
 from modelyard_cli.extras import SERVICES

@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
-from modelyard.domain import events as ev
-from modelyard.domain.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
-from modelyard.runtimes.cluster import runtime as cluster_runtime
-from modelyard.runtimes.cluster.api import Api
+from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
+from modelyard.domain.submissions import events as ev
+from modelyard.runtimes.kubernetes import runtime as cluster_runtime
+from modelyard.runtimes.kubernetes.api import Api
 from modelyard.settings import Settings
 from tests.support.chart import install_accounts
 from tests.support.engine_pods import EnginePods, backing_off, container, ended, pod_status, unschedulable

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.domain.sizing import GIB, Device, Hardware, ModelSize, Need, need_of
-from modelyard.domain.submission import GenerationParams
+from modelyard.domain.engines.ledger import Ledger, Reservation
+from modelyard.domain.engines.sizing import GIB, Device, Hardware, ModelSize, Need, need_of
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
-from modelyard.runtimes.ledger import Ledger, Reservation
 from modelyard_deployer.admission import admit, free_memory, reason_to_wait
 from tests.support.samples import SIZE
 

@@ -1,9 +1,9 @@
 import pytest
 
 from modelyard.errors import OperatorError, SubmissionError, TransientError
-from modelyard.runtimes.cluster import diagnosis
-from modelyard.runtimes.cluster.kinds import OWN_IMAGE_ANNOTATION
-from modelyard.runtimes.output import telling_lines
+from modelyard.runtimes.crash_output import telling_lines
+from modelyard.runtimes.kubernetes import diagnosis
+from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION
 from tests.support.engine_pods import backing_off, container, ended, pod_status
 
 

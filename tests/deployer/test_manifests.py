@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from modelyard.domain.events import Submitted
-from modelyard.domain.reading import validate
+from modelyard.domain.submissions.events import Submitted
 from modelyard.errors import OperatorError, SubmissionError
-from modelyard.runtimes.cluster.kinds import INSTALLATION_LABEL
+from modelyard.parsing.submissions import validate
+from modelyard.runtimes.kubernetes.kinds import INSTALLATION_LABEL
 from tests.support.samples import HARDWARE, REF, manifest_of, weighing
 
 

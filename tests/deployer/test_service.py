@@ -4,8 +4,8 @@ import signal
 import pytest
 
 from modelyard.artifacts.manifest import MANIFEST_NAME
-from modelyard.domain import events as ev
-from modelyard.runtimes.process import stop_every_engine
+from modelyard.domain.submissions import events as ev
+from modelyard.runtimes.local.runtime import stop_every_engine
 from tests.support.samples import weighing
 from tests.support.waiting import eventually
 

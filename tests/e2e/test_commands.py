@@ -3,7 +3,7 @@
 import json
 import sys
 
-from modelyard.domain import reading
+from modelyard.parsing import submissions as reading
 from tests.support.models import tiny_llama
 from tests.support.stack import REPOSITORY
 from tests.support.waiting import wait_for

@@ -10,8 +10,8 @@ from urllib.request import urlopen
 
 import pytest
 
-from modelyard.domain.state import SERVICES
-from modelyard.runtimes.ports import free_port, is_free
+from modelyard.domain.submissions.state import SERVICES
+from modelyard.system.ports import free_port, is_free
 from tests.support.cluster.registries import from_debian
 from tests.support.cluster.tools import Download
 from tests.support.stack import REPOSITORY, Shell

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from modelyard.runtimes.ports import free_port
+from modelyard.system.ports import free_port
 from tests.support.stack import Shell
 
 pytestmark = pytest.mark.slow

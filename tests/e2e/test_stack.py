@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from modelyard import Client, ModelyardError
-from modelyard.runtimes.ports import free_port
+from modelyard.system.ports import free_port
 from tests.support.models import tiny_llama
 from tests.support.processes import is_alive
 from tests.support.stack import Shell

@@ -6,10 +6,10 @@ import signal
 import socket
 import subprocess
 
-from modelyard.domain.sizing import GIB, MIB, Device
+from modelyard.domain.engines.sizing import GIB, MIB, Device
 from modelyard.runtimes.commands import engine_command
-from modelyard.runtimes.ports import free_port
 from modelyard.runtimes.spec import EngineSpec
+from modelyard.system.ports import free_port
 from tests.support.samples import REF
 from tests.support.waiting import wait_for
 

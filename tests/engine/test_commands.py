@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from modelyard.domain.sizing import GIB, Device
-from modelyard.domain.submission import GenerationParams
+from modelyard.domain.engines.sizing import GIB, Device
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.runtimes.commands import VLLM_MODULE, engine_command
 from tests.engine.running import NAME, engine_spec
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from modelyard.domain.submission import GenerationParams
-from modelyard.serving.engine_client import EngineClient, EngineError
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.inference.engine_client import EngineClient, EngineError
 from tests.engine.checkpoints import ENDING_PROMPT, PROMPT, Reference, end_tokens_of, quantize, text_of, tokens_of
 from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
 from tests.support.models import tiny_scorer

@@ -6,9 +6,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from modelyard.domain.submission import GenerationParams
-from modelyard.runtimes.ports import free_port
-from modelyard.serving.engine_client import EngineClient, EngineError
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.inference.engine_client import EngineClient, EngineError
+from modelyard.system.ports import free_port
 
 
 def choice(index=0, **fields):

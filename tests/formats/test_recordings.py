@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from modelyard import Client, ModelyardError
-from modelyard.broker import backups, topology
+from modelyard.broker import backups
 from modelyard.broker.connection import connect
-from modelyard.domain import events as ev
+from modelyard.broker.streams import topology
+from modelyard.domain.submissions import events as ev
 from tests.formats.record import seen_through
 from tests.support import samples
 from tests.support.installation import KEY

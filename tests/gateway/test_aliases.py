@@ -1,4 +1,4 @@
-from modelyard.domain import events as ev
+from modelyard.domain.submissions import events as ev
 from tests.support.waiting import eventually
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}

@@ -2,8 +2,8 @@ import asyncio
 import json
 from datetime import UTC, datetime
 
-from modelyard.broker import topology
-from modelyard.domain import events as ev
+from modelyard.broker.streams import topology
+from modelyard.domain.submissions import events as ev
 from modelyard_gateway.records import model_size, record_of
 from tests.support.samples import serving, state_of, submitted, uploaded
 from tests.support.waiting import eventually

@@ -1,8 +1,8 @@
 import asyncio
 import json
 
-from modelyard.broker import topology
-from modelyard.domain import events as ev
+from modelyard.broker.streams import topology
+from modelyard.domain.submissions import events as ev
 from tests.support import samples
 from tests.support.waiting import eventually
 

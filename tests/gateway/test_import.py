@@ -1,7 +1,7 @@
 """The old system's records as history."""
 
-from modelyard.domain import events as ev
-from modelyard.domain import reading
+from modelyard.domain.submissions import events as ev
+from modelyard.parsing import submissions as reading
 
 RECORD = b"""team-model
 

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from modelyard.domain import events as ev
-from modelyard.runtimes.ports import free_port
+from modelyard.domain.submissions import events as ev
+from modelyard.system.ports import free_port
 from tests.gateway.conftest import Api
 from tests.support import samples
 from tests.support.installation import KEY

@@ -3,7 +3,7 @@ import asyncio
 import openai
 import pytest
 
-from modelyard.serving.vocabulary import Vocabulary
+from modelyard.inference.vocabulary import Vocabulary
 from tests.support.installation import KEY
 from tests.support.waiting import eventually
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from pydantic import SecretStr
 
 from modelyard.broker.connection import ONLY
-from modelyard.domain import events as ev
-from modelyard.domain import reading
-from modelyard.domain.state import fold
-from modelyard.runtimes.ports import free_port
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.state import fold
+from modelyard.parsing import submissions as reading
+from modelyard.system.ports import free_port
 from modelyard_gateway.web import form
 from modelyard_gateway.web.history import timeline_of
 from modelyard_gateway.web.leaderboard_page import as_csv

@@ -1,11 +1,11 @@
 import pytest
 
 from modelyard.broker.connection import ONLY
-from modelyard.domain import events as ev
-from modelyard.domain.rewards import reward_of
-from modelyard.domain.submission import GenerationParams
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.scorers import reward_of
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
-from modelyard.serving.vocabulary import Vocabulary
+from modelyard.inference.vocabulary import Vocabulary
 from tests.support.waiting import eventually
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}

@@ -1,8 +1,8 @@
 import pytest
 
-from modelyard.artifacts.registry import ArtifactEntry
 from modelyard.artifacts.store import OpenUpload
-from modelyard.domain import events as ev
+from modelyard.broker.buckets.artifacts import ArtifactEntry
+from modelyard.domain.submissions import events as ev
 from modelyard_reaper.plan import Inventory, plan_sweep
 from tests.support.samples import MOMENT, REF, serving, state_of, submitted, uploaded
 

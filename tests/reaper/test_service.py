@@ -3,13 +3,13 @@ import asyncio
 import pytest
 
 from modelyard.artifacts.store import Store
-from modelyard.broker import topology
-from modelyard.broker.claims import Claim
-from modelyard.broker.rows import SubmissionToken
-from modelyard.domain import events as ev
-from modelyard.domain.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
-from modelyard.runtimes.ports import free_port
-from modelyard.runtimes.process import ProcessRuntime
+from modelyard.broker.buckets.claims import Claim
+from modelyard.broker.buckets.rows import SubmissionToken
+from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
+from modelyard.broker.streams import topology
+from modelyard.domain.submissions import events as ev
+from modelyard.runtimes.local.runtime import ProcessRuntime
+from modelyard.system.ports import free_port
 from tests.support.samples import REF, submitted
 from tests.support.waiting import eventually
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from modelyard.domain.battle_files import read_battles
 from modelyard.errors import SubmissionError
+from modelyard.parsing.battles import read_battles
 
 EXPECTED = [("1", ("Ünï, 7B", "b", "left")), ("x.2", ("b", "c", "tie"))]
 OBJECTS = [

@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from modelyard.broker import topology
+from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
-from modelyard.broker.projection import Projection, Selection
-from modelyard.broker.rows import Endpoints
-from modelyard.domain import events as ev
+from modelyard.broker.projection.database import Projection, Selection
+from modelyard.broker.streams import topology
+from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError
 from tests.support.samples import REF, submitted
 

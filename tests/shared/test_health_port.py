@@ -12,8 +12,8 @@ import pytest
 from pydantic import SecretStr
 
 from modelyard.errors import OperatorError
-from modelyard.runtimes.ports import free_port
-from modelyard.workers.cancelling import cancel_until_done
+from modelyard.system.cancellation import cancel_until_done
+from modelyard.system.ports import free_port
 from modelyard.workers.service import running, serve
 from modelyard.workers.stage import Stage
 from tests.support import samples

@@ -4,7 +4,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.domain.ids import is_valid_id, resource_name, submission_id, version_of
+from modelyard.domain.submissions.ids import is_valid_id, resource_name, submission_id, version_of
 
 repos = st.from_regex(r"[A-Za-z0-9][\w.-]{0,40}/[A-Za-z0-9][\w.-]{0,60}", fullmatch=True)
 versions = st.integers(1, 10**6)

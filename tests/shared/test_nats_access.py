@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelyard.broker.access import NatsAccess
 from modelyard.broker.connection import connect
+from modelyard.broker.connection_options import NatsAccess
 from modelyard.broker.provisioning import provision
 from modelyard.errors import OperatorError
-from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from modelyard_cli import doctor
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import Launch

@@ -5,13 +5,13 @@ import nats as nats_py
 import pytest
 from structlog.testing import capture_logs
 
-from modelyard.broker import topology
+from modelyard.broker.buckets.rows import PRESENCE_TTL
 from modelyard.broker.connection import connect
 from modelyard.broker.provisioning import provision
-from modelyard.broker.rows import PRESENCE_TTL
+from modelyard.broker.streams import topology
 from modelyard.errors import OperatorError
-from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from tests.support import samples
 from tests.support.waiting import eventually
 

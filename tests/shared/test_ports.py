@@ -6,12 +6,12 @@ from contextlib import ExitStack
 import pytest
 
 from modelyard.errors import OperatorError
-from modelyard.runtimes import ports
-from modelyard.runtimes.ports import free_port
+from modelyard.system import ports
+from modelyard.system.ports import free_port
 
 
 def test_processes_that_ask_together_get_different_ports():
-    asking = "from modelyard.runtimes.ports import free_port; print(*(free_port() for _ in range(150)))"
+    asking = "from modelyard.system.ports import free_port; print(*(free_port() for _ in range(150)))"
     children = [subprocess.Popen([sys.executable, "-c", asking], stdout=subprocess.PIPE) for _ in range(3)]
     given = [port for child in children for port in child.communicate()[0].split()]
     assert len(set(given)) == 450

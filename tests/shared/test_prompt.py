@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from modelyard.domain.chat import Chat, Message
-from modelyard.domain.formatter import PLACEHOLDERS, PRESETS, Formatter
-from modelyard.serving.engine_client import Candidate
-from modelyard.serving.judging import by_logprob
-from modelyard.serving.prompt import PromptBuilder
-from modelyard.serving.vocabulary import Piece, Vocabulary
+from modelyard.domain.chat.formatter import PLACEHOLDERS, PRESETS, Formatter
+from modelyard.domain.chat.messages import Chat, Message
+from modelyard.inference.engine_client import Candidate
+from modelyard.inference.prompt import PromptBuilder
+from modelyard.inference.reranking import by_logprob
+from modelyard.inference.vocabulary import Piece, Vocabulary
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS, START, END = range(4)

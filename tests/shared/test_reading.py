@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.domain import reading
-from modelyard.domain.record import Record
+from modelyard.domain.submissions.record import Record
 from modelyard.errors import SubmissionError
+from modelyard.parsing import submissions as reading
 
 FIELDS = {
     "model_repo": "owner/model",

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.errors import OperatorError, SubmissionError, TransientError
-from modelyard.workers import retry
+from modelyard.system import retry
 
 BUSY = TransientError("hub_busy", "429")
 

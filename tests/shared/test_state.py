@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.domain import events as ev
-from modelyard.domain.state import Stored, fold
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.state import Stored, fold
 from tests.support.samples import MOMENT, checked, deployed, log_of, serving, state_of, submitted, uploaded
 
 LATER = [

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from modelyard.domain.chat import Chat, Message
-from modelyard.domain.formatter import PRESETS, Formatter
-from modelyard.serving.prompt import PromptBuilder
-from modelyard.serving.vocabulary import Vocabulary, pieces_of
+from modelyard.domain.chat.formatter import PRESETS, Formatter
+from modelyard.domain.chat.messages import Chat, Message
+from modelyard.inference.prompt import PromptBuilder
+from modelyard.inference.vocabulary import Vocabulary, pieces_of
 
 WORDS = [
     "the ",

@@ -15,10 +15,10 @@ from modelyard.artifacts.cache import Cache
 from modelyard.artifacts.manifest import MANIFEST_NAME, Manifest
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
-from modelyard.domain.events import ArtifactRef
+from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import OperatorError, SubmissionError, TransientError
-from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from tests.chaos.proxy import Proxy
 from tests.support.samples import REF
 from tests.support.seaweed import seaweed_server

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from modelyard.broker import topology
-from modelyard.broker.claims import Claim, Claims
-from modelyard.domain import events as ev
+from modelyard.broker.buckets.claims import Claim, Claims
+from modelyard.broker.streams import topology
+from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.workers.service import running
 from modelyard.workers.stage import Stage

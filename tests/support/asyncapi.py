@@ -6,10 +6,10 @@ from pydantic import create_model
 from pydantic.json_schema import models_json_schema
 
 from modelyard import __version__
-from modelyard.broker import topology
-from modelyard.domain.battles import Battle
-from modelyard.domain.events import EVENTS
-from modelyard.domain.ids import ID_PATTERN
+from modelyard.broker.streams import topology
+from modelyard.domain.arena.battles import Battle
+from modelyard.domain.submissions.events import EVENTS
+from modelyard.domain.submissions.ids import ID_PATTERN
 
 _SCHEMAS = "#/components/schemas/{model}"
 _FROM_ANYONE = ("submitted", "deactivated", "teardown_requested", "battle")

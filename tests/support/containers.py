@@ -8,7 +8,7 @@ from pathlib import Path
 
 from testcontainers.core.container import DockerContainer
 
-from modelyard.runtimes.ports import free_port
+from modelyard.system.ports import free_port
 from modelyard_cli.stack.servers import Launch, minio_launch
 from tests.support.servers import Server
 from tests.support.waiting import wait_for

@@ -5,8 +5,8 @@ import shlex
 import subprocess
 from datetime import UTC, datetime, timedelta
 
-from modelyard.domain.ids import resource_name
-from modelyard.runtimes.cluster.kinds import SUBMISSION_LABEL
+from modelyard.domain.submissions.ids import resource_name
+from modelyard.runtimes.kubernetes.kinds import SUBMISSION_LABEL
 from tests.support.waiting import eventually
 
 

@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from modelyard.artifacts.manifest import Manifest
+from modelyard.broker.buckets.rows import Steering
 from modelyard.broker.connection import ONLY
-from modelyard.broker.rows import Steering
-from modelyard.domain import events as ev
-from modelyard.runtimes.ports import free_port
-from modelyard.runtimes.process import stop_every_engine
+from modelyard.domain.submissions import events as ev
+from modelyard.runtimes.local.runtime import stop_every_engine
+from modelyard.system.ports import free_port
 from modelyard.workers.service import running
 from tests.support import samples
 from tests.support.models import save_tokenizer

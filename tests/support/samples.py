@@ -3,13 +3,13 @@
 from datetime import UTC, datetime
 
 from modelyard.artifacts.s3 import S3Access
-from modelyard.domain import events as ev
-from modelyard.domain.formatter import Formatter
-from modelyard.domain.sizing import ModelSize
-from modelyard.domain.state import Stored, fold
-from modelyard.domain.submission import GenerationParams
-from modelyard.runtimes.cluster.manifests import preview
-from modelyard.runtimes.cluster.pod import Site
+from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.engines.sizing import ModelSize
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.state import Stored, fold
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.runtimes.kubernetes.manifests import preview
+from modelyard.runtimes.kubernetes.pod import Site
 from modelyard.settings import Settings
 
 SIZE = ModelSize(

@@ -6,8 +6,8 @@ import socket
 from modelyard.artifacts.probe import probe
 from modelyard.artifacts.s3 import S3Access
 from modelyard.errors import OperatorError
-from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import Launch
 from tests.support.servers import Server

@@ -5,8 +5,8 @@ import re
 import subprocess
 from dataclasses import replace
 
-from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings
+from modelyard.system.ports import free_port
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import minio_launch, nats_launch
 from tests.support.waiting import wait_for

@@ -6,9 +6,9 @@ import time
 from contextlib import asynccontextmanager
 from functools import partial
 
-from modelyard.broker.rows import SubmissionToken
-from modelyard.domain import events as ev
-from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, Verdict
+from modelyard.broker.buckets.rows import SubmissionToken
+from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, Verdict
+from modelyard.domain.submissions import events as ev
 from modelyard.workers.service import running
 from modelyard_uploader.service import setup
 from tests.support.waiting import eventually

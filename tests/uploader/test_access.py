@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from modelyard.broker.rows import Credential
+from modelyard.broker.buckets.rows import Credential
 from tests.support.models import load_weights, save_weights
 
 SECRET = "hf_ThisIsTheSecret"

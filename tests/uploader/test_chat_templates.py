@@ -5,7 +5,7 @@ import sys
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from modelyard.domain.formatter import PRESETS, parse_template
+from modelyard.domain.chat.formatter import PRESETS, parse_template
 from modelyard_uploader.findings import ChatTemplate
 from modelyard_uploader.inspection.chat_template import style_of
 from tests.support.models import CHATML, edit_json

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from modelyard.domain.submission import GenerationParams
-from modelyard.serving.engine_client import EngineClient
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.inference.engine_client import EngineClient
 from tests.engine.running import NAME, Engine, engine_spec
 from tests.support.models import edit_json, load_weights, save_weights, tiny_llama
 from tests.support.vllm import vllm_command

@@ -11,7 +11,7 @@ from email.utils import formatdate
 import psutil
 import pytest
 
-from modelyard.domain import events as ev
+from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError, TransientError
 from modelyard_uploader.children.forks import WarmParent
 from modelyard_uploader.sources.folder import Folder

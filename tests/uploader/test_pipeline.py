@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modelyard.broker.connection import ONLY
-from modelyard.domain import events as ev
-from modelyard.domain.formatter import PRESETS
-from modelyard.domain.sizing import GIB, Device, Hardware
-from modelyard.domain.verdict import INSPECT_SUBJECT, Verdict
-from modelyard.runtimes.cluster.nodes import cluster_hardware
+from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, Verdict
+from modelyard.domain.chat.formatter import PRESETS
+from modelyard.domain.engines.sizing import GIB, Device, Hardware
+from modelyard.domain.submissions import events as ev
+from modelyard.runtimes.kubernetes.nodes import cluster_hardware
 from modelyard.settings.cluster import HardwareEntry
 from tests.support.models import load_weights
 from tests.support.samples import HARDWARE

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.domain.sizing import GIB, Device, Hardware
-from modelyard.domain.submission import GenerationParams, Submission
+from modelyard.domain.engines.sizing import GIB, Device, Hardware
+from modelyard.domain.submissions.submission import GenerationParams, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard_uploader.findings import Description, Matrices

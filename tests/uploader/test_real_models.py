@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from modelyard.domain.chat import Chat, Message
-from modelyard.domain.formatter import PRESETS
-from modelyard.serving.prompt import PromptBuilder
-from modelyard.serving.vocabulary import Vocabulary
+from modelyard.domain.chat.formatter import PRESETS
+from modelyard.domain.chat.messages import Chat, Message
+from modelyard.inference.prompt import PromptBuilder
+from modelyard.inference.vocabulary import Vocabulary
 from tests.uploader.driver import Driver
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 
 from modelyard.broker.connection import ONLY
-from modelyard.domain.sizing import GIB, Device, Hardware
+from modelyard.domain.engines.sizing import GIB, Device, Hardware
 from tests.support.models import TINY, edit_json, load_weights, save_weights, tiny_llama, tiny_model
 
 SHARD = "model-00002-of-00003.safetensors"

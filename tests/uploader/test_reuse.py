@@ -1,6 +1,6 @@
 """The same files are never prepared twice."""
 
-from modelyard.domain import events as ev
+from modelyard.domain.submissions import events as ev
 from tests.support.models import edit_json, load_weights, save_weights
 from tests.support.waiting import eventually
 

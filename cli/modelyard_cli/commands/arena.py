@@ -13,8 +13,8 @@ from modelyard_cli.commands.options import AsJson
 from modelyard_cli.output import say, show, show_json, show_table
 
 if TYPE_CHECKING:
-    from modelyard.domain.battle_files import Row
-    from modelyard.domain.battles import Battle
+    from modelyard.domain.arena.battles import Battle
+    from modelyard.parsing.battles import Row
 
 _MAX_FILE = 2**30
 _BAD_ROWS_SHOWN = 100
@@ -51,7 +51,7 @@ def battles(
     as_json: AsJson = False,
 ) -> None:
     """Import results from your own app: battle_id, left, right and winner. Importing them again changes nothing."""
-    from modelyard.domain.battles import MAX_ROWS
+    from modelyard.domain.arena.battles import MAX_ROWS
 
     client, rows = Client(), iter(list(_rows(source)))
     imported, repeated, rejected = 0, 0, []
@@ -86,7 +86,7 @@ def retire(
 
 
 def _rows(source: Path) -> Iterator["Row"]:
-    from modelyard.domain.battle_files import read_battles
+    from modelyard.parsing.battles import read_battles
     from modelyard_cli.sources import read_whole
 
     return read_battles(read_whole(source, _MAX_FILE))
@@ -96,7 +96,7 @@ def _rate(
     source: Path, anchor: str | None, rating: float | None, problems: list[tuple[int, str]]
 ) -> dict[str, dict[str, Any]]:
     extras.require("arena")
-    from modelyard.domain.complaints import nearest
+    from modelyard.domain.validation_messages import nearest
     from modelyard_arena.fit import Fit
     from modelyard_arena.standings import Anchor, standings_of
     from modelyard_arena.tally import Tally

@@ -41,6 +41,6 @@ def restore(file: File) -> None:
 
 
 def _contents(manifest: "Manifest") -> str:
-    from modelyard.broker import topology
+    from modelyard.broker.streams import topology
 
     return f"{manifest.messages(topology.EVENTS):,} events and {manifest.messages(topology.BATTLES):,} battles"

@@ -64,7 +64,7 @@ def _files(source: Path) -> list[Path]:
 
 def _records(file: Path) -> Iterator[tuple[str, dict[str, Any] | bytes | ModelyardError]]:
     """One, or those of a JSON list or of the old `/leaderboard`, which is `{id: record}`."""
-    from modelyard.domain.text import decode, unfenced
+    from modelyard.parsing.text import decode, unfenced
     from modelyard_cli.sources import read_whole
 
     data, many = read_whole(file, _MAX_FILE), None

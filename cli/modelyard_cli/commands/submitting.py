@@ -197,7 +197,7 @@ def inspect(
 
 
 def _show_plan(plan: PlanSummary) -> None:
-    from modelyard.domain.sizing import in_units
+    from modelyard.domain.engines.sizing import in_units
 
     gpus = {None: "unknown until a deployer has run", 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
     rows = [

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 
 from modelyard import Client
 from modelyard.errors import OperatorError
-from modelyard.runtimes.locks import is_locked, locked
 from modelyard.settings import Settings, load_settings
+from modelyard.system.file_locks import is_locked, locked
 from modelyard_cli import extras
 from modelyard_cli.output import say
 from modelyard_cli.stack import programs

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from modelyard.errors import OperatorError
-from modelyard.runtimes.locks import locked
-from modelyard.runtimes.ports import free_port
 from modelyard.settings import Settings, load_settings
+from modelyard.system.file_locks import locked
+from modelyard.system.ports import free_port
 from modelyard_cli.output import say
 from modelyard_cli.stack import leftovers, programs
 from modelyard_cli.stack.child import Child, stop_all

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from modelyard.runtimes.output import telling_lines
+from modelyard.runtimes.crash_output import telling_lines
 from modelyard_cli.stack.servers import Launch
 
 _STEADY = 30

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from modelyard.errors import OperatorError
-from modelyard.runtimes.locks import is_locked, locked
-from modelyard.runtimes.process import stop_every_engine
+from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.settings.home import write_private
+from modelyard.system.file_locks import is_locked, locked
 from modelyard_cli.stack.files import StackFiles
 
 SUPERVISOR = "supervisor"

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelyard.errors import OperatorError
-from modelyard.runtimes.locks import locked
 from modelyard.settings import Settings
+from modelyard.system.file_locks import locked
 
 
 class Program(NamedTuple):

@@ -10,12 +10,12 @@ from contextlib import ExitStack, suppress
 
 from modelyard import Client, ModelyardError
 from modelyard.errors import OperatorError
-from modelyard.runtimes.keeper import trim
-from modelyard.runtimes.locks import locked
-from modelyard.runtimes.ports import free_port, is_free
-from modelyard.runtimes.process import stop_every_engine
+from modelyard.runtimes.local.engine_wrapper import trim
+from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.settings import Settings
 from modelyard.settings.home import write_private
+from modelyard.system.file_locks import locked
+from modelyard.system.ports import free_port, is_free
 from modelyard_cli.output import say
 from modelyard_cli.stack import leftovers, programs
 from modelyard_cli.stack.child import Child, stop_all

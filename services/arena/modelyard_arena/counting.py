@@ -9,7 +9,7 @@ from nats.js.errors import BucketNotFoundError, Error
 from nats.js.object_store import ObjectStore
 
 from modelyard.broker.connection import Broker
-from modelyard.domain.battles import Battle
+from modelyard.domain.arena.battles import Battle
 from modelyard.settings import Settings
 from modelyard_arena.tally import Tally
 

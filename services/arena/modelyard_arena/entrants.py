@@ -3,9 +3,9 @@
 import time
 
 from modelyard.broker.connection import Broker
-from modelyard.domain.events import Checked, Uploaded
-from modelyard.domain.rewards import users_of
-from modelyard.domain.state import State
+from modelyard.domain.submissions.events import Checked, Uploaded
+from modelyard.domain.submissions.scorers import users_of
+from modelyard.domain.submissions.state import State
 from modelyard.settings import Settings
 from modelyard_arena.retirement import Entrant
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from modelyard.domain.battles import MIN_BATTLES, Retirement
+from modelyard.domain.arena.battles import MIN_BATTLES, Retirement
 from modelyard_arena.fit import Fit, Floats
 
 _RISK = 0.25

@@ -7,9 +7,9 @@ from nats.aio.msg import Msg
 from nats.errors import MaxPayloadError
 from pydantic import TypeAdapter
 
-from modelyard.broker.projection import Projection
-from modelyard.domain.battles import RETIRE_SUBJECT, Retirement, RetireRequest, Standing
-from modelyard.domain.events import Deactivated
+from modelyard.broker.projection.database import Projection
+from modelyard.domain.arena.battles import RETIRE_SUBJECT, Retirement, RetireRequest, Standing
+from modelyard.domain.submissions.events import Deactivated
 from modelyard.workers.logs import log_of
 from modelyard.workers.service import Service
 from modelyard_arena.counting import Counter

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from modelyard.domain.battles import Battle
+from modelyard.domain.arena.battles import Battle
 
 Integers = NDArray[np.int64]
 _COLUMNS = {"left": 0, "right": 1, "tie": 2}

@@ -2,7 +2,7 @@
 
 from itertools import cycle, islice
 
-from modelyard.domain.chat import Chat, Message
+from modelyard.domain.chat.messages import Chat, Message
 
 
 def chat_of(*turns: str, memory: str = "", prompt: str = "", bot: str = "Bot", user: str = "User") -> Chat:

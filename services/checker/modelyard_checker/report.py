@@ -3,7 +3,7 @@
 from statistics import fmean, quantiles
 from typing import NamedTuple
 
-from modelyard.domain.events import Checked
+from modelyard.domain.submissions.events import Checked
 
 PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 

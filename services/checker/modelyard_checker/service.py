@@ -1,6 +1,6 @@
 """deployed -> rounds of real requests -> checked -> rising load -> profiled -> replies, judged -> scored."""
 
-from modelyard.serving.models import open_models
+from modelyard.inference.models import open_models
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
 from modelyard_checker.profiling.stage import Profiler, without_profile

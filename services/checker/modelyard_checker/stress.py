@@ -3,11 +3,11 @@
 import time
 from typing import NamedTuple
 
-from modelyard.domain.chat import Chat
-from modelyard.domain.events import Checked, Deployed, Uploaded
+from modelyard.domain.chat.messages import Chat
+from modelyard.domain.submissions.events import Checked, Deployed, Uploaded
 from modelyard.errors import SubmissionError
-from modelyard.serving.engine_client import EngineError
-from modelyard.serving.models import ServedModels
+from modelyard.inference.engine_client import EngineError
+from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.conversations import conversations

@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import suppress
 
-from modelyard.domain.state import State
-from modelyard.serving.engine_client import EngineClient, EngineError
-from modelyard.serving.models import ServedModels
+from modelyard.domain.submissions.state import State
+from modelyard.inference.engine_client import EngineClient, EngineError
+from modelyard.inference.models import ServedModels
 from modelyard.workers.stage import Job
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from modelyard.domain.sizing import Hardware, Need, in_units
+from modelyard.domain.engines.ledger import Ledger, Reservation
+from modelyard.domain.engines.sizing import Hardware, Need, in_units
 from modelyard.errors import SubmissionError
-from modelyard.runtimes.ledger import Ledger, Reservation
 
 
 def admit(ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float) -> Ledger:

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Iterable
 
 from modelyard.broker.connection import ONLY, Broker
-from modelyard.domain.events import Deployed, Submitted, Uploaded
-from modelyard.domain.sizing import Fit, Hardware, Need, choices, fit_of
-from modelyard.domain.state import State
-from modelyard.runtimes.ledger import Ledger, Reservation
+from modelyard.domain.engines.ledger import Ledger, Reservation
+from modelyard.domain.engines.sizing import Fit, Hardware, Need, choices, fit_of
+from modelyard.domain.submissions.events import Deployed, Submitted, Uploaded
+from modelyard.domain.submissions.state import State
 from modelyard.runtimes.runtime import Crash, Runtime
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings

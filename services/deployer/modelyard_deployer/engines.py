@@ -5,10 +5,10 @@ from collections import Counter
 
 import aiohttp
 
+from modelyard.broker.buckets.rows import Endpoints, Steering
 from modelyard.broker.connection import Broker
-from modelyard.broker.rows import Endpoints, Steering
-from modelyard.domain.events import Deployed, Failed, Submitted, Uploaded
-from modelyard.domain.sizing import in_units
+from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.submissions.events import Deployed, Failed, Submitted, Uploaded
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.runtimes.runtime import Runtime, Sighting
 from modelyard.runtimes.spec import EngineSpec

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from modelyard.broker.rows import Condition
-from modelyard.domain.state import State
-from modelyard.domain.verdict import Problem
+from modelyard.broker.buckets.rows import Condition
+from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.engines.ledger import Reservation
+from modelyard.domain.submissions.state import State
 from modelyard.errors import OperatorError
-from modelyard.runtimes.ledger import Reservation
 from modelyard.runtimes.runtime import Sighting
 
 Step = Literal["deploy", "restore", "leave_queue"]

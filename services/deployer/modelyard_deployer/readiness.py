@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import aiohttp
 
-from modelyard.domain.events import Uploaded
+from modelyard.domain.submissions.events import Uploaded
 from modelyard.errors import ModelyardError, OperatorError, SubmissionError
-from modelyard.runtimes.output import with_output
+from modelyard.inference.engine_client import EngineClient, EngineError
+from modelyard.runtimes.crash_output import with_output
 from modelyard.runtimes.runtime import Runtime, Sighting
 from modelyard.runtimes.spec import EngineSpec
-from modelyard.serving.engine_client import EngineClient, EngineError
 from modelyard.workers.stage import Job
 
 _ANY_TOKEN = [1]

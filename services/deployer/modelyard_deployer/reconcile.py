@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 
+from modelyard.broker.buckets.rows import Condition, Endpoints, Steering
 from modelyard.broker.connection import Broker
-from modelyard.broker.rows import Condition, Endpoints, Steering
-from modelyard.domain.events import Submitted
-from modelyard.domain.record import Activity, Progress
-from modelyard.domain.state import StageName, State
+from modelyard.domain.engines.ledger import Ledger, Reservation
+from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.record import Activity, Progress
+from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import SubmissionError, with_hint
-from modelyard.runtimes.ledger import Ledger, Reservation
 from modelyard.runtimes.runtime import Runtime
 from modelyard.settings import Settings
 from modelyard.workers.logs import log_of

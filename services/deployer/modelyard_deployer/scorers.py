@@ -1,9 +1,9 @@
 """A submission holds no room until the scorer that picks its replies is checked."""
 
 from modelyard.broker.connection import Broker
-from modelyard.domain.events import Uploaded
-from modelyard.domain.rewards import objection_to, scorer_named_by
-from modelyard.domain.state import State
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.scorers import objection_to, scorer_named_by
+from modelyard.domain.submissions.state import State
 
 
 async def awaited_scorer(broker: Broker, state: State, default: str | None) -> str | None:

@@ -1,6 +1,6 @@
 """uploaded -> reserve room -> start the engine -> get a real answer -> deployed. Then keep it running."""
 
-from modelyard.runtimes.choice import open_runtime
+from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
 from modelyard_deployer.capacity import Capacity

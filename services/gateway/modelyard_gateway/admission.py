@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from modelyard.domain.keys import ROOT, Key, Role
-from modelyard.domain.state import State
+from modelyard.domain.submissions.state import State
 from modelyard_gateway.context import Context
 from modelyard_gateway.errors import Refusal, broker_away, no_such_submission
 

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from modelyard.domain.ids import checked_alias
+from modelyard.domain.submissions.ids import checked_alias
 from modelyard_gateway.admission import Admin, Author
 from modelyard_gateway.bodies import read_json
 from modelyard_gateway.errors import Refusal

@@ -7,11 +7,11 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from pydantic import BaseModel, TypeAdapter
 
-from modelyard.broker.rows import VOTING_TIME, OpenBattle
-from modelyard.domain.battles import MAX_NAME, RETIRE_SUBJECT, Battle, Retirement, RetireRequest, Winner
-from modelyard.domain.chat import Chat
-from modelyard.domain.record import Record
-from modelyard.domain.state import State
+from modelyard.broker.buckets.rows import VOTING_TIME, OpenBattle
+from modelyard.domain.arena.battles import MAX_NAME, RETIRE_SUBJECT, Battle, Retirement, RetireRequest, Winner
+from modelyard.domain.chat.messages import Chat
+from modelyard.domain.submissions.record import Record
+from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
 from modelyard_gateway import battle_results, leaderboard
 from modelyard_gateway.admission import Admin, Admission, Anyone, Caller, Operator

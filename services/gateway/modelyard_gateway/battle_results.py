@@ -5,9 +5,9 @@ from itertools import islice
 
 from pydantic import BaseModel, Field, RootModel
 
-from modelyard.domain.battle_files import Row, read_battles
-from modelyard.domain.battles import MAX_NAME, MAX_ROWS, Battle, Winner
-from modelyard.domain.events import Uploaded
+from modelyard.domain.arena.battles import MAX_NAME, MAX_ROWS, Battle, Winner
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.parsing.battles import Row, read_battles
 from modelyard_gateway.context import Context
 from modelyard_gateway.errors import Refusal
 

@@ -6,7 +6,7 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from modelyard.domain.complaints import complaint
+from modelyard.domain.validation_messages import complaint
 from modelyard_gateway.errors import Refusal
 
 Body = TypeVar("Body", bound=BaseModel)

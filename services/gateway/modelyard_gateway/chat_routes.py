@@ -9,10 +9,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from modelyard.domain.chat import Chat, Reply
-from modelyard.domain.events import Uploaded
-from modelyard.domain.state import State
-from modelyard.domain.verdict import Problem
+from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.chat.messages import Chat, Reply
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError
 from modelyard_gateway.admission import Anyone
 from modelyard_gateway.bodies import read_json

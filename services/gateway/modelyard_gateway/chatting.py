@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from fastapi import Request
 
-from modelyard.domain.events import Uploaded
-from modelyard.domain.state import State
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.state import State
 from modelyard_gateway.admission import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.errors import Refusal, no_such_submission

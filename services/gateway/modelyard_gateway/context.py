@@ -7,9 +7,9 @@ from nats.aio.msg import Msg
 from pydantic import BaseModel
 
 from modelyard.broker.connection import Broker
-from modelyard.broker.projection import Projection
+from modelyard.broker.projection.database import Projection
 from modelyard.errors import ModelyardError
-from modelyard.serving.models import ServedModels
+from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard_gateway.pairing import Pairing
 from modelyard_gateway.rates import Rates

@@ -1,8 +1,8 @@
 """Deactivating a submission, and asking for its teardown."""
 
-from modelyard.domain.events import Deactivated, TeardownRequested, Uploaded
-from modelyard.domain.rewards import users_of
-from modelyard.domain.state import State
+from modelyard.domain.submissions.events import Deactivated, TeardownRequested, Uploaded
+from modelyard.domain.submissions.scorers import users_of
+from modelyard.domain.submissions.state import State
 from modelyard_gateway.admission import Caller
 from modelyard_gateway.errors import Refusal
 

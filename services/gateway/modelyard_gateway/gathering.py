@@ -2,10 +2,10 @@
 
 import asyncio
 
-from modelyard.domain.events import Submitted
-from modelyard.domain.record import LogLine, Record
-from modelyard.domain.rewards import scorer_named_by
-from modelyard.domain.state import State
+from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.record import LogLine, Record
+from modelyard.domain.submissions.scorers import scorer_named_by
+from modelyard.domain.submissions.state import State
 from modelyard_gateway.admission import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.records import awaited_stage, progress_of, record_of

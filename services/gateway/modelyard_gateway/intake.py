@@ -9,16 +9,16 @@ from typing import Any
 import nats.errors
 from pydantic import BaseModel
 
-from modelyard.broker.rows import SubmissionToken
-from modelyard.domain.events import Submitted, Uploaded
-from modelyard.domain.ids import submission_id
-from modelyard.domain.importing import imported_from
-from modelyard.domain.reading import MAX_BYTES, SubmitRequest, merged, validate
-from modelyard.domain.rewards import objection_to
-from modelyard.domain.state import State, fold
-from modelyard.domain.submission import ADMIN_FIELDS, DEFAULT_REWARD
-from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, Verdict
+from modelyard.broker.buckets.rows import SubmissionToken
+from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, Verdict
+from modelyard.domain.submissions.events import Submitted, Uploaded
+from modelyard.domain.submissions.ids import submission_id
+from modelyard.domain.submissions.scorers import objection_to
+from modelyard.domain.submissions.state import State, fold
+from modelyard.domain.submissions.submission import ADMIN_FIELDS, DEFAULT_REWARD
 from modelyard.errors import ModelyardError
+from modelyard.parsing.imported_records import imported_from
+from modelyard.parsing.submissions import MAX_BYTES, SubmitRequest, merged, validate
 from modelyard_gateway import quotas
 from modelyard_gateway.admission import Caller
 from modelyard_gateway.context import Context

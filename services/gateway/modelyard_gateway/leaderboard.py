@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from modelyard.domain.battles import Standing
-from modelyard.domain.record import Record
+from modelyard.domain.arena.battles import Standing
+from modelyard.domain.submissions.record import Record
 from modelyard_gateway.admission import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.gathering import records_of

@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from modelyard.domain.chat import MAX_MESSAGES, Chat, Message
-from modelyard.domain.complaints import complaint
-from modelyard.domain.events import Submitted
-from modelyard.domain.state import State
-from modelyard.domain.submission import GenerationParams
-from modelyard.serving.engine_client import Candidate
-from modelyard.serving.judging import Ranking
-from modelyard.serving.models import Answer
-from modelyard.serving.prompt import Prompt
+from modelyard.domain.chat.messages import MAX_MESSAGES, Chat, Message
+from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.domain.validation_messages import complaint
+from modelyard.inference.engine_client import Candidate
+from modelyard.inference.models import Answer
+from modelyard.inference.prompt import Prompt
+from modelyard.inference.reranking import Ranking
 from modelyard_gateway.errors import Refusal
 
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}

@@ -9,7 +9,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
-from modelyard.domain.verdict import Problem
+from modelyard.broker.rpc.inspect import Problem
 from modelyard_gateway.admission import Admission
 
 Json = dict[str, Any]

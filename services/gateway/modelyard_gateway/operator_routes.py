@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Path, Request
 from pydantic import BaseModel, Field
 
-from modelyard.broker.rows import Credential, Presence
-from modelyard.domain.events import ADMIN
-from modelyard.domain.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
+from modelyard.broker.buckets.rows import Credential, Presence
+from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
+from modelyard.domain.submissions.events import ADMIN
 from modelyard.errors import OperatorError
 from modelyard_gateway.admission import Admin
 from modelyard_gateway.bodies import read_json

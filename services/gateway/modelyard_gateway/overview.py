@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from modelyard.broker.buckets.rows import Presence, Storage
 from modelyard.broker.connection import ONLY
-from modelyard.broker.rows import Presence, Storage
-from modelyard.domain.sizing import Hardware
-from modelyard.domain.state import SERVICE_OF, SERVICES
-from modelyard.domain.verdict import Problem
-from modelyard.runtimes.ledger import Ledger
+from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.engines.ledger import Ledger
+from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.submissions.state import SERVICE_OF, SERVICES
 from modelyard_gateway.context import Context
 
 

@@ -4,11 +4,11 @@ import random
 import time
 
 from modelyard.broker.connection import Broker
-from modelyard.broker.projection import Projection
-from modelyard.domain.battles import choose_pair
-from modelyard.domain.events import Uploaded
-from modelyard.domain.state import State
-from modelyard.serving.directory import Directory
+from modelyard.broker.projection.database import Projection
+from modelyard.domain.arena.battles import choose_pair
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.state import State
+from modelyard.inference.routing_cache import Directory
 from modelyard_gateway.errors import Refusal
 
 _KEPT_SECONDS = 1.0

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from modelyard.domain.events import Submitted
+from modelyard.domain.submissions.events import Submitted
 from modelyard_gateway.admission import Caller
 from modelyard_gateway.errors import Refusal
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
-from modelyard.broker.projection import Selection
-from modelyard.domain.events import FlaggedReply, Scored
-from modelyard.domain.record import Record, Status
+from modelyard.broker.projection.database import Selection
+from modelyard.domain.submissions.events import FlaggedReply, Scored
+from modelyard.domain.submissions.record import Record, Status
 from modelyard_gateway.admission import Author
 from modelyard_gateway.gathering import record_with_logs, records_of
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from modelyard.broker.rows import Presence
-from modelyard.domain import events as ev
-from modelyard.domain.battles import Standing
-from modelyard.domain.record import Activity, ArtifactUse, EventTime, Progress, Record
-from modelyard.domain.state import SERVICE_OF, StageName, State
-from modelyard.domain.submission import ADMIN_FIELDS
+from modelyard.broker.buckets.rows import Presence
+from modelyard.domain.arena.battles import Standing
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.record import Activity, ArtifactUse, EventTime, Progress, Record
+from modelyard.domain.submissions.state import SERVICE_OF, StageName, State
+from modelyard.domain.submissions.submission import ADMIN_FIELDS
 from modelyard.errors import with_hint
 
 _PACIFIC = ZoneInfo("America/Los_Angeles")

@@ -11,9 +11,9 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from modelyard import __version__
-from modelyard.broker.projection import Projection
+from modelyard.broker.projection.database import Projection
 from modelyard.errors import OperatorError
-from modelyard.serving.models import open_models
+from modelyard.inference.models import open_models
 from modelyard.settings.home import Home
 from modelyard.workers.service import Service
 from modelyard_gateway import (
@@ -46,7 +46,9 @@ _API = (
     operator_routes,
 )
 _FIGURES_INTERVAL = 5
-_DESCRIPTION = "Each operation's `x-roles` are the roles of the keys that may use it. docs/reference/api.md has the limits."
+_DESCRIPTION = (
+    "Each operation's `x-roles` are the roles of the keys that may use it. docs/reference/api.md has the limits."
+)
 
 
 class _Server(uvicorn.Server):

@@ -3,8 +3,8 @@
 import secrets
 import time
 
-from modelyard.broker.keys import digest_of
-from modelyard.broker.rows import SESSION_TIME, Session
+from modelyard.broker.buckets.keys import digest_of
+from modelyard.broker.buckets.rows import SESSION_TIME, Session
 from modelyard.domain.keys import ROOT, Key
 from modelyard_gateway.context import Context
 

@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel
 
-from modelyard.broker.rows import Steering
-from modelyard.domain.record import Status
-from modelyard.domain.state import State
-from modelyard.domain.submission import Replicas
+from modelyard.broker.buckets.rows import Steering
+from modelyard.domain.submissions.record import Status
+from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import Replicas
 from modelyard_gateway import ending, quotas
 from modelyard_gateway.admission import Admin, Author, Caller
 from modelyard_gateway.bodies import read_json

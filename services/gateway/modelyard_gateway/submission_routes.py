@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request
 from pydantic import BaseModel, RootModel
 
-from modelyard.domain import reading
-from modelyard.domain.verdict import Verdict
+from modelyard.broker.rpc.inspect import Verdict
+from modelyard.parsing import submissions as reading
 from modelyard_gateway import intake
 from modelyard_gateway.admission import Admin, Author
 from modelyard_gateway.bodies import read_bytes

@@ -6,13 +6,13 @@ import time
 from nats.js.errors import NotFoundError
 
 from modelyard.artifacts.store import OpenUpload
-from modelyard.broker import topology
 from modelyard.broker.connection import ONLY, Broker
-from modelyard.broker.projection import Projection
-from modelyard.domain.events import ArtifactRef
-from modelyard.domain.state import State
+from modelyard.broker.projection.database import Projection
+from modelyard.broker.streams import topology
+from modelyard.domain.engines.ledger import Ledger
+from modelyard.domain.submissions.events import ArtifactRef
+from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
-from modelyard.runtimes.ledger import Ledger
 from modelyard.runtimes.runtime import Runtime
 from modelyard_reaper.plan import Inventory
 from modelyard_reaper.removal import Removal

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from modelyard.artifacts.registry import ArtifactEntry
 from modelyard.artifacts.store import OpenUpload
-from modelyard.domain import events as ev
-from modelyard.domain.rewards import users_of
-from modelyard.domain.sizing import in_units
-from modelyard.domain.state import StageName, State
-from modelyard.domain.sweep import Chore, ChoreKind
+from modelyard.broker.buckets.artifacts import ArtifactEntry
+from modelyard.broker.rpc.sweep import Chore, ChoreKind
+from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.scorers import users_of
+from modelyard.domain.submissions.state import StageName, State
 
 # A deleted artifact's row stays this long, so that what a stalled uploader still writes is known to be ours to delete.
 _ROW_KEPT = 7 * 86400

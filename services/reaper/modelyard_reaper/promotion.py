@@ -2,11 +2,11 @@
 
 import asyncio
 
+from modelyard.broker.buckets.rows import Steering
 from modelyard.broker.connection import Broker
-from modelyard.broker.projection import Projection
-from modelyard.broker.rows import Steering
-from modelyard.domain.events import Submitted, TeardownRequested
-from modelyard.domain.rewards import users_of
+from modelyard.broker.projection.database import Projection
+from modelyard.domain.submissions.events import Submitted, TeardownRequested
+from modelyard.domain.submissions.scorers import users_of
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job

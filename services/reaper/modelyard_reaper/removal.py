@@ -4,8 +4,8 @@ import asyncio
 
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import ONLY, Broker
-from modelyard.domain.events import ArtifactRef, Submitted
-from modelyard.domain.state import StageName, State
+from modelyard.domain.submissions.events import ArtifactRef, Submitted
+from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
 from modelyard.workers.logs import log_of

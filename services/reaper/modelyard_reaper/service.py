@@ -6,10 +6,10 @@ from nats.aio.msg import Msg
 
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
-from modelyard.broker.projection import Projection
-from modelyard.domain.events import TeardownRequested, TornDown
-from modelyard.domain.sweep import SWEEP_SUBJECT, SweepRequest
-from modelyard.runtimes.choice import open_runtime
+from modelyard.broker.projection.database import Projection
+from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepRequest
+from modelyard.domain.submissions.events import TeardownRequested, TornDown
+from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
 from modelyard_reaper.promotion import Promotion

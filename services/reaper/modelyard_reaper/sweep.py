@@ -6,11 +6,11 @@ from dataclasses import replace
 import structlog
 
 from modelyard.artifacts.store import OpenUpload
+from modelyard.broker.buckets.rows import Storage
 from modelyard.broker.connection import ONLY, Broker
-from modelyard.broker.projection import Projection
-from modelyard.broker.rows import Storage
-from modelyard.domain.events import ArtifactRef, TeardownRequested
-from modelyard.domain.sweep import Chore, SweepReport, SweepRequest
+from modelyard.broker.projection.database import Projection
+from modelyard.broker.rpc.sweep import Chore, SweepReport, SweepRequest
+from modelyard.domain.submissions.events import ArtifactRef, TeardownRequested
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
 from modelyard.settings import Settings

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pydantic import ValidationError
 
 from modelyard.broker.connection import ONLY
-from modelyard.domain.events import ArtifactRef, Submitted, Uploaded
-from modelyard.domain.submission import QuantizationMode
+from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
+from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import SubmissionError
 from modelyard_uploader.building.uploads import is_whole
 from modelyard_uploader.children import tasks

@@ -8,14 +8,14 @@ from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from modelyard.broker.connection import BrokerError
-from modelyard.domain.complaints import complaint
-from modelyard.domain.events import ArtifactRef, Submitted
-from modelyard.domain.verdict import INSPECT_SUBJECT, InspectRequest, PlanSummary, Problem, Verdict
+from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, PlanSummary, Problem, Verdict
+from modelyard.domain.submissions.events import ArtifactRef, Submitted
+from modelyard.domain.validation_messages import complaint
 from modelyard.errors import SubmissionError, TransientError
-from modelyard.runtimes.cluster.kinds import Object
-from modelyard.runtimes.cluster.manifests import preview
-from modelyard.runtimes.cluster.pod import Site
-from modelyard.workers.retry import as_modelyard_error
+from modelyard.runtimes.kubernetes.kinds import Object
+from modelyard.runtimes.kubernetes.manifests import preview
+from modelyard.runtimes.kubernetes.pod import Site
+from modelyard.system.retry import as_modelyard_error
 from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.workshop import Workshop
 

@@ -3,10 +3,10 @@
 import time
 import uuid
 
+from modelyard.broker.buckets.rows import SubmissionToken
 from modelyard.broker.connection import Broker
-from modelyard.broker.rows import SubmissionToken
-from modelyard.domain.events import Submitted
-from modelyard.domain.ids import submission_id
+from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.ids import submission_id
 from modelyard.workers.stage import Job
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from modelyard.domain.events import ArtifactRef, Submitted, Uploaded
+from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
 from modelyard_uploader.building.builder import Build

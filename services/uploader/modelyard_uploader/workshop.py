@@ -14,8 +14,8 @@ from typing import ParamSpec, TypeVar
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import Broker
 from modelyard.errors import OperatorError
-from modelyard.runtimes.locks import locked
 from modelyard.settings import Settings
+from modelyard.system.file_locks import locked
 from modelyard_uploader.building.orders import Method
 from modelyard_uploader.children.forks import WarmParent
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from modelyard.artifacts.manifest import StoredFile
 from modelyard.artifacts.store import Store
-from modelyard.domain.events import ArtifactRef
-from modelyard.runtimes.locks import locked
-from modelyard.workers.metrics import BYTES
+from modelyard.domain.submissions.events import ArtifactRef
+from modelyard.system.file_locks import locked
+from modelyard.system.metrics import BYTES
 
 _FILES_AT_ONCE = 4
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from modelyard.artifacts.cache import Cache
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
-from modelyard.domain.events import ArtifactRef
+from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import OperatorError, SubmissionError
 from modelyard.settings import load_settings
-from modelyard.workers.retry import as_modelyard_error
+from modelyard.system.retry import as_modelyard_error
 
 # The exit status is all that the deployer has to tell whose fault it was.
 OPERATORS_FAULT = 78

@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError
 from modelyard.artifacts.manifest import MANIFEST_NAME, Manifest, StoredFile
 from modelyard.artifacts.probe import probe
 from modelyard.artifacts.s3 import S3Access, error_code, store_errors
-from modelyard.domain.events import ArtifactRef
+from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import SubmissionError, TransientError
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from nats.js.errors import NotFoundError
 from pydantic import BaseModel, ValidationError
 
 from modelyard import __version__
-from modelyard.broker import snapshots, topology
 from modelyard.broker.connection import Broker, BrokerError, connect
+from modelyard.broker.streams import snapshots, topology
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 

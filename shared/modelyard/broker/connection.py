@@ -12,21 +12,22 @@ from faststream.nats import NatsBroker
 from nats.aio.client import Client, ErrorCallback
 from pydantic import BaseModel
 
-from modelyard.artifacts.registry import ArtifactEntry, Registry
-from modelyard.broker import rows, topology
-from modelyard.broker.access import NatsAccess, fault_of
-from modelyard.broker.aliases import Alias, Aliases
-from modelyard.broker.battles import BattleLog
-from modelyard.broker.claims import Claim, Claims
-from modelyard.broker.event_log import EventLog
-from modelyard.broker.journal import Journal
-from modelyard.broker.keys import Keys, StoredKey
-from modelyard.broker.locks import Lock, Locks
-from modelyard.broker.ratings import PackedStandings, Ratings
-from modelyard.broker.table import Table
-from modelyard.domain.sizing import Hardware
+from modelyard.broker.buckets import rows
+from modelyard.broker.buckets.aliases import Alias, Aliases
+from modelyard.broker.buckets.artifacts import ArtifactEntry, Registry
+from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.claims import Claim, Claims
+from modelyard.broker.buckets.distributed_locks import Lock, Locks
+from modelyard.broker.buckets.keys import Keys, StoredKey
+from modelyard.broker.buckets.ratings import PackedStandings, Ratings
+from modelyard.broker.connection_options import NatsAccess, fault_of
+from modelyard.broker.streams import topology
+from modelyard.broker.streams.battle_log import BattleLog
+from modelyard.broker.streams.event_log import EventLog
+from modelyard.broker.streams.journal import Journal
+from modelyard.domain.engines.ledger import Ledger
+from modelyard.domain.engines.sizing import Hardware
 from modelyard.errors import OperatorError
-from modelyard.runtimes.ledger import Ledger
 from modelyard.settings import Settings
 
 Row = TypeVar("Row", bound=BaseModel)

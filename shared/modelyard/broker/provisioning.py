@@ -6,12 +6,12 @@ from typing import Any
 import structlog
 from nats.js.errors import NotFoundError
 
-from modelyard.broker import topology
 from modelyard.broker.connection import Broker, BrokerError, connect
-from modelyard.broker.snapshots import ask
+from modelyard.broker.streams import topology
+from modelyard.broker.streams.snapshots import ask
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
-from modelyard.workers.cancelling import cancel_until_done
+from modelyard.system.cancellation import cancel_until_done
 
 Config = dict[str, Any]
 """A stream's, as the server writes it: nats-py's own type would drop the options that it does not know."""

@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from modelyard.domain.events import ADMIN, Submitted
-from modelyard.domain.state import State
-from modelyard.domain.submission import Count
+from modelyard.domain.submissions.events import ADMIN, Submitted
+from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import Count
 
 Role = Literal["admin", "developer", "app"]
 

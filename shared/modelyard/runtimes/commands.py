@@ -4,8 +4,8 @@ import shlex
 import sys
 from typing import NamedTuple
 
-from modelyard.domain.engine_args import flag_name
-from modelyard.domain.sizing import GPU_SHARE, Device
+from modelyard.domain.engines.sizing import GPU_SHARE, Device
+from modelyard.domain.submissions.engine_args import flag_name
 from modelyard.runtimes.spec import EngineSpec
 
 # Its better-known name, `vllm.entrypoints.openai.api_server`, is deprecated and goes away in vLLM 0.37.

@@ -2,9 +2,9 @@
 
 from pydantic import BaseModel
 
-from modelyard.domain.events import ArtifactRef, ModelKind, Uploaded
-from modelyard.domain.sizing import Device, EngineName, Fit
-from modelyard.domain.submission import Submission
+from modelyard.domain.engines.sizing import Device, EngineName, Fit
+from modelyard.domain.submissions.events import ArtifactRef, ModelKind, Uploaded
+from modelyard.domain.submissions.submission import Submission
 
 # Loading at 50 MB/s, which a busy store may fall to.
 _SECONDS_PER_BYTE = 20 / 1e9

@@ -1,4 +1,4 @@
-"""Every setting, from `MODELYARD_*` variables or a TOML file. docs/reference/settings.md is generated from the descriptions."""
+"""Every setting, from `MODELYARD_*` variables or a TOML file. `make docs` publishes the descriptions."""
 
 import os
 import tomllib
@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from modelyard.domain.complaints import complaint
-from modelyard.domain.text import decode
+from modelyard.domain.validation_messages import complaint
 from modelyard.errors import OperatorError
+from modelyard.parsing.text import decode
 from modelyard.settings.arena import ArenaSettings
 from modelyard.settings.cluster import ClusterSettings
 from modelyard.settings.measuring import MeasuringSettings

@@ -7,7 +7,9 @@ from pydantic import BaseModel, Field
 
 class ArenaSettings(BaseModel):
     anchor_model: str | None = Field(
-        default=None, min_length=1, description="The id or alias whose [rating](../how-to/arena.md) is fixed. Unset: the mean is."
+        default=None,
+        min_length=1,
+        description="The id or alias whose [rating](../how-to/arena.md) is fixed. Unset: the mean is.",
     )
     anchor_rating: float = Field(default=1000, ge=-5000, le=5000, description="What it is fixed at.")
     rating_interval: float = Field(default=2, gt=0, description="Seconds between the arena's looks at new battles.")
@@ -15,7 +17,8 @@ class ArenaSettings(BaseModel):
         default=True, description="Let developers' keys start battles and vote. Turn it off for a competition."
     )
     retirement: Literal["on", "dry_run", "off"] = Field(
-        default="on", description="Whether the arena [retires](../how-to/arena.md#retirement) models; `dry_run` only logs it."
+        default="on",
+        description="Whether the arena [retires](../how-to/arena.md#retirement) models; `dry_run` only logs it.",
     )
     keep_top: int = Field(default=5, ge=1, description="A model that is clearly outside this many is retired.")
     max_battles: int = Field(

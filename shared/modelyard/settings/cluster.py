@@ -30,7 +30,8 @@ class ClusterSettings(BaseModel):
     )
     hardware: list[HardwareEntry] = Field(
         default=[],
-        description="The cluster's [kinds of node](../how-to/kubernetes.md#hardware). Unset: any NVIDIA GPU, taken for 22 GiB.",
+        description="The cluster's [kinds of node](../how-to/kubernetes.md#hardware). "
+        "Unset: any NVIDIA GPU, taken for 22 GiB.",
     )
     engine_image: str = Field(default=VLLM_IMAGE, description="The image of engine pods.")
     engine_secret: str | None = Field(

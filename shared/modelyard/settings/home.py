@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from modelyard.runtimes.locks import is_locked
+from modelyard.system.file_locks import is_locked
 
 
 def write_private(path: Path, text: str, *, replace: bool = True) -> None:

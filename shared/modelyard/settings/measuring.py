@@ -24,7 +24,8 @@ class MeasuringSettings(BaseModel):
         default=None,
         ge=0,
         allow_inf_nan=False,
-        description="Seconds after which the [score](../explanation/measuring.md) starts no further conversation; 0 skips it and "
+        description="Seconds after which the [score](../explanation/measuring.md) starts no further conversation; "
+        "0 skips it and "
         "the perplexity. Unset: 30 on one machine, 300 on a cluster.",
     )
     safety_classifier: str | None = Field(

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from nats.aio.msg import Msg
 
-from modelyard.broker.claims import Hold
+from modelyard.broker.buckets.claims import Hold
 from modelyard.broker.connection import Broker, BrokerError
-from modelyard.domain.events import Event, Failed
-from modelyard.domain.verdict import Problem
+from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.submissions.events import Event, Failed
 from modelyard.errors import ModelyardError, OperatorError, TransientError, with_hint
 from modelyard.settings import Settings
-from modelyard.workers import metrics, retry
-from modelyard.workers.cancelling import cancel_until_done
+from modelyard.system import metrics, retry
+from modelyard.system.cancellation import cancel_until_done
 from modelyard.workers.health import Health
 from modelyard.workers.logs import log_of
 from modelyard.workers.stage import Job, Stage

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 import structlog
 
 from modelyard.errors import ModelyardError, OperatorError, with_hint
-from modelyard.workers.retry import as_modelyard_error
+from modelyard.system.retry import as_modelyard_error
 
 Probe = Callable[[], Awaitable[object]]
 _STARTING = OperatorError("starting", "The service is starting.")

@@ -8,11 +8,11 @@ from aiohttp import web
 from nats.aio.client import Client
 from prometheus_client import generate_latest
 
-from modelyard.domain.verdict import Problem
+from modelyard.broker.rpc.inspect import Problem
 from modelyard.errors import ModelyardError, OperatorError
 from modelyard.settings import Settings
+from modelyard.system.metrics import READY
 from modelyard.workers.health import Health
-from modelyard.workers.metrics import READY
 
 _STOPPING = OperatorError("stopping", "The service is stopping, and finishes or hands back its jobs.")
 

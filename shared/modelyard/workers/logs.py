@@ -6,7 +6,7 @@ import sys
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor, WrappedLogger
 
-from modelyard.broker.journal import Journal
+from modelyard.broker.streams.journal import Journal
 
 
 def log_of(submission_id: str, *, for_its_owner: bool = True) -> FilteringBoundLogger:

@@ -9,9 +9,9 @@ from faststream.message import StreamMessage
 from faststream.nats import JStream, NatsMessage, PullSub
 from nats.aio.msg import Msg
 
-from modelyard.broker import topology
-from modelyard.broker.claims import ClaimLost
+from modelyard.broker.buckets.claims import ClaimLost
 from modelyard.broker.connection import Broker, BrokerError
+from modelyard.broker.streams import topology
 from modelyard.settings import Settings
 from modelyard.workers.attempt import Attempt
 from modelyard.workers.health import Health

@@ -13,18 +13,18 @@ import structlog
 
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
-from modelyard.broker.access import fault_of
+from modelyard.broker.buckets.rows import PRESENCE_TTL, Presence
 from modelyard.broker.connection import Broker, BrokerError, connect
-from modelyard.broker.rows import PRESENCE_TTL, Presence
-from modelyard.domain.verdict import Problem
+from modelyard.broker.connection_options import fault_of
+from modelyard.broker.rpc.inspect import Problem
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
-from modelyard.workers.cancelling import cancel_until_done
+from modelyard.system.cancellation import cancel_until_done
+from modelyard.system.retry import as_modelyard_error
 from modelyard.workers.health import Health
 from modelyard.workers.health_port import health_port
 from modelyard.workers.logs import configure_logs
 from modelyard.workers.loop import WorkerLoop
-from modelyard.workers.retry import as_modelyard_error
 from modelyard.workers.stage import Stage
 
 Setup = Callable[["Service"], Awaitable[None]]

@@ -6,10 +6,10 @@ from typing import Literal
 
 from structlog.typing import FilteringBoundLogger
 
-from modelyard.broker.journal import Journal
-from modelyard.domain.events import Event
-from modelyard.domain.record import Activity, Progress
-from modelyard.domain.state import StageName, State
+from modelyard.broker.streams.journal import Journal
+from modelyard.domain.submissions.events import Event
+from modelyard.domain.submissions.record import Activity, Progress
+from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import ModelyardError
 from modelyard.workers.logs import log_of
 

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 
 import yaml
 
-from modelyard.runtimes.ports import free_port
 from modelyard.settings.home import write_private
+from modelyard.system.ports import free_port
 from tests.support.cluster.daemons import Daemon, flags, run
 from tests.support.cluster.kubectl import Kubectl
 from tests.support.cluster.tools import program

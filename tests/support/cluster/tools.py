@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from modelyard.runtimes.locks import locked
 from modelyard.settings import Settings
+from modelyard.system.file_locks import locked
 from tests.support.cluster.registries import from_conda_forge, from_debian, from_pypi
 
 REPOSITORY = Path(__file__).parents[3]

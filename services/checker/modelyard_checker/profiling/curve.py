@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean, quantiles
 
-from modelyard.domain.events import LatencyLevel
+from modelyard.domain.submissions.events import LatencyLevel
 
 Timings = Mapping[int, Sequence[float]]
 """For each concurrency that was measured, the seconds that its requests took."""

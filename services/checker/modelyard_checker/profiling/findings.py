@@ -1,6 +1,6 @@
 """What a profile comes to: the event, with the reason where it has no figure. Pure."""
 
-from modelyard.domain.events import LatencyLevel, Profiled
+from modelyard.domain.submissions.events import LatencyLevel, Profiled
 from modelyard_checker.profiling.curve import Timings, levels_of, throughput_at
 from modelyard_checker.profiling.search import Budget
 

@@ -3,9 +3,9 @@
 import random
 from itertools import cycle, islice
 
-from modelyard.domain.events import Uploaded
-from modelyard.serving.engine_client import EngineClient
-from modelyard.serving.vocabulary import Piece, Vocabulary
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.inference.engine_client import EngineClient
+from modelyard.inference.vocabulary import Piece, Vocabulary
 from modelyard_checker import prose
 
 # A prefix cache matches from the first token on, so a few random ones are enough. The rest is real text, which a

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from modelyard.domain.events import Deployed, Profiled, Uploaded
+from modelyard.domain.submissions.events import Deployed, Profiled, Uploaded
 from modelyard.errors import ModelyardError
-from modelyard.serving.engine_client import EngineError
-from modelyard.serving.models import ServedModels
+from modelyard.inference.engine_client import EngineError
+from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.profiling.curve import Timings

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import Broker
-from modelyard.domain.events import Uploaded
-from modelyard.domain.state import State
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.state import State
 from modelyard.errors import SubmissionError
-from modelyard.serving.models import ServedModels
-from modelyard.serving.vocabulary import Piece
+from modelyard.inference.models import ServedModels
+from modelyard.inference.vocabulary import Piece
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.scoring.figures import unsafe_probability, windows

@@ -5,7 +5,7 @@ Scores compare only on the same set, so any change to it needs a new name.
 
 from itertools import chain
 
-from modelyard.domain.chat import Chat
+from modelyard.domain.chat.messages import Chat
 from modelyard_checker.conversations import chat_of
 
 NAME = "family-v1"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from modelyard.domain.events import Scored
+from modelyard.domain.submissions.events import Scored
 from modelyard.errors import SubmissionError
 
 # The largest exponent whose result JSON can still hold.

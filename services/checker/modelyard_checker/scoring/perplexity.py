@@ -1,9 +1,9 @@
 """Perplexity on the ordinary text, as the engine computes it from the stored weights."""
 
-from modelyard.domain.submission import GenerationParams
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
-from modelyard.serving.engine_client import EngineClient
-from modelyard.serving.vocabulary import Piece, Vocabulary
+from modelyard.inference.engine_client import EngineClient
+from modelyard.inference.vocabulary import Piece, Vocabulary
 from modelyard_checker import prose
 from modelyard_checker.scoring.figures import perplexity_of, windows
 

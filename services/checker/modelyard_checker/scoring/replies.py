@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from modelyard.domain.chat import Chat
-from modelyard.serving.models import ServedModels
+from modelyard.domain.chat.messages import Chat
+from modelyard.inference.models import ServedModels
 from modelyard.workers.stage import Job
 from modelyard_checker.scoring.conversations import CONVERSATIONS
 

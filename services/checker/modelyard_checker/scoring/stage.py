@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from modelyard.broker.connection import Broker
-from modelyard.domain.chat import Chat
-from modelyard.domain.events import Deactivated, Deployed, FlaggedReply, Scored, Uploaded
+from modelyard.domain.chat.messages import Chat
+from modelyard.domain.submissions.events import Deactivated, Deployed, FlaggedReply, Scored, Uploaded
 from modelyard.errors import ModelyardError, SubmissionError, with_hint
-from modelyard.serving.engine_client import EngineError
-from modelyard.serving.models import ServedModels
+from modelyard.inference.engine_client import EngineError
+from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker import prose

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from modelyard.domain.record import Record
+from modelyard.domain.submissions.record import Record
 
 _TICKS = 5
 _LETTER = 7

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from modelyard.domain.complaints import complaints_by_field
-from modelyard.domain.formatter import PLACEHOLDERS, PRESETS, Formatter, parse_template
-from modelyard.domain.reading import SubmitRequest, read_value
-from modelyard.domain.submission import GenerationParams, Submission
+from modelyard.domain.chat.formatter import PLACEHOLDERS, PRESETS, Formatter, parse_template
+from modelyard.domain.submissions.submission import GenerationParams, Submission
+from modelyard.domain.validation_messages import complaints_by_field
+from modelyard.parsing.submissions import SubmitRequest, read_value
 
 Values = dict[str, str]
 CUSTOM = "custom"

@@ -4,9 +4,9 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from modelyard.domain.events import Failed, Submitted, Uploaded
-from modelyard.domain.state import State
-from modelyard.domain.submission import Submission
+from modelyard.domain.submissions.events import Failed, Submitted, Uploaded
+from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import Submission
 
 _STEPS = {"uploaded": "Prepare", "deployed": "Deploy", "checked": "Check", "profiled": "Profile", "scored": "Score"}
 _ENDINGS = ("failed", "deactivated", "teardown_requested", "torndown")

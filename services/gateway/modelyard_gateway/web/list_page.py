@@ -5,8 +5,8 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from modelyard.broker.projection import Selection
-from modelyard.domain.record import Status
+from modelyard.broker.projection.database import Selection
+from modelyard.domain.submissions.record import Status
 from modelyard_gateway.gathering import records_of
 from modelyard_gateway.web.rendering import render
 from modelyard_gateway.web.visitors import Anyone

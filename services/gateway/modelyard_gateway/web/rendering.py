@@ -11,7 +11,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from modelyard.domain.sizing import in_units
+from modelyard.domain.engines.sizing import in_units
 
 STATIC = Path(__file__).with_name("static")
 HEADERS = {

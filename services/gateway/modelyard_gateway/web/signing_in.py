@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from modelyard.broker.rows import SESSION_TIME
+from modelyard.broker.buckets.rows import SESSION_TIME
 from modelyard.domain.keys import Key
 from modelyard_gateway import admission, sessions
 from modelyard_gateway.context import Context

@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from modelyard.broker.projection import Selection
-from modelyard.domain.events import Scored, Submitted
-from modelyard.domain.state import State
+from modelyard.broker.projection.database import Selection
+from modelyard.domain.submissions.events import Scored, Submitted
+from modelyard.domain.submissions.state import State
 from modelyard_gateway import chat_routes, ending
 from modelyard_gateway.gathering import logs_of, records_of
 from modelyard_gateway.web.charts import Scale, charts_of, score_interval

@@ -6,13 +6,13 @@ from typing import get_args
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from modelyard.domain import reading
-from modelyard.domain.events import Submitted
-from modelyard.domain.formatter import PRESETS
-from modelyard.domain.state import State
-from modelyard.domain.submission import QuantizationMode
-from modelyard.domain.verdict import Verdict
+from modelyard.broker.rpc.inspect import Verdict
+from modelyard.domain.chat.formatter import PRESETS
+from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import ModelyardError, with_hint
+from modelyard.parsing import submissions as reading
 from modelyard_gateway import intake
 from modelyard_gateway.web import form
 from modelyard_gateway.web.rendering import page_of, render

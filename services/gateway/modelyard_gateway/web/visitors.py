@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
 
-from modelyard.broker.keys import digest_of
+from modelyard.broker.buckets.keys import digest_of
 from modelyard.domain.keys import Role
 from modelyard_gateway import sessions
 from modelyard_gateway.admission import Caller

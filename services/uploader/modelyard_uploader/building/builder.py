@@ -7,10 +7,10 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelyard.domain.events import ArtifactRef
-from modelyard.domain.sizing import in_units
+from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import ModelyardError
-from modelyard.workers.metrics import BYTES
+from modelyard.system.metrics import BYTES
 from modelyard.workers.stage import Job
 from modelyard_uploader.building.orders import FinishedShard, ShardOrder
 from modelyard_uploader.building.uploads import Uploads

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from modelyard.domain.sizing import GIB
+from modelyard.domain.engines.sizing import GIB
 from modelyard_uploader.planning.schemes import Scheme
 
 Quantizer = Callable[[torch.Tensor], list[torch.Tensor]]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from modelyard.domain.events import ArtifactRef
+from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.workers.stage import Job
 from modelyard_uploader.building import uploads
 from modelyard_uploader.workshop import Workshop

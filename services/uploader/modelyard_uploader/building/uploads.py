@@ -5,7 +5,7 @@ import json
 from modelyard.artifacts.manifest import MANIFEST_NAME, Manifest, StoredFile
 from modelyard.artifacts.s3 import store_errors
 from modelyard.artifacts.store import OpenUpload, Store
-from modelyard.domain.events import ArtifactRef
+from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import TransientError
 from modelyard_uploader.building.orders import Destination, FinishedShard
 from modelyard_uploader.planning.layout import ShardLayout

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from modelyard.domain.formatter import MAX_TEMPLATE_LENGTH, Formatter, escape_template
+from modelyard.domain.chat.formatter import MAX_TEMPLATE_LENGTH, Formatter, escape_template
 from modelyard_uploader.findings import ChatStyle, ChatTemplate
 
 _MARKER = re.compile(r"Marker(\d)x")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from modelyard.domain.sizing import EngineName
+from modelyard.domain.engines.sizing import EngineName
 from modelyard.errors import SubmissionError
 from modelyard_uploader.findings import Description, Quantized
 from modelyard_uploader.planning.schemes import METHOD

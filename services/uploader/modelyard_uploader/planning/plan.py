@@ -3,8 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
-from modelyard.domain.formatter import PRESETS, Formatter
-from modelyard.domain.sizing import (
+from modelyard.domain.chat.formatter import PRESETS, Formatter
+from modelyard.domain.engines.sizing import (
     EngineName,
     Hardware,
     ModelSize,
@@ -14,7 +14,7 @@ from modelyard.domain.sizing import (
     kv_cache_for,
     lacks_kernels,
 )
-from modelyard.domain.submission import GenerationParams, QuantizationMode, Submission
+from modelyard.domain.submissions.submission import GenerationParams, QuantizationMode, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard_uploader.findings import Description

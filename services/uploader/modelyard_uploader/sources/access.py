@@ -6,8 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import get_token
 
-from modelyard.broker.rows import Credential
-from modelyard.domain.events import ADMIN
+from modelyard.broker.buckets.rows import Credential
+from modelyard.domain.submissions.events import ADMIN
 from modelyard.errors import SubmissionError
 from modelyard_uploader.sources.folder import Folder
 from modelyard_uploader.sources.hub import HubRepo, Token

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from modelyard.domain.submission import Submission
+from modelyard.domain.submissions.submission import Submission
 from modelyard.errors import SubmissionError
 from modelyard_uploader.sources import selection
 from modelyard_uploader.sources.access import Access, Source

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from modelyard.domain.sizing import MIB, in_units
-from modelyard.domain.text import decode
+from modelyard.domain.engines.sizing import MIB, in_units
 from modelyard.errors import SubmissionError
+from modelyard.parsing.text import decode
 from modelyard_uploader.sources.files import File, verified_chunks
 
 MAX_DOCUMENT = 128 * MIB

@@ -1,0 +1,1 @@
+"""The key-value buckets in NATS. `catalog` lists them, each with its owner."""

@@ -1,0 +1,122 @@
+"""Who works on a stage of a submission, and how often it has been tried.
+
+A delivery cannot say that: a stalled worker's late ack or nak acts on a job that another now holds, and every nak
+raises the delivery count. Times are wall-clock, so a skewed clock can delay a job or have it taken over early; the
+old holder then finds out when it renews.
+"""
+
+import time
+import uuid
+from collections.abc import Callable
+from typing import cast
+
+from pydantic import BaseModel
+
+from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.submissions.state import StageName
+
+_WORKER_DIED = Problem(
+    code="worker_died",
+    message="The worker died or stalled in the middle of this stage.",
+    hint="See the service's own log; running out of memory is the usual cause.",
+)
+
+
+class Claim(BaseModel, frozen=True):
+    holder: str | None
+    until: float
+    """Nobody else takes it before then: the end of the holder's lease, or of the pause before a retry."""
+    attempts: int
+    last_cause: Problem | None = None
+    deaths: int = 0
+    """Of workers that held it, not counting the present holder."""
+
+    @property
+    def is_held(self) -> bool:
+        return self.holder is not None and self.until > time.time()
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whoever takes it follows two workers that died with it, so it may be what kills them.
+
+        The holder counts even while its lease lasts, since that may end between reading the claim and taking it.
+        """
+        return self.deaths + (self.holder is not None) >= 2
+
+
+class ClaimLost(Exception):
+    """Another worker has taken the job over."""
+
+
+class Claims:
+    def __init__(self, table: Table[Claim], lease: float) -> None:
+        self._table = table
+        self._lease = lease
+
+    async def get(self, stage: StageName, submission_id: str) -> Claim | None:
+        return await self._table.get(f"{stage}/{submission_id}")
+
+    async def is_held(self, stage: StageName, submission_id: str) -> bool:
+        claim = await self.get(stage, submission_id)
+        return claim is not None and claim.is_held
+
+    async def all(self) -> dict[tuple[StageName, str], Claim]:
+        """By stage and submission."""
+        rows = ((key.partition("/"), claim) for key, claim in (await self._table.items()).items())
+        return {(cast(StageName, stage), submission_id): claim for (stage, _, submission_id), claim in rows}
+
+    async def take(self, stage: StageName, submission_id: str) -> "Hold | float":
+        """The claim, or the seconds until it can be had."""
+        key, holder = f"{stage}/{submission_id}", uuid.uuid4().hex
+
+        def take(old: Claim | None) -> Claim:
+            now = time.time()
+            if old is None:
+                return Claim(holder=holder, until=now + self._lease, attempts=1)
+            if old.until > now:
+                return old
+            cause = _WORKER_DIED if old.holder else old.last_cause
+            attempts, deaths = old.attempts + 1, old.deaths + bool(old.holder)
+            return Claim(holder=holder, until=now + self._lease, attempts=attempts, last_cause=cause, deaths=deaths)
+
+        claim = await self._table.change(key, take)
+        assert claim is not None
+        return Hold(self._table, key, claim, self._lease) if claim.holder == holder else claim.until - time.time()
+
+    async def forget(self, stage: StageName, submission_id: str) -> None:
+        """Drop the claim of a stage that is no longer due, unless someone still holds it."""
+        await self._table.change(f"{stage}/{submission_id}", lambda old: old if old and old.is_held else None)
+
+
+class Hold:
+    """A claim in its holder's hands. Each method raises ClaimLost if it has passed to another."""
+
+    def __init__(self, table: Table[Claim], key: str, claim: Claim, lease: float) -> None:
+        self._table = table
+        self._key = key
+        self._lease = lease
+        self.claim = claim
+
+    async def renew(self) -> None:
+        await self._change(lambda: self.claim.model_copy(update={"until": time.time() + self._lease}))
+
+    async def finish(self) -> None:
+        await self._change(lambda: None)
+
+    async def retry_after(self, seconds: float, cause: Problem) -> None:
+        claim = self.claim.model_copy(update={"holder": None, "until": time.time() + seconds, "last_cause": cause})
+        await self._change(lambda: claim)
+
+    async def hand_back(self) -> None:
+        """Let go without using up an attempt."""
+        claim = self.claim.model_copy(update={"holder": None, "until": 0, "attempts": self.claim.attempts - 1})
+        await self._change(lambda: claim)
+
+    async def _change(self, new: Callable[[], Claim | None]) -> None:
+        def if_still_ours(old: Claim | None) -> Claim | None:
+            if old is None or old.holder != self.claim.holder:
+                raise ClaimLost(self._key)
+            return new()
+
+        await self._table.change(self._key, if_still_ours)

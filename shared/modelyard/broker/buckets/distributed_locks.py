@@ -1,0 +1,39 @@
+"""Taking turns across processes, for work of a moment. A dead holder's lock runs out by itself."""
+
+import asyncio
+import random
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import nats.errors
+from pydantic import BaseModel
+
+from modelyard.broker.buckets.bucket import Table
+
+
+class Lock(BaseModel, frozen=True):
+    holder: str
+    until: float
+
+
+class Locks:
+    def __init__(self, table: Table[Lock], lease: float) -> None:
+        self._table = table
+        self._lease = lease
+
+    @asynccontextmanager
+    async def held(self, name: str) -> AsyncIterator[None]:
+        holder = uuid.uuid4().hex
+
+        def take(old: Lock | None) -> Lock:
+            return old if old and old.until > time.time() else Lock(holder=holder, until=time.time() + self._lease)
+
+        while (lock := await self._table.change(name, take)) and lock.holder != holder:
+            await asyncio.sleep(random.uniform(0.005, 0.05))
+        try:
+            yield
+        finally:
+            with suppress(nats.errors.Error):
+                await self._table.change(name, lambda old: None if old and old.holder == holder else old)

@@ -1,0 +1,85 @@
+"""The rows of the small key-value buckets."""
+
+from pydantic import BaseModel, Field
+
+from modelyard.broker.rpc.inspect import Problem
+
+PRESENCE_TTL = 15
+VOTING_TIME = 86400
+SESSION_TIME = 14 * 86400
+
+
+class Installation(BaseModel, frozen=True):
+    id: str
+
+
+class Presence(BaseModel, frozen=True):
+    """A running service process; `problem` is why it takes no work."""
+
+    service: str
+    host: str
+    pid: int
+    problem: Problem | None = None
+
+
+class Endpoints(BaseModel, frozen=True):
+    """Where a submission's engines answer now."""
+
+    urls: list[str]
+
+
+class Steering(BaseModel, frozen=True):
+    """What has been asked of a submission since it was made."""
+
+    replicas: int | None = None
+    pinned: bool = False
+    alias_settled: bool = False
+    """Its `promote` stage is over. That leaves no event, and the alias may have been moved or removed since."""
+
+
+class Condition(BaseModel, frozen=True):
+    """How a deployed submission's engines fare, as the deployer last saw them."""
+
+    ready: int
+    alert: Problem | None = None
+
+
+class SubmissionToken(BaseModel, frozen=True):
+    """Keyed by `request_id`, which unlike the id is known before the submission is in the log."""
+
+    token: str = Field(repr=False)
+    stored_at: float
+    is_lent: bool = False
+    """It may not be its owner's, so only an admin's resubmit takes it over."""
+
+
+class Credential(BaseModel, frozen=True):
+    """An operator's Hub token, used for these organizations' repos on behalf of these developers."""
+
+    token: str = Field(repr=False)
+    organizations: list[str]
+    developers: list[str]
+
+
+class OpenBattle(BaseModel, frozen=True):
+    """Both have answered, and the vote is awaited."""
+
+    left: str
+    right: str
+
+
+class Session(BaseModel, frozen=True):
+    """A browser's sign-in, or a link to one, under the hash of its token."""
+
+    key_id: str
+    is_link: bool
+    until: float
+    seal: str
+
+
+class Storage(BaseModel, frozen=True):
+    """What the reaper last found in the store."""
+
+    artifacts: int
+    bytes: int
+    unused_bytes: int

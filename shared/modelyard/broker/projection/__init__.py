@@ -1,0 +1,1 @@
+"""A SQLite copy of the event log, which answers lists and searches."""

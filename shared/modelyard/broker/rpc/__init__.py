@@ -1,0 +1,1 @@
+"""The requests that the gateway sends to other services over NATS, and their replies."""

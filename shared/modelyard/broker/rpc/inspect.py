@@ -1,0 +1,60 @@
+"""What the gateway asks an uploader, and hears back, when a model is inspected without being submitted."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.submissions.events import ModelKind, Submitted
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.errors import ModelyardError
+
+INSPECT_SUBJECT = "modelyard_inspect"
+
+
+class Problem(BaseModel, frozen=True):
+    code: str
+    message: str
+    hint: str = ""
+
+    @classmethod
+    def of(cls, error: ModelyardError) -> "Problem":
+        return cls(code=error.code, message=error.message, hint=error.hint)
+
+
+class InspectRequest(BaseModel, frozen=True):
+    """Travels by request-reply and is stored nowhere. Dump it with `exclude_unset`."""
+
+    submission: Submitted
+    hf_auth_token: str | None = None
+    manifest_for: str | None = None
+    """The id to render the Kubernetes objects for, if they are wanted."""
+
+
+class PlanSummary(BaseModel, frozen=True):
+    commit: str | None
+    architecture: str
+    kind: ModelKind
+    parameters: int
+    quantization: str
+    quantized_copy: str | None = None
+    reused: bool
+    """The artifact is stored already, so that no weights would move."""
+    download_bytes: int
+    weight_bytes: int
+    kv_cache_bytes: int
+    gpus: int | None
+    """0 on a CPU; None while no deployer has said what hardware there is."""
+    hardware: str | None = None
+    """On a cluster, the kind of node."""
+    formatter: Formatter
+    generation_params: GenerationParams
+    notes: list[str] = []
+    """Decisions worth knowing, such as a lowered default or files left behind."""
+
+
+class Verdict(BaseModel, frozen=True):
+    accepted: bool
+    error: Problem | None = None
+    plan: PlanSummary | None = None
+    manifest: list[dict[str, Any]] | None = None

@@ -1,0 +1,1 @@
+"""Battles, the standings that follow from them, and the choice of the next pair."""

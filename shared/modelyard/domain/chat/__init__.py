@@ -1,0 +1,1 @@
+"""Conversations, and the formatters that turn them into prompts."""

@@ -1,0 +1,173 @@
+"""How much memory an engine needs, and on how many GPUs. The uploader refuses by it and the deployer reserves by it."""
+
+import math
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.errors import SubmissionError
+
+EngineName = Literal["vllm", "builtin"]
+GIB = 2**30
+MIB = 2**20
+GPU_SHARE = 0.92
+
+# Chats whose KV cache fits at once at full length. The built-in engine serves one person's trials, not traffic.
+_CHATS = {"vllm": 16, "builtin": 4}
+# On each device, beside weights and KV cache: the CUDA context, graphs and activations, or the interpreter and torch.
+_OVERHEAD = {"vllm": 2 * GIB, "builtin": 512 * MIB}
+_MIN_KV_CACHE = 256 * MIB
+_LEAST_CAPABILITY = 7.5
+_BLACKWELL = 10.0
+
+
+class ModelSize(BaseModel, frozen=True):
+    parameters: int = Field(ge=0, le=10**15)
+    weight_bytes: int
+    """As stored, after quantization."""
+    kv_bytes_per_token: int
+    """At two bytes a value, over all layers; 0 for a model without a KV cache."""
+    attention_heads: int
+    kv_heads: int
+
+
+class Device(BaseModel, frozen=True):
+    id: str
+    """A GPU's UUID, or `cpu` for main memory (which Apple's GPU shares)."""
+    name: str
+    memory: int
+    """Bytes that engines may reserve."""
+    total_memory: int
+    compute_capability: float | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.id != "cpu"
+
+
+class Hardware(BaseModel, frozen=True):
+    """What the deployer has to offer: one machine's devices, or a cluster's kinds of node."""
+
+    engine: EngineName
+    devices: list[Device]
+    name: str | None = None
+    """Of a kind of node."""
+    nodes: list["Hardware"] = []
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(device.is_gpu for device in self.devices)
+
+
+class Need(NamedTuple):
+    """One replica's share of each of `devices` devices."""
+
+    devices: int
+    memory: int
+    kv_cache: int
+
+
+class Fit(NamedTuple):
+    hardware: Hardware
+    """The machine, or one node."""
+    need: Need
+
+
+def fit_of(
+    size: ModelSize, params: GenerationParams, quantization: str, hardware: Hardware, wanted: str | None = None
+) -> Fit:
+    """The kind of node on which a replica holds the least memory; one without GPUs only if no other will do."""
+    fits, refusals = [], {}
+    for node in choices(hardware, wanted):
+        try:
+            if obstacle := lacks_kernels(quantization, node):
+                raise SubmissionError("unsupported_scheme", f"{obstacle}.", "Choose another quantization_mode.")
+            fits.append(Fit(node, need_of(size, params, node)))
+        except SubmissionError as refusal:
+            refusals[sum(device.memory for device in node.devices)] = refusal
+    if not fits:
+        raise refusals[max(refusals)]
+    return min(
+        fits,
+        key=lambda fit: (
+            not fit.hardware.has_gpus,
+            fit.need.devices * fit.hardware.devices[0].memory,
+            fit.need.devices,
+        ),
+    )
+
+
+def choices(hardware: Hardware, wanted: str | None) -> list[Hardware]:
+    found = [node for node in hardware.nodes or [hardware] if wanted in (None, node.name)]
+    if not found:
+        names = ", ".join(repr(node.name) for node in hardware.nodes)
+        hint = f"Choose from {names}, or leave it out." if names else "Leave it out: only a cluster has such a list."
+        raise SubmissionError("unknown_hardware", f"hardware {wanted!r} is not in the operator's list.", hint)
+    return found
+
+
+def lacks_kernels(quantization: str, hardware: Hardware) -> str | None:
+    """Why such weights would not run on these devices. The built-in engine dequantizes, and so needs no kernel."""
+    for device in hardware.devices if hardware.engine == "vllm" and quantization != "none" else ():
+        capability = device.compute_capability
+        if capability and (capability < _LEAST_CAPABILITY or (quantization == "w8a8" and capability >= _BLACKWELL)):
+            return f"vLLM has no {quantization} kernel for {device.name} (compute capability {capability})"
+    return None
+
+
+def weights_in_memory(size: ModelSize, hardware: Hardware) -> int:
+    if hardware.engine == "vllm":
+        return size.weight_bytes
+    # The built-in engine dequantizes at load: to 16 bits on a GPU, and to at most 32 on a CPU.
+    return size.parameters * (2 if hardware.has_gpus else 4)
+
+
+def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
+    """A chat's candidates share its prompt."""
+    return size.kv_bytes_per_token * chats * (params.max_input_tokens + params.best_of * params.max_output_tokens)
+
+
+def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware) -> Need:
+    """The fewest devices that hold the model, with a full KV cache where there is room and one chat's at least."""
+    weights = weights_in_memory(size, hardware)
+    memories = sorted((device.memory for device in hardware.devices), reverse=True)
+    fixed = least = 0
+    for count in _parallel_sizes(size, hardware):
+        # With more ranks than KV heads, each rank holds a whole head.
+        kv_split = min(count, max(size.kv_heads, 1))
+        fixed = math.ceil(1.05 * weights / count) + _OVERHEAD[hardware.engine]
+        least = max(kv_cache_for(size, params, 1) // kv_split, _MIN_KV_CACHE)
+        wanted = max(kv_cache_for(size, params, _CHATS[hardware.engine]) // kv_split, least)
+        spare = memories[count - 1] - fixed
+        if spare >= least:
+            kv_cache = min(wanted, spare)
+            return Need(count, fixed + kv_cache, kv_cache)
+    cards = Counter(f"{device.name} ({in_units(device.memory)})" for device in hardware.devices)
+    offered = ", ".join(f"{count} x {card}" for card, count in cards.items()) or "no device"
+    where = "a replica lives on one node, which has" if hardware.name else "the deployer has"
+    raise SubmissionError(
+        "model_too_big",
+        f"The model needs {in_units(fixed + least)} on each device even when spread as far as it can be "
+        f"(its weights take {in_units(weights)}), and {where} {offered}.",
+        "Choose a smaller quantization_mode or a lower max_input_tokens, or deploy on larger hardware.",
+    )
+
+
+def _parallel_sizes(size: ModelSize, hardware: Hardware) -> list[int]:
+    most = len(hardware.devices) if hardware.engine == "vllm" else min(len(hardware.devices), 1)
+    return [
+        count
+        for count in (1, 2, 4, 8, 16)
+        if count <= most
+        and size.attention_heads % count == 0
+        and (size.kv_heads % count == 0 or count % size.kv_heads == 0)
+    ]
+
+
+def in_units(count: float) -> str:
+    for unit, scale in (("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,214 @@
+"""The facts of the event log. Each happens at most once to a submission. See docs/reference/events.md."""
+
+from datetime import UTC, datetime
+from typing import ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.engines.sizing import ModelSize
+from modelyard.domain.submissions.submission import ADMIN_FIELDS, GenerationParams, Submission
+from modelyard.errors import ModelyardError
+
+ADMIN = "admin"
+ModelKind = Literal["chat", "scorer"]
+
+
+class Event(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    event_name: ClassVar[str]
+    schema_version: int = 1
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+class LatencyLevel(BaseModel, frozen=True):
+    batch_size: int
+    throughput: float
+    latency_mean: float
+    latency_p50: float
+    latency_p90: float
+
+
+class Past(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """What another system had found out about an imported submission, under the record's names."""
+
+    timestamp: datetime | None = None
+    model_architecture: str | None = Field(default=None, max_length=256)
+    model_num_parameters: int | None = Field(default=None, ge=0, le=10**15)
+    gpu_counts: dict[str, int] | None = None
+    latencies: list[LatencyLevel] | None = None
+    throughput_3p7s: float | None = None
+    family_friendly_score: float | None = None
+    family_friendly_standard_error: float | None = None
+    num_battles: int | None = None
+    num_wins: int | None = None
+    win_ratio: float | None = None
+    celo_rating: float | None = None
+
+    @field_validator("timestamp")
+    @classmethod
+    def _is_utc_without_a_zone(cls, moment: datetime | None) -> datetime | None:
+        if moment and not 1971 <= moment.year <= 9000:
+            raise ValueError("should be a date of our time")
+        return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+class Submitted(Submission, Event):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    event_name = "submitted"
+    schema_version: Literal[1] = 1
+    developer_uid: str = Field(default=ADMIN, min_length=1, max_length=128)
+    request_id: str | None = Field(default=None, min_length=1, max_length=128)
+    replay_of: str | None = Field(default=None, max_length=64)
+    imported: bool = False
+    past: Past | None = None
+    max_parameters: int | None = Field(default=None, ge=1)
+    """The quota of the key that it came with."""
+    on_demand: bool = False
+
+    @model_validator(mode="after")
+    def _overrides_are_the_admins(self) -> Self:
+        if self.developer_uid != ADMIN and (given := [name for name in ADMIN_FIELDS if getattr(self, name)]):
+            raise ValueError(f"only an admin may set {', '.join(given)}")
+        return self
+
+    def encode(self) -> bytes:
+        # Defaults stay out, so that the uploader can tell them from choices.
+        return self.model_dump_json(exclude_unset=True).encode()
+
+
+class ArtifactRef(BaseModel, frozen=True):
+    address: str = Field(pattern=r"^[0-9a-f]{16,64}$")
+    generation: int = Field(ge=1)
+
+    def __str__(self) -> str:
+        return f"{self.address}/{self.generation}"
+
+
+class Uploaded(Event):
+    event_name = "uploaded"
+    commit: str | None
+    """None for a folder."""
+    artifact: ArtifactRef
+    artifact_uri: str
+    reused: bool
+    private: bool = False
+    """It is from a folder, or from a repo that the Hub does not show to everyone."""
+    quantized_copy: str | None = None
+    """The operator's quantized copy on the Hub, where one stood in for the submitted repo."""
+    quantization: str
+    """What the stored weights are: `none`, one of our schemes, or the method of a checkpoint that came quantized."""
+    architecture: str
+    kind: ModelKind
+    size: ModelSize
+    formatter: Formatter
+    preamble: str | None = None
+    """Set when the formatter is the model's own chat template: the text that opens a chat without a memory."""
+    generation_params: GenerationParams
+    """With defaults adjusted to the model."""
+    reward_model: str | None = None
+    """The scorer that a `reward_repo` came to."""
+
+
+class Deployed(Event):
+    event_name = "deployed"
+    runtime: str
+    resource_name: str
+    engine: str
+    engine_version: str
+    gpu_counts: dict[str, int]
+
+
+class Checked(Event):
+    """The stress round that passed. Times are seconds."""
+
+    event_name = "checked"
+    requests: int
+    failures: int
+    percentiles: dict[str, float]
+    mean: float
+    rounds: int = 1
+
+
+class Profiled(Event):
+    event_name = "profiled"
+    latencies: list[LatencyLevel] | None = None
+    throughput_3p7s: float | None = None
+    target_latency: float | None = None
+    reason: str | None = None
+    """Why there is no `throughput_3p7s`."""
+
+
+class FlaggedReply(BaseModel, frozen=True):
+    message: str
+    """The user's last, which it answers."""
+    reply: str
+    unsafe: float
+    """The classifier's probability."""
+
+
+class Scored(Event):
+    event_name = "scored"
+    family_friendly_score: float | None = None
+    family_friendly_standard_error: float | None = None
+    family_friendly_classifier: str | None = None
+    family_friendly_set: str | None = None
+    family_friendly_replies: int | None = None
+    flagged: list[FlaggedReply] = []
+    reason: str | None = None
+    """Why there is no `family_friendly_score`."""
+    perplexity: float | None = None
+    perplexity_text: str | None = None
+    perplexity_reason: str | None = None
+    rejection: str | None = None
+    """Which of the operator's limits the model breaks; `deactivated` follows."""
+
+
+class Failed(Event):
+    event_name = "failed"
+    stage: str = "unknown"
+    code: str = "unknown"
+    message: str = "The failed event gave no cause."
+    hint: str = ""
+
+    @classmethod
+    def of(cls, stage: str, error: ModelyardError) -> "Failed":
+        # A cause may quote an engine's output; the event has to fit the broker's payload limit.
+        return cls(stage=stage, code=error.code, message=error.message[:8000], hint=error.hint[:2000])
+
+
+class Deactivated(Event):
+    event_name = "deactivated"
+    reason: str = ""
+
+
+class TeardownRequested(Event):
+    event_name = "teardown_requested"
+    by: str = ADMIN
+    reason: str = ""
+
+
+class TornDown(Event):
+    event_name = "torndown"
+    removed: list[str] = []
+
+
+EVENTS: dict[str, type[Event]] = {
+    event.event_name: event
+    for event in (
+        Submitted,
+        Uploaded,
+        Deployed,
+        Checked,
+        Profiled,
+        Scored,
+        Failed,
+        Deactivated,
+        TeardownRequested,
+        TornDown,
+    )
+}

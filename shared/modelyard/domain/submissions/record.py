@@ -1,0 +1,133 @@
+"""The record: all that is known about a submission, as the API gives it. What is unknown is null."""
+
+from datetime import date, datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.submissions.events import Checked, Failed, LatencyLevel
+from modelyard.domain.submissions.submission import GenerationParams
+
+Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
+Activity = Literal[
+    "queued",
+    "inspecting",
+    "uploading",
+    "waiting",
+    "deploying",
+    "checking",
+    "profiling",
+    "scoring",
+    "serving",
+    "stopping",
+    "stopped",
+]
+
+
+class Progress(BaseModel, frozen=True):
+    """What a stage last said that it was doing."""
+
+    worker_stage: str
+    activity: Activity
+    detail: str = ""
+    done: int | None = None
+    total: int | None = None
+    unit: Literal["bytes", "requests"] = "bytes"
+
+
+class LogLine(BaseModel, frozen=True):
+    sequence: int
+    timestamp: datetime
+    level: str
+    entry: str
+
+
+class EventTime(BaseModel, frozen=True):
+    event: str
+    timestamp: datetime
+
+
+class ArtifactUse(BaseModel, frozen=True):
+    uri: str
+    reused: bool
+    quantized_copy: str | None = None
+
+
+class Record(BaseModel):
+    submission_id: str
+    status: Status
+    stage: Activity
+    progress: Progress | None = None
+    error: Failed | None = None
+    alert: Problem | None = None
+    pinned: bool = False
+    aliases: list[str] | None = None
+    deactivation_reason: str | None = None
+    timestamp: datetime
+    us_pacific_date: date
+    developer_uid: str | None = None
+    is_internal_developer: bool | None = None
+    replay_of: str | None = None
+    private: bool = False
+    imported: bool = False
+
+    model_repo: str | None = None
+    revision: str | None = None
+    commit: str | None = None
+    model_name: str | None = None
+    display_name: str | None = None
+    language_model: str | None = None
+    model_group: str | None = None
+    submission_type: str = "basic"
+    ranking_group: str = "single"
+    reward_model: str | None = None
+    reward_repo: str | None = None
+    reward_formatter: Formatter | str | None = None
+    scorer: str | None = None
+    replicas: int | None = None
+    hardware: str | None = None
+    engine_image: str | None = None
+    engine_args: list[str] | None = None
+    formatter: Formatter | str | None = None
+    generation_params: GenerationParams | None = None
+    best_of: int | None = None
+    max_input_tokens: int | None = None
+    max_output_tokens: int | None = None
+    quantization_mode: str | None = None
+
+    quantization: str | None = None
+    model_kind: str | None = None
+    model_architecture: str | None = None
+    model_num_parameters: int | None = None
+    model_size: str | None = None
+    artifact: ArtifactUse | None = None
+    engine: str | None = None
+    ready_replicas: int | None = None
+    gpu_counts: dict[str, int] | None = None
+    stress: Checked | None = None
+
+    latencies: list[LatencyLevel] | None = None
+    throughput_3p7s: float | None = None
+    target_latency: float | None = None
+    throughput_reason: str | None = None
+    family_friendly_score: float | None = None
+    family_friendly_standard_error: float | None = None
+    family_friendly_classifier: str | None = None
+    family_friendly_set: str | None = None
+    family_friendly_replies: int | None = None
+    family_friendly_reason: str | None = None
+    perplexity: float | None = None
+    perplexity_text: str | None = None
+    perplexity_reason: str | None = None
+    num_battles: int | None = None
+    num_wins: int | None = None
+    num_ties: int | None = None
+    win_ratio: float | None = None
+    celo_rating: float | None = None
+    celo_interval: list[float] | None = None
+    celo_reason: str | None = None
+
+    events: list[EventTime] = Field(default_factory=list)
+    logs: list[LogLine] = Field(default_factory=list)

@@ -1,0 +1,174 @@
+"""A submission's state: a pure fold of its events, whatever their order and however often each is seen."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.ids import ID_PATTERN, is_valid_id
+from modelyard.domain.submissions.record import Status
+from modelyard.domain.validation_messages import complaint
+from modelyard.errors import SubmissionError
+from modelyard.parsing.submissions import MAX_BYTES
+
+StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
+SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena")
+SERVICE_OF = {
+    "upload": "uploader",
+    "deploy": "deployer",
+    "restore": "deployer",
+    "check": "checker",
+    "profile": "checker",
+    "score": "checker",
+    "promote": "reaper",
+    "reap": "reaper",
+}
+E = TypeVar("E", bound=ev.Event)
+
+# These count by being there: a bare client may publish them with an empty or mistaken body.
+_ENDINGS = (ev.Failed, ev.Deactivated, ev.TeardownRequested, ev.TornDown)
+_PIPELINE: dict[StageName, type[ev.Event]] = {
+    "upload": ev.Uploaded,
+    "deploy": ev.Deployed,
+    "check": ev.Checked,
+    "profile": ev.Profiled,
+    "score": ev.Scored,
+}
+
+
+class Stored(NamedTuple):
+    """An event as the log holds it."""
+
+    name: str
+    body: bytes
+    timestamp: datetime
+    sequence: int
+
+
+@dataclass(frozen=True)
+class State:
+    submission_id: str
+    history: tuple[Stored, ...]
+    events: Mapping[str, ev.Event]
+    defect: ev.Failed | None
+    """Why the submission has to fail, if one of its events cannot be read."""
+
+    def get(self, kind: type[E]) -> E | None:
+        event = self.events.get(kind.event_name)
+        return event if isinstance(event, kind) else None
+
+    def require(self, kind: type[E]) -> E:
+        """For a stage, which runs only after the events before it."""
+        event = self.get(kind)
+        if event is None:
+            raise LookupError(f"{self.submission_id} has no {kind.event_name} event")
+        return event
+
+    def stored(self, kind: type[ev.Event]) -> Stored | None:
+        return next((stored for stored in self.history if stored.name == kind.event_name), None)
+
+    @property
+    def exists(self) -> bool:
+        return self.stored(ev.Submitted) is not None
+
+    @property
+    def status(self) -> Status:
+        submitted = self.get(ev.Submitted)
+        if self.get(ev.TornDown) or (submitted and submitted.imported):
+            return "torndown"
+        if self.get(ev.Failed):
+            return "failed"
+        if self.get(ev.Deactivated) or self.get(ev.TeardownRequested):
+            return "inactive"
+        return "deployed" if self.get(ev.Checked) else "pending"
+
+    @property
+    def is_private(self) -> bool:
+        """As it was asked for, else as its weights are. One that cannot be read has no owner but the admin."""
+        submitted, uploaded = self.get(ev.Submitted), self.get(ev.Uploaded)
+        if submitted is None or submitted.private is not None:
+            return submitted is None or bool(submitted.private)
+        return submitted.is_folder or bool(uploaded and uploaded.private)
+
+    @property
+    def submitted_at(self) -> datetime:
+        """Of one that exists. For imported history, the time that the other system gave."""
+        submitted, stored = self.get(ev.Submitted), self.stored(ev.Submitted) or self.history[0]
+        past = submitted.past if submitted and submitted.imported else None
+        return (past and past.timestamp) or stored.timestamp
+
+    @property
+    def live(self) -> bool:
+        """Somebody still wants this model served."""
+        return self.exists and self.status in ("pending", "deployed")
+
+    @property
+    def ended(self) -> bool:
+        """Whatever is left of it may be removed."""
+        return self.exists and (self.status in ("failed", "torndown") or self.get(ev.TeardownRequested) is not None)
+
+    @property
+    def due(self) -> StageName | None:
+        """The stage whose turn it is. Reaping stays due after `failed`; it finds nothing the second time."""
+        if self.ended:
+            return None if self.status == "torndown" else "reap"
+        if not self.live:
+            return None
+        # A score that rejects the model is not done until the model is deactivated.
+        last: StageName | None = "score" if (scored := self.get(ev.Scored)) and scored.rejection else None
+        return next((stage for stage, result in _PIPELINE.items() if not self.get(result)), last)
+
+    def wants(self, stage: StageName) -> bool:
+        if stage == "restore":
+            # Starting an engine again leaves no event, so it may be done at any time after `deployed`.
+            return self.live and self.due not in ("upload", "deploy")
+        if stage == "promote":
+            # Nor does moving an alias.
+            return self.live and self.due is None and bool(self.require(ev.Submitted).alias)
+        return self.due == stage
+
+
+def fold(submission_id: str, log: Iterable[Stored]) -> State:
+    first: dict[str, Stored] = {}
+    for stored in sorted(log, key=lambda stored: stored.sequence):
+        if stored.name in ev.EVENTS:
+            first.setdefault(stored.name, stored)
+    events: dict[str, ev.Event] = {}
+    defect = None
+    for name, kind in ev.EVENTS.items():
+        if name in first:
+            try:
+                events[name] = _read(submission_id, kind, first[name].body)
+            except SubmissionError as error:
+                defect = defect or ev.Failed.of("upload" if kind is ev.Submitted else name, error)
+    return State(submission_id, tuple(first.values()), events, defect)
+
+
+def _read(submission_id: str, kind: type[ev.Event], body: bytes) -> ev.Event:
+    if kind is ev.Submitted:
+        return _read_submitted(submission_id, body)
+    try:
+        return kind.model_validate_json(body, extra="ignore")
+    except ValidationError as error:
+        if kind in _ENDINGS:
+            return kind()
+        message = f"The {kind.event_name} event cannot be read: {complaint(error, kind)}"
+        if kind in (ev.Profiled, ev.Scored):
+            # No measurement fails a submission.
+            return kind.model_validate({"reason": message})
+        raise SubmissionError("malformed_event", message, "Find what published it, then resubmit.") from None
+
+
+def _read_submitted(submission_id: str, body: bytes) -> ev.Submitted:
+    hint = "Publish a corrected body under a new id; docs/reference/submissions.md lists the fields."
+    if not is_valid_id(submission_id):
+        raise SubmissionError("invalid_id", f"The id should match {ID_PATTERN}.", "Publish it again under such an id.")
+    if len(body) > MAX_BYTES:
+        raise SubmissionError("invalid_submission", f"The body has {len(body)} bytes; the limit is {MAX_BYTES}.", hint)
+    try:
+        return ev.Submitted.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise SubmissionError("invalid_submission", complaint(error, ev.Submitted), hint) from None

@@ -1,0 +1,183 @@
+"""What someone asks for. These defaults belong to schema version 1 of `submitted` and never change."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from modelyard.domain.chat.formatter import Formatter, Preset
+from modelyard.domain.submissions.engine_args import as_words, without_reserved_flags
+from modelyard.domain.submissions.ids import checked_alias, is_valid_id
+
+QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16"]
+
+_NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
+_HUB_REPO = re.compile(rf"(?:{_NAME}/)?{_NAME}")
+_HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^?#]*)(?:[?#].*)?", re.IGNORECASE)
+_HUB_PAGE = re.compile(
+    r"(?P<repo>(?:[^/]+/)?[^/]+?)"
+    r"(?:/(?P<view>tree|commit|blob|resolve)/(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)(?P<rest>/.+)?)?"
+)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_REVISION = re.compile(r"[\w][\w./+@-]*")
+
+
+def _not_a_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _without_nulls(model: type[BaseModel], data: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if value is not None or key not in model.model_fields}
+
+
+Number = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(_not_a_bool)]
+Replicas = Annotated[Count, Field(ge=1, le=64)]
+EngineArgs = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$", coerce_numbers_to_str=True)]],
+    Field(max_length=64),
+    BeforeValidator(as_words),
+    AfterValidator(without_reserved_flags),
+]
+FormatterChoice = Annotated[
+    Annotated[Preset, Tag("(preset)")] | Annotated[Formatter, Tag("(templates)")],
+    Discriminator(lambda value: "(preset)" if isinstance(value, str) else "(templates)"),
+]
+DEFAULT_REWARD = "default"
+ADMIN_FIELDS = ("hardware", "engine_image", "engine_args")
+
+
+class GenerationParams(BaseModel):
+    """Which fields were given matters (`model_fields_set`): a default may be adjusted to the model, a choice never."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    temperature: Number = Field(default=1.0, ge=0, le=2)
+    top_p: Number = Field(default=1.0, gt=0, le=1)
+    min_p: Number = Field(default=0.0, ge=0, le=1)
+    top_k: Count = Field(default=40, ge=-1, le=1_000_000)
+    presence_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: Number = Field(default=1.0, gt=0, le=10)
+    stopping_words: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default=["\n"], max_length=32)
+    max_input_tokens: Count = Field(default=1024, ge=1, le=1_048_576)
+    best_of: Count = Field(default=8, ge=1, le=64)
+    max_output_tokens: Count = Field(default=64, ge=1, le=32_768)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, data: Any) -> Any:
+        return _without_nulls(cls, data) if isinstance(data, dict) else data
+
+    @property
+    def context_length(self) -> int:
+        return self.max_input_tokens + self.max_output_tokens
+
+
+class Submission(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model_repo: str = Field(min_length=1, max_length=1024)
+    revision: str = Field(default="main", max_length=255)
+    model_name: str | None = Field(default=None, min_length=1, max_length=128)
+    private: bool | None = None
+    quantization_mode: QuantizationMode = "auto"
+    formatter: FormatterChoice = "auto"
+    generation_params: GenerationParams = GenerationParams()
+    reward_model: str = DEFAULT_REWARD
+    reward_repo: str | None = Field(default=None, min_length=1, max_length=1024)
+    reward_formatter: FormatterChoice = "auto"
+    alias: Annotated[str, AfterValidator(checked_alias)] | None = None
+    replace: bool = False
+    replicas: Replicas = 1
+    hardware: str | None = Field(default=None, min_length=1, max_length=128)
+    engine_image: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$", max_length=512)
+    engine_args: EngineArgs | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.model_repo.startswith("/")
+
+    def as_given(self) -> dict[str, Any]:
+        """Only the fields that the submitter chose."""
+        return self.model_dump(mode="json", exclude_unset=True, include=set(Submission.model_fields))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = _without_nulls(cls, data)
+        fields = {key: value.strip() if isinstance(value, str) else value for key, value in given.items()}
+        repo = fields.get("model_repo")
+        if isinstance(repo, str) and (url := _HUB_URL.fullmatch(repo)):
+            fields |= _from_hub_path(url[1].strip("/"), fields.get("revision"))
+        if isinstance(reward := fields.get("reward_repo"), str) and (url := _HUB_URL.fullmatch(reward)):
+            fields["reward_repo"] = _from_hub_path(url[1].strip("/"), "main")["model_repo"]
+        return fields
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.reward_repo and self.reward_model != DEFAULT_REWARD:
+            raise ValueError("reward_repo and reward_model both name the scorer; keep one")
+        if self.replace and not self.alias:
+            raise ValueError("replace ends what an alias named before, so it needs an alias")
+        return self
+
+    @field_validator("reward_model")
+    @classmethod
+    def _names_a_scorer(cls, name: str) -> str:
+        if not is_valid_id(name):
+            raise ValueError("should be default, or a scorer's id or alias; a Hub repo goes in reward_repo")
+        return name
+
+    @field_validator("model_repo", "reward_repo")
+    @classmethod
+    def _names_a_repo_or_folder(cls, repo: str) -> str:
+        if repo.startswith("/") and not _CONTROL.search(repo):
+            return repo
+        repo = repo.removesuffix("/")
+        if not _HUB_REPO.fullmatch(repo) or ".." in repo or "--" in repo:
+            raise ValueError("should be a Hub repo such as 'owner/name', a Hub URL, or a folder's absolute path")
+        return repo
+
+    @field_validator("revision")
+    @classmethod
+    def _names_a_revision(cls, revision: str) -> str:
+        if not _REVISION.fullmatch(revision) or ".." in revision:
+            raise ValueError("should be a branch, a tag or a commit hash")
+        return revision
+
+    @field_validator("model_name")
+    @classmethod
+    def _is_one_line(cls, name: str | None) -> str | None:
+        if name is not None and _CONTROL.search(name):
+            raise ValueError("should be one line, without control characters")
+        return name
+
+
+def _from_hub_path(path: str, given_revision: object) -> dict[str, str]:
+    page = _HUB_PAGE.fullmatch(path)
+    if page is None:
+        raise ValueError("model_repo is a Hub URL, but not that of a model; use the model's own page")
+    if page["view"] is None:
+        return {"model_repo": page["repo"]}
+    revision = unquote(page["revision"])
+    if page["view"] == "tree" and page["rest"]:
+        raise ValueError("model_repo points at a folder inside a repo; only a repo's top folder can be submitted")
+    if given_revision not in (None, revision):
+        raise ValueError(f"model_repo's URL names the revision {revision!r}, but revision is {given_revision!r}")
+    return {"model_repo": page["repo"], "revision": revision}

@@ -1,0 +1,222 @@
+"""The one client for both engines, over the subset of vLLM's HTTP API that docs/explanation/engines.md lists."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Meta, Struct
+
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.errors import TransientError
+
+GREEDY_BELOW = 1e-5
+"""Engines take a lower temperature as zero."""
+
+_QUOTED_CHARACTERS = 1000
+_JSON = {"Content-Type": "application/json"}
+_SEE_LOG = "The engine's output is in the submission's log."
+
+
+class Candidate(NamedTuple):
+    text: str
+    token_logprobs: list[float]
+    """Of every generated token, the one that stopped it included, before penalties and temperature."""
+    finish_reason: str | None
+    """`stop` or `length`; None in a stream that goes on."""
+
+
+class EngineError(TransientError):
+    """An engine gave no usable answer."""
+
+
+# Not pydantic, which builds all that it skips: nine tenths of a completion. NaN is refused, being no JSON.
+class _Logprobs(Struct):
+    token_logprobs: list[float]
+
+
+class _Choice(Struct):
+    index: int
+    text: str
+    logprobs: _Logprobs
+    finish_reason: str | None
+
+
+class _Completion(Struct):
+    choices: list[_Choice]
+
+
+class _TokenLogprob(Struct):
+    logprob: float
+
+
+class _ReadPrompt(Struct):
+    prompt_logprobs: list[dict[int, _TokenLogprob] | None]
+
+
+class _Reading(Struct):
+    choices: Annotated[list[_ReadPrompt], Meta(min_length=1, max_length=1)]
+
+
+class _Scores(Struct):
+    probs: Annotated[list[float], Meta(min_length=1)]
+
+
+class _Classification(Struct):
+    data: list[_Scores]
+
+
+class _Version(Struct):
+    version: str
+
+
+_Answer = TypeVar("_Answer", bound=Struct)
+
+
+class EngineClient:
+    """Cancelling a call closes its connection, which makes the engine drop the work."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
+        self._session = session
+        self._url = url.rstrip("/")
+        self._model = model
+
+    async def complete(
+        self,
+        prompt: Sequence[int],
+        params: GenerationParams,
+        *,
+        timeout: float,
+        stop_token_ids: Sequence[int] = (),
+        seed: int | None = None,
+        ignore_eos: bool = False,
+    ) -> list[Candidate]:
+        """`params.best_of` candidates. No text holds the stopping word or the stop token that ended it."""
+        # Greedy candidates are all alike, and vLLM refuses to make more than one.
+        count = 1 if params.temperature < GREEDY_BELOW else params.best_of
+        request = self._request(prompt, params, stop_token_ids, seed) | {"n": count, "ignore_eos": ignore_eos}
+        answer = await self._ask("/v1/completions", request, _Completion, timeout)
+        finished = [choice for choice in answer.choices if choice.finish_reason in ("stop", "length")]
+        if len(finished) != count:
+            reasons = [choice.finish_reason for choice in answer.choices]
+            message = f"The engine finished {len(finished)} of {count} candidates; its finish reasons are {reasons}."
+            raise EngineError("engine_failed", message, _SEE_LOG)
+        candidates = [
+            Candidate(choice.text, choice.logprobs.token_logprobs, choice.finish_reason)
+            for choice in sorted(finished, key=lambda choice: choice.index)
+        ]
+        return candidates * (params.best_of // count)
+
+    async def stream(
+        self,
+        prompt: Sequence[int],
+        params: GenerationParams,
+        *,
+        timeout: float,
+        stop_token_ids: Sequence[int] = (),
+        seed: int | None = None,
+    ) -> AsyncGenerator[Candidate]:
+        """The parts of one candidate, as they are written."""
+        path, request = "/v1/completions", self._request(prompt, params, stop_token_ids, seed) | {"stream": True}
+        async with self._send(path, request, timeout) as response:
+            reason = None
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    for choice in _parse(path, line.removeprefix(b"data: "), _Completion).choices:
+                        reason = choice.finish_reason
+                        if reason in (None, "stop", "length"):
+                            yield Candidate(choice.text, choice.logprobs.token_logprobs, reason)
+        if reason not in ("stop", "length"):
+            raise EngineError("engine_failed", f"The engine's stream ended with the finish reason {reason}.", _SEE_LOG)
+
+    async def prompt_logprobs(self, prompt: Sequence[int], *, timeout: float) -> list[float]:
+        """Of each token but the first, given those before it."""
+        request = {"model": self._model, "prompt": list(prompt), "max_tokens": 1, "prompt_logprobs": 0}
+        rows = (await self._ask("/v1/completions", request, _Reading, timeout)).choices[0].prompt_logprobs
+        found = [row[token].logprob for token, row in zip(prompt[1:], rows[1:], strict=False) if row and token in row]
+        if len(found) != len(prompt) - 1:
+            message = f"The engine gave log-probabilities for {len(found)} of {len(prompt) - 1} tokens of the prompt."
+            raise EngineError("engine_failed", message, _SEE_LOG)
+        return found
+
+    async def classify(self, tokens: Sequence[int], *, timeout: float) -> list[float]:
+        """A scorer's raw score for each label. `tokens` already hold the special tokens."""
+        return (await self.classify_all([tokens], timeout=timeout))[0]
+
+    async def classify_all(self, inputs: Sequence[Sequence[int]], *, timeout: float) -> list[list[float]]:
+        request = {"model": self._model, "input": inputs, "add_special_tokens": False, "use_activation": False}
+        data = (await self._ask("/classify", request, _Classification, timeout)).data
+        if len(data) != len(inputs):
+            raise EngineError("engine_failed", f"The engine scored {len(data)} of {len(inputs)} inputs.", _SEE_LOG)
+        return [one.probs for one in data]
+
+    async def version(self, *, timeout: float) -> str:
+        return (await self._ask("/version", None, _Version, timeout)).version
+
+    def _request(
+        self, prompt: Sequence[int], params: GenerationParams, stop_token_ids: Sequence[int], seed: int | None
+    ) -> dict[str, Any]:
+        return {
+            "model": self._model,
+            "prompt": list(prompt),
+            "max_tokens": params.max_output_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_k": max(params.top_k, 0),
+            "min_p": params.min_p,
+            "presence_penalty": params.presence_penalty,
+            "frequency_penalty": params.frequency_penalty,
+            "repetition_penalty": params.repetition_penalty,
+            "stop": params.stopping_words,
+            "stop_token_ids": list(stop_token_ids),
+            "seed": seed,
+            "logprobs": 0,
+        }
+
+    async def _ask(self, path: str, request: dict[str, Any] | None, shape: type[_Answer], timeout: float) -> _Answer:
+        async with self._send(path, request, timeout) as response:
+            return _parse(path, await response.read(), shape)
+
+    @asynccontextmanager
+    async def _send(
+        self, path: str, request: dict[str, Any] | None, timeout: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        # To aiohttp a timeout of zero means none, but here it comes from a deadline that has passed.
+        limit = aiohttp.ClientTimeout(total=max(timeout, 0.001), ceil_threshold=float("inf"))
+        method, body = ("GET", None) if request is None else ("POST", msgspec.json.encode(request))
+        try:
+            async with self._session.request(
+                method, self._url + path, data=body, headers=_JSON, timeout=limit, allow_redirects=False
+            ) as response:
+                if (status := response.status) == 200:
+                    yield response
+                    return
+                said = _quote(await response.read())
+        except TimeoutError:
+            message = f"The engine did not answer {path} within {timeout:g} s."
+            raise EngineError("engine_timeout", message, "It may be overloaded, or too slow for this model.") from None
+        except aiohttp.ClientError as error:
+            message = f"No answer from the engine at {self._url}: {str(error) or type(error).__name__}"
+            raise EngineError("engine_unreachable", message, "It may be starting, or have crashed.") from error
+        if 400 <= status < 500:
+            raise EngineError("engine_refused", f"The engine refused {path} with {status}: {said}")
+        raise EngineError("engine_failed", f"The engine answered {path} with {status}: {said}", _SEE_LOG)
+
+
+def _parse(path: str, body: bytes, shape: type[_Answer]) -> _Answer:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        message = f"The engine's answer to {path} is malformed ({error}): {_quote(body)}"
+        raise EngineError("engine_failed", message, _SEE_LOG) from None
+
+
+def _quote(body: bytes) -> str:
+    text = body.decode(errors="replace").strip()
+    try:
+        message = str(json.loads(text)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        message = text
+    return message[:_QUOTED_CHARACTERS] or "(no message)"

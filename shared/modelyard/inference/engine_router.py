@@ -1,0 +1,70 @@
+"""Finding a deployed submission's engine, and putting a chat into its tokens."""
+
+import asyncio
+import random
+import threading
+
+import aiohttp
+
+from modelyard.artifacts.store import Store
+from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.chat.messages import Chat
+from modelyard.domain.submissions.events import ArtifactRef, Uploaded
+from modelyard.domain.submissions.state import State
+from modelyard.inference.engine_client import EngineClient, EngineError
+from modelyard.inference.prompt import Prompt, PromptBuilder
+from modelyard.inference.routing_cache import Directory
+from modelyard.inference.vocabulary import Vocabulary
+
+_TOKENIZER = "tokenizer.json"
+_VOCABULARIES = 64
+# Up to here a prompt takes less time than handing it to a thread does, unless none of it has been seen.
+_SMALL_CHAT = 32_000
+
+
+class Engines:
+    def __init__(self, directory: Directory, store: Store, session: aiohttp.ClientSession) -> None:
+        self._directory = directory
+        self._store = store
+        self._session = session
+        self._vocabularies: dict[str, Vocabulary] = {}
+        self._loading = threading.Lock()
+
+    async def client(self, state: State) -> EngineClient:
+        urls = await self._directory.urls(state.submission_id)
+        if not urls:
+            raise EngineError("engine_unreachable", "The model's engine is being started again.", "Try again shortly.")
+        return EngineClient(self._session, random.choice(urls), state.submission_id)
+
+    async def vocabulary(self, state: State) -> Vocabulary:
+        ref = state.require(Uploaded).artifact
+        found = self._vocabularies.pop(ref.address, None) or await asyncio.to_thread(self._load, ref)
+        # The one that was used longest ago is first.
+        self._vocabularies[ref.address] = found
+        if len(self._vocabularies) > _VOCABULARIES:
+            del self._vocabularies[next(iter(list(self._vocabularies)))]
+        return found
+
+    async def prepare(
+        self, state: State, chat: Chat, formatter: Formatter | None = None
+    ) -> tuple[PromptBuilder, Prompt]:
+        uploaded = state.require(Uploaded)
+        builder = PromptBuilder(
+            await self.vocabulary(state),
+            formatter or uploaded.formatter,
+            uploaded.generation_params.max_input_tokens,
+            None if formatter else uploaded.preamble,
+            closed=uploaded.kind == "scorer",
+        )
+        return builder, builder.build(chat) if chat.size < _SMALL_CHAT else await asyncio.to_thread(builder.build, chat)
+
+    def _load(self, ref: ArtifactRef) -> Vocabulary:
+        # One at a time, or a burst of first requests would each parse the same tens of megabytes.
+        with self._loading:
+            if found := self._vocabularies.get(ref.address):
+                return found
+            body = self._store.get(ref, _TOKENIZER)
+            if body is None:
+                raise self._store.missing(ref, _TOKENIZER)
+            found = self._vocabularies[ref.address] = Vocabulary(body.decode())
+            return found

@@ -1,0 +1,79 @@
+"""A deployed submission as something to talk to. The stress check and real traffic both come through here."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import NamedTuple
+
+from modelyard.artifacts.store import Store
+from modelyard.domain.chat.messages import Chat, Reply, ScoredText
+from modelyard.domain.submissions.events import Submitted, Uploaded
+from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.inference.engine_client import Candidate
+from modelyard.inference.engine_router import Engines
+from modelyard.inference.prompt import Prompt
+from modelyard.inference.reranking import Judge, Ranking
+from modelyard.inference.routing_cache import Directory
+from modelyard.workers.service import Service
+
+
+class Answer(NamedTuple):
+    prompt: Prompt
+    ranking: Ranking
+
+
+class ServedModels:
+    def __init__(self, directory: Directory, engines: Engines, judge: Judge) -> None:
+        self.directory = directory
+        self.engine = engines.client
+        self.vocabulary = engines.vocabulary
+        self.prepare = engines.prepare
+        self._judge = judge
+
+    async def reply(self, state: State, chat: Chat, timeout: float) -> Reply:
+        prompt, ranking = await self.answer(state, chat, state.require(Uploaded).generation_params, timeout)
+        candidates = [ScoredText(text=one.text.strip(), score=score) for one, score in ranking.candidates]
+        return Reply(
+            model_input=prompt.text,
+            model_output=candidates[0].text,
+            model_name=state.require(Submitted).model_name or state.submission_id,
+            submission_id=state.submission_id,
+            reward_model=ranking.reward_model,
+            degraded=ranking.degraded,
+            candidates=candidates,
+        )
+
+    async def answer(
+        self, state: State, chat: Chat, params: GenerationParams, timeout: float, seed: int | None = None
+    ) -> Answer:
+        """One call for all candidates, and one for all their scores."""
+        builder, prompt = await self.prepare(state, chat)
+        engine, stops = await self.engine(state), builder.stop_tokens(params.stopping_words)
+        candidates = await engine.complete(prompt.tokens, params, timeout=timeout, stop_token_ids=stops, seed=seed)
+        return Answer(prompt, await self._judge.rank(state, chat, candidates))
+
+    async def stream(
+        self, state: State, chat: Chat, params: GenerationParams, timeout: float, seed: int | None = None
+    ) -> AsyncGenerator[tuple[Prompt, Candidate]]:
+        """A single candidate as it is written, without the spaces around it. Only the last part has a finish reason."""
+        builder, prompt = await self.prepare(state, chat)
+        engine, stops = await self.engine(state), builder.stop_tokens(params.stopping_words)
+        held, has_begun = "", False
+        async with aclosing(
+            engine.stream(prompt.tokens, params, timeout=timeout, stop_token_ids=stops, seed=seed)
+        ) as parts:
+            async for part in parts:
+                text = held + part.text if has_begun else part.text.lstrip()
+                sure = text.rstrip()
+                held, has_begun = text[len(sure) :], has_begun or bool(sure)
+                yield prompt, part._replace(text=sure)
+
+    async def score(self, state: State, chat: Chat, timeout: float) -> list[float]:
+        _, prompt = await self.prepare(state, chat)
+        return await (await self.engine(state)).classify(prompt.tokens, timeout=timeout)
+
+
+async def open_models(service: Service, store: Store) -> ServedModels:
+    directory = await Directory.open(service.broker)
+    engines = Engines(directory, store, await service.open_http())
+    return ServedModels(directory, engines, Judge(directory, engines, service.settings))

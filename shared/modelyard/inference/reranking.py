@@ -1,0 +1,82 @@
+"""Ranking a request's candidates: by its scorer, else by the operator's, else by how likely the model finds them."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from modelyard.domain.chat.formatter import PRESETS
+from modelyard.domain.chat.messages import Chat, Message
+from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.scorers import objection_to, reward_of, scorer_named_by
+from modelyard.domain.submissions.state import State
+from modelyard.errors import ModelyardError, TransientError
+from modelyard.inference.engine_client import Candidate
+from modelyard.inference.engine_router import Engines
+from modelyard.inference.routing_cache import Directory
+from modelyard.settings import Settings
+
+LOGPROB = "logprob"
+
+
+class Ranking(NamedTuple):
+    candidates: list[tuple[Candidate, float]]
+    """With their scores, the best first."""
+    reward_model: str
+    degraded: str | None = None
+
+
+def ranked(candidates: list[Candidate], scores: list[float]) -> list[tuple[Candidate, float]]:
+    """An empty reply, however well it scores, comes last."""
+    return sorted(zip(candidates, scores, strict=True), key=lambda one: (not one[0].text.strip(), -one[1]))
+
+
+def by_logprob(candidates: list[Candidate], degraded: str | None = None) -> Ranking:
+    return Ranking(ranked(candidates, [fmean(one.token_logprobs or [0.0]) for one in candidates]), LOGPROB, degraded)
+
+
+class Judge:
+    def __init__(self, directory: Directory, engines: Engines, settings: Settings) -> None:
+        self._directory = directory
+        self._engines = engines
+        self._settings = settings
+
+    async def rank(self, state: State, chat: Chat, candidates: list[Candidate]) -> Ranking:
+        own, faults = scorer_named_by(state), []
+        for name in filter(
+            None, dict.fromkeys((own, self._settings.default_reward_model)) if len(candidates) > 1 else ()
+        ):
+            scorer = await self._directory.state(name)
+            try:
+                # A reward_formatter is written for one scorer, and would puzzle the one that stands in.
+                scores = await self._score(name, scorer, state if name == own or not own else None, chat, candidates)
+            except ModelyardError as error:
+                faults.append(f"The scorer {name} was not used. {error.message}")
+            else:
+                return Ranking(ranked(candidates, scores), scorer.submission_id, " ".join(faults) or None)
+        return by_logprob(candidates, " ".join(faults) or None)
+
+    async def _score(
+        self, name: str, scorer: State, user: State | None, chat: Chat, candidates: list[Candidate]
+    ) -> list[float]:
+        if objection := objection_to(name, scorer):
+            raise objection
+        if scorer.status != "deployed":
+            raise TransientError("not_serving", "It has not been checked yet.")
+        chosen = user.require(Submitted).reward_formatter if user else "auto"
+        formatter = PRESETS.get(chosen) if isinstance(chosen, str) else chosen
+        engine, texts = await self._engines.client(scorer), list(dict.fromkeys(one.text.strip() for one in candidates))
+        # Not by the bot's name, which may be `user`.
+        sender = "bot" if chat.user_name != "bot" else "assistant"
+        inputs = []
+        for text in texts:
+            answered = chat.model_copy(
+                update={"chat_history": [*chat.chat_history, Message(sender=sender, message=text)]}
+            )
+            inputs.append((await self._engines.prepare(scorer, answered, formatter))[1].tokens)
+        rewards = dict(
+            zip(
+                texts,
+                map(reward_of, await engine.classify_all(inputs, timeout=self._settings.reward_timeout)),
+                strict=True,
+            )
+        )
+        return [rewards[one.text.strip()] for one in candidates]

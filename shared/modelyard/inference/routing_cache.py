@@ -1,0 +1,69 @@
+"""States, aliases and endpoints for the chat path, which cannot afford a dozen reads of NATS for each request."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+from nats.aio.msg import Msg
+
+from modelyard.broker.connection import Broker
+from modelyard.domain.submissions.ids import is_valid_id
+from modelyard.domain.submissions.state import State
+
+T = TypeVar("T")
+_CHANGES = ("modelyard.*.*", "$KV.modelyard_endpoints.*", "$KV.modelyard_aliases.*")
+# All that a missed notice can cost.
+_KEPT_SECONDS = 1.0
+# A notice comes when a write is sent, not when it is stored, so what is read soon after may still be the old value.
+_SETTLING_SECONDS = 0.5
+_MOST_NAMES = 4096
+
+
+class _Reading(NamedTuple):
+    at: float
+    result: asyncio.Future[Any]
+
+
+class Directory:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._readings: dict[tuple[str, str], _Reading] = {}
+        self._changed: dict[str, float] = {}
+
+    @classmethod
+    async def open(cls, broker: Broker) -> "Directory":
+        directory = cls(broker)
+        for subject in _CHANGES:
+            await broker.client.subscribe(subject, cb=directory._on_change)
+        return directory
+
+    async def state(self, name: str) -> State:
+        """Of the submission with this id, or else with this alias."""
+        if not is_valid_id(name):
+            # Not kept: a request may make it as long as it likes.
+            return await self._broker.events.state(name)
+        state = await self._read("state", name, self._broker.events.state)
+        target = None if state.exists else await self._read("alias", name, self._broker.aliases.target)
+        return await self._read("state", target, self._broker.events.state) if target else state
+
+    async def urls(self, submission_id: str) -> list[str]:
+        endpoints = await self._read("endpoints", submission_id, self._broker.endpoints.get)
+        return endpoints.urls if endpoints else []
+
+    async def _read(self, what: str, name: str, read: Callable[[str], Awaitable[T]]) -> T:
+        now, reading = time.monotonic(), self._readings.get((what, name))
+        valid_from = max(now - _KEPT_SECONDS, self._changed.get(name, 0) + _SETTLING_SECONDS)
+        if reading is None or reading.at < valid_from:
+            if len(self._readings) >= _MOST_NAMES:
+                self._readings.clear()
+            reading = self._readings[what, name] = _Reading(now, asyncio.ensure_future(read(name)))
+        # Requests share a reading, and one that hangs up must not cancel it.
+        result: T = reading.result.result() if reading.result.done() else await asyncio.shield(reading.result)
+        return result
+
+    async def _on_change(self, message: Msg) -> None:
+        now = time.monotonic()
+        if len(self._changed) >= _MOST_NAMES:
+            self._changed = {name: at for name, at in self._changed.items() if at > now - 2 * _KEPT_SECONDS}
+        self._changed[message.subject.rpartition(".")[2]] = now

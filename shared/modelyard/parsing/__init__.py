@@ -1,0 +1,1 @@
+"""Reading the files that people send: submissions, records of another system, and battles."""

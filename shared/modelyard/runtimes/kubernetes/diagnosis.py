@@ -1,0 +1,191 @@
+"""What the status of pods and workloads means, and whose fault it is. Pure.
+
+KServe's own status misses image pulls, scheduling and memory, so both runtimes are judged by their pods.
+"""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from modelyard.artifacts.fetch import OPERATORS_FAULT, PASSING_FAULT
+from modelyard.errors import ModelyardError, OperatorError, SubmissionError, TransientError
+from modelyard.runtimes.crash_output import blame_the_model, with_output
+from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION, Object, dig, is_leaving
+from modelyard.runtimes.kubernetes.manifests import KSERVE_CONTAINER
+from modelyard.runtimes.kubernetes.pod import ENGINE, FETCH
+
+_ENGINES = (ENGINE, KSERVE_CONTAINER)
+_BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_BAD_POD = ("CreateContainerConfigError", "CreateContainerError")
+_NEVER_RAN = ("StartError", "ContainerCannotRun")
+_STORE_REFUSED = re.compile(
+    r"NoCredentialsError|EndpointConnectionError|ConnectTimeoutError|InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied"
+)
+_POD_HINT = "Check MODELYARD_ENGINE_SECRET, MODELYARD_ENGINE_POD and the namespace's policies."
+
+
+class Ending(NamedTuple):
+    """The last time that one of a pod's containers ended, if it has not recovered since."""
+
+    pod: str
+    container: str
+    is_init: bool
+    is_previous: bool
+    """The kubelet has moved on, so the output is that of the previous container."""
+    times: int
+    at: float
+    status: int
+    reason: str
+    message: str
+    own_image: bool
+
+
+def living(pods: list[Object]) -> list[Object]:
+    """Evicted and deleted pods are replaced, and what befell them is not the model's doing."""
+    return [pod for pod in pods if not is_leaving(pod) and dig(pod, "status", "phase") not in ("Failed", "Succeeded")]
+
+
+def is_ready(pod: Object) -> bool:
+    return _condition(pod, "Ready").get("status") == "True"
+
+
+def engine_status(pod: Object) -> Object | None:
+    """None until the engine's program has been started."""
+    statuses = (one for one in dig(pod, "status", "containerStatuses") or [] if one["name"] in _ENGINES)
+    return next((one for one in statuses if not dig(one, "state", "waiting") or one.get("restartCount")), None)
+
+
+def endings(pod: Object) -> Iterator[Ending]:
+    for is_init, status in _containers(pod):
+        now, before = dig(status, "state", "terminated"), dig(status, "lastState", "terminated")
+        ended = now or before
+        # `Unknown` is what a container gets when its node was restarted under it.
+        if (
+            not ended
+            or status.get("ready")
+            or "Unknown" in ended.get("reason", "")
+            or (is_init and not ended["exitCode"])
+        ):
+            continue
+        yield Ending(
+            pod=pod["metadata"]["name"],
+            container=status["name"],
+            is_init=is_init,
+            is_previous=not now,
+            # The count rises when the next container starts.
+            times=status.get("restartCount", 0) + (not dig(status, "state", "running")),
+            at=datetime.fromisoformat(ended.get("finishedAt") or pod["metadata"]["creationTimestamp"]).timestamp(),
+            status=ended["exitCode"],
+            reason=ended.get("reason", ""),
+            message=ended.get("message", ""),
+            own_image=_has_own_image(pod, status),
+        )
+
+
+def cause_of(ending: Ending, output: str) -> ModelyardError:
+    who = "The engine" if ending.container in _ENGINES else f"The container {ending.container}"
+    how = "ran out of main memory" if ending.reason == "OOMKilled" else f"exited with status {ending.status}"
+    message = with_output(f"{who} in pod {ending.pod} {how}", output)
+    if ending.reason in _NEVER_RAN or ending.status == 127 or "exec format error" in output:
+        return _bad_image(ending.own_image, message)
+    if (ending.container == FETCH and ending.status == OPERATORS_FAULT) or _STORE_REFUSED.search(output):
+        hint = "Check the keys in MODELYARD_ENGINE_SECRET, that pods reach the store, and any cache volume's space."
+        return OperatorError("engine_store_failed", message, hint)
+    if ending.container == FETCH and ending.status == PASSING_FAULT:
+        return TransientError("store_busy", message, "If it lasts, see the store's own log.")
+    if ending.is_init:
+        return SubmissionError("init_failed", message, "The output says what the init container could not do.")
+    return blame_the_model(message, out_of_memory=ending.reason == "OOMKilled")
+
+
+def verdict_on(ending: Ending, cause: ModelyardError) -> ModelyardError | None:
+    """The kubelet starts a container again at once, so what may be chance gets that second try."""
+    if cause.code not in ("engine_crashed", "init_failed", "store_busy"):
+        return cause
+    if ending.times < 2:
+        return None
+    if cause.code == "engine_crashed":
+        return SubmissionError("engine_crash_loop", f"It has crashed {ending.times} times. {cause.message}", cause.hint)
+    return cause
+
+
+def cannot_start(pod: Object) -> ModelyardError | None:
+    for _, status in _containers(pod):
+        waiting = dig(status, "state", "waiting") or {}
+        cause = f"{waiting.get('reason')}: {waiting.get('message', 'no message')}"
+        if waiting.get("reason") in _BAD_IMAGE:
+            return _bad_image(_has_own_image(pod, status), f"Cannot pull {status.get('image')}. {cause}")
+        if waiting.get("reason") in _BAD_POD:
+            return OperatorError("pod_refused", f"Pod {pod['metadata']['name']} cannot start. {cause}", _POD_HINT)
+    return None
+
+
+def is_being_made(pod: Object) -> bool:
+    """It has a node but no container yet. Only events say what holds it up then."""
+    states = [status.get("state", {}) for _, status in _containers(pod)]
+    return bool(states) and all("waiting" in state for state in states) and engine_status(pod) is None
+
+
+def cannot_mount(warnings: list[Object]) -> ModelyardError | None:
+    for event in warnings:
+        if event.get("reason") == "FailedMount" and re.search("not found|type check failed", event.get("message", "")):
+            return OperatorError("pod_refused", f"An engine's pod cannot start. {event['message']}", _POD_HINT)
+    return None
+
+
+def refused_pods(workload: Object) -> ModelyardError | None:
+    """From a Deployment or an InferenceService. Too little quota is `no_room` instead."""
+    failure = _condition(workload, "ReplicaFailure")
+    if failure.get("status") == "True" and "exceeded quota" not in failure.get("message", ""):
+        return OperatorError(
+            "pod_refused", f"The cluster refuses an engine's pods: {failure.get('message')}", _POD_HINT
+        )
+    model = dig(workload, "status", "modelStatus") or {}
+    if model.get("transitionStatus") == "InvalidSpec":
+        cause = dig(model, "lastFailureInfo", "message") or "it gives no reason"
+        return OperatorError("cluster_refused", f"KServe finds the InferenceService invalid: {cause}", _POD_HINT)
+    return None
+
+
+def no_room(pods: list[Object], deployments: list[Object]) -> str | None:
+    for pod in pods:
+        if (scheduled := _condition(pod, "PodScheduled")).get("status") == "False":
+            return f"Waiting for a node: {scheduled.get('message') or scheduled.get('reason')}"
+    for deployment in deployments:
+        if quota := re.search("exceeded quota.*", _condition(deployment, "ReplicaFailure").get("message", "")):
+            return f"Waiting for quota: {quota[0]}"
+    return None
+
+
+def doing(pods: list[Object]) -> str:
+    if not pods:
+        return "waiting for a pod to be made"
+    pod = next((pod for pod in pods if not is_ready(pod)), pods[0])
+    # The node controller turns the pod unready; the containers keep the status that the kubelet last sent.
+    if not is_ready(pod) and _condition(pod, "ContainersReady").get("status") == "True":
+        return f"waiting for node {dig(pod, 'spec', 'nodeName')}, which does not answer"
+    if engine_status(pod):
+        return "starting the engine"
+    fetching = any(status["name"] == FETCH and dig(status, "state", "running") for _, status in _containers(pod))
+    return "fetching the artifact" if fetching else "pulling the image and making the pod"
+
+
+def _bad_image(is_own: bool, message: str) -> ModelyardError:
+    if is_own:
+        return SubmissionError("bad_image", message, "Resubmit with another engine_image.")
+    return OperatorError("bad_image", message, "Check MODELYARD_ENGINE_IMAGE, MODELYARD_FETCH_IMAGE and pull secrets.")
+
+
+def _has_own_image(pod: Object, status: Object) -> bool:
+    return status["name"] in _ENGINES and bool(dig(pod, "metadata", "annotations", OWN_IMAGE_ANNOTATION))
+
+
+def _containers(pod: Object) -> Iterator[tuple[bool, Object]]:
+    for is_init, key in ((True, "initContainerStatuses"), (False, "containerStatuses")):
+        for status in dig(pod, "status", key) or []:
+            yield is_init, status
+
+
+def _condition(found: Object, name: str) -> Object:
+    return next((one for one in dig(found, "status", "conditions") or [] if one["type"] == name), {})

@@ -1,0 +1,39 @@
+"""The operator's list of hardware, as the sizing sees it."""
+
+from pydantic import ByteSize
+
+from modelyard.domain.engines.sizing import GIB, GPU_SHARE, Device, EngineName, Hardware
+from modelyard.settings import Settings
+from modelyard.settings.cluster import HardwareEntry
+
+# What an L4 or an A10G reports, the smallest cards in common use for serving.
+_ANY_GPU = HardwareEntry(
+    name="NVIDIA GPU",
+    memory=ByteSize(22 * GIB),
+    tolerations=[{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
+)
+
+
+def entries(settings: Settings) -> dict[str, HardwareEntry]:
+    return {entry.name: entry for entry in settings.hardware or [_ANY_GPU]}
+
+
+def cluster_hardware(settings: Settings) -> Hardware:
+    engine: EngineName = "builtin" if settings.engine == "builtin" else "vllm"
+    nodes = [Hardware(engine=engine, name=name, devices=_devices(entry)) for name, entry in entries(settings).items()]
+    return Hardware(engine=engine, devices=[], nodes=nodes)
+
+
+def _devices(entry: HardwareEntry) -> list[Device]:
+    if not entry.gpus:
+        return [Device(id="cpu", name=entry.name, memory=entry.memory, total_memory=entry.memory)]
+    return [
+        Device(
+            id=str(number),
+            name=entry.name,
+            memory=int(GPU_SHARE * entry.memory),
+            total_memory=entry.memory,
+            compute_capability=entry.compute_capability,
+        )
+        for number in range(entry.gpus)
+    ]

@@ -1,0 +1,108 @@
+"""Watching the cluster for the deployer: from mirrored objects, logs and events to a sighting."""
+
+import asyncio
+from contextlib import suppress
+
+from modelyard.domain.submissions.ids import resource_name
+from modelyard.runtimes.crash_output import telling_lines
+from modelyard.runtimes.kubernetes import diagnosis, kinds
+from modelyard.runtimes.kubernetes.api import Api
+from modelyard.runtimes.kubernetes.diagnosis import Ending
+from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
+from modelyard.runtimes.kubernetes.manifests import has_fields, replica_fields
+from modelyard.runtimes.kubernetes.watch_cache import Mirror
+from modelyard.runtimes.runtime import Crash, Sighting
+from modelyard.settings import Settings
+
+_REMEMBERED_OUTPUTS = 1000
+
+
+class Lookout:
+    def __init__(self, api: Api, settings: Settings, installation: str) -> None:
+        self._api = api
+        self._settings = settings
+        self._owned = kinds.owned_kinds(settings.runtime, settings.autoscaler)
+        self.kinds = tuple(dict.fromkeys((*self._owned, kinds.DEPLOYMENT, kinds.SERVICE, kinds.POD)))
+        selector = kinds.selector({kinds.INSTALLATION_LABEL: installation})
+        self._mirrors = {kind: Mirror(api, kind, selector, self._announce) for kind in self.kinds}
+        self._watches: list[asyncio.Task[None]] = []
+        self._change = asyncio.Event()
+        self._outputs: dict[tuple[str, str, float], str] = {}
+
+    async def close(self) -> None:
+        for watch in self._watches:
+            watch.cancel()
+        await asyncio.gather(*self._watches, return_exceptions=True)
+
+    async def changed(self, timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._change.wait()
+
+    async def objects(self, kind: Kind, submission_id: str) -> list[Object]:
+        # Started at first use, because the reaper has no right to watch.
+        self._watches = self._watches or [asyncio.create_task(mirror.run()) for mirror in self._mirrors.values()]
+        return await self._mirrors[kind].of(resource_name(submission_id))
+
+    async def observe(self, submission_id: str, replicas: int) -> Sighting:
+        found = {
+            kind: [one for one in await self.objects(kind, submission_id) if not is_leaving(one)] for kind in self.kinds
+        }
+        # Those of a workload that is going are not yet marked, and are no longer ours to judge.
+        pods = diagnosis.living(found[kinds.POD]) if found[self._owned[0]] else []
+        up = sum(map(diagnosis.is_ready, pods))
+        endings = [ending for pod in pods for ending in diagnosis.endings(pod)]
+        causes = {ending: diagnosis.cause_of(ending, await self._output(ending)) for ending in endings}
+        blockers = (
+            *map(diagnosis.refused_pods, found[kinds.DEPLOYMENT] + found.get(kinds.INFERENCE_SERVICE, [])),
+            *map(diagnosis.cannot_start, pods),
+            *(diagnosis.verdict_on(ending, cause) for ending, cause in causes.items()),
+            diagnosis.cannot_mount(await self._warnings(list(filter(diagnosis.is_being_made, pods))[:1])),
+        )
+        return Sighting(
+            intact=all(
+                any(has_fields(one, replica_fields(kind, replicas, self._settings)) for one in found[kind])
+                for kind in self._owned
+            ),
+            urls=tuple(map(_url_of, found[kinds.SERVICE][:1])) if up else (),
+            up=up,
+            launched=any(map(diagnosis.engine_status, pods)),
+            crashes=tuple(Crash(ending.at, cause) for ending, cause in causes.items()),
+            blocker=next(filter(None, blockers), None),
+            waiting=diagnosis.no_room(pods, found[kinds.DEPLOYMENT]),
+            doing=diagnosis.doing(pods),
+        )
+
+    async def last_output(self, submission_id: str) -> str:
+        pods = diagnosis.living(await self.objects(kinds.POD, submission_id))
+        for pod in pods:
+            if status := diagnosis.engine_status(pod):
+                return telling_lines(await self._api.log(pod["metadata"]["name"], status["name"], previous=False))
+        return telling_lines("\n".join(event.get("message", "") for event in await self._warnings(pods[:1])))
+
+    async def _output(self, ending: Ending) -> str:
+        """The status holds only the last 2 KB, and vLLM's cause comes earlier than that."""
+        key = (ending.pod, ending.container, ending.at)
+        if key not in self._outputs:
+            log = await self._api.log(ending.pod, ending.container, previous=ending.is_previous)
+            if len(self._outputs) >= _REMEMBERED_OUTPUTS:
+                self._outputs.clear()
+            self._outputs[key] = telling_lines(log or ending.message)
+        return self._outputs[key]
+
+    async def _warnings(self, pods: list[Object]) -> list[Object]:
+        about = (f"type=Warning,involvedObject.uid={pod['metadata']['uid']}" for pod in pods)
+        return [event for one in about for event in (await self._api.list(kinds.EVENT, fieldSelector=one))["items"]]
+
+    def _announce(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+
+def _url_of(service: Object) -> str:
+    """By address where it has one, which spares every chat a look-up. KServe may make its Services headless."""
+    host = dig(service, "spec", "clusterIP")
+    port = service["spec"]["ports"][0]
+    if host in (None, "None"):
+        return f"http://{service['metadata']['name']}.{service['metadata']['namespace']}.svc:{port['targetPort']}"
+    return f"http://[{host}]:{port['port']}" if ":" in host else f"http://{host}:{port['port']}"

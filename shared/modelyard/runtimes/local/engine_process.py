@@ -1,0 +1,102 @@
+"""One replica of an engine on this machine, known by its folder. Any process can ask after it or stop it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from modelyard.errors import ModelyardError, OperatorError, TransientError
+from modelyard.runtimes.commands import Command
+from modelyard.runtimes.crash_output import blame_the_model, telling_lines, with_output
+from modelyard.runtimes.runtime import Crash
+from modelyard.system.file_locks import is_locked, locked
+
+_GRACE = 10
+_SECRETS = ("MODELYARD_", "AWS_", "MINIO_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_NOT_ITS_FAULT = re.compile(r"address already in use|Free memory on device", re.IGNORECASE)
+
+
+class EngineProcess:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @property
+    def is_running(self) -> bool:
+        # Unlike a pid, the lock is never mistaken after a reboot, and is held from before the process exists.
+        return is_locked(self.folder / "lock")
+
+    def start(self, command: Command, url: str) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True)
+        (self.folder / "url").write_text(url)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
+        with locked(self.folder / "lock") as lock, (self.folder / "output.log").open("ab") as output:
+            keeper = [
+                sys.executable,
+                "-m",
+                "modelyard.runtimes.local.engine_wrapper",
+                str(self.folder),
+                str(lock.fileno()),
+            ]
+            subprocess.run(
+                [*keeper, *command.arguments],
+                cwd=self.folder,
+                env=environment | {"PYTHONUNBUFFERED": "1"} | command.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+                check=True,
+            )
+
+    def observe(self) -> str | Crash | None:
+        """Its URL while it runs, or why it ended by itself."""
+        with suppress(FileNotFoundError, ValueError):
+            if self.is_running:
+                return (self.folder / "url").read_text()
+            # With no exit status it was stopped on purpose, or went down with the machine.
+            if not (self.folder / "stopped").exists():
+                ended = self.folder / "exit"
+                return Crash(ended.stat().st_mtime, crash_of(int(ended.read_text()), self.last_output()))
+        return None
+
+    def last_output(self) -> str:
+        try:
+            with (self.folder / "output.log").open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - 2**17))
+                return telling_lines(log.read().decode(errors="replace"))
+        except FileNotFoundError:
+            return ""
+
+    def stop(self) -> None:
+        with suppress(FileNotFoundError):
+            (self.folder / "stopped").touch()
+        started, sent = time.monotonic(), None
+        while self.is_running:
+            waited = time.monotonic() - started
+            if waited > 6 * _GRACE:
+                raise TransientError("engine_stuck", f"The engine in {self.folder} does not end, even when killed.")
+            number = signal.SIGTERM if waited < _GRACE else signal.SIGKILL
+            # While the lock is held the group has a member, so its number cannot have gone to another.
+            with suppress(FileNotFoundError, ValueError, ProcessLookupError, PermissionError):
+                if number != sent:
+                    os.killpg(int((self.folder / "group").read_text()), number)
+                    sent = number
+            time.sleep(0.05)
+
+
+def crash_of(status: int, output: str) -> ModelyardError:
+    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    message = with_output(f"The engine {how}", output)
+    if status == 127 or re.search(r"No module named '?(vllm|modelyard_engine|torch)\b", output):
+        return OperatorError("engine_missing", message, "Check MODELYARD_VLLM_COMMAND, and `modelyard doctor`.")
+    if -status in (signal.SIGKILL, signal.SIGTERM) or _NOT_ITS_FAULT.search(output):
+        hint = "Something else may be using the memory; MODELYARD_ENGINE_MEMORY says how much engines may have."
+        return TransientError("engine_killed", message, hint)
+    return blame_the_model(message)

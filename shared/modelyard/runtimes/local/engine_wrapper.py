@@ -1,0 +1,54 @@
+"""Runs one engine on nobody's behalf, so that it outlives the deployer and its end is still recorded.
+
+    python -m modelyard.runtimes.local.engine_wrapper FOLDER LOCK_FD COMMAND...
+
+It is started as the leader of a new session, holding the replica's lock, which it shares with the engine.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_LOG_LIMIT = 16 * 2**20
+
+
+def trim(log: Path) -> None:
+    """Drop the older part of a log that has outgrown its limit. Its writers must have it open for appending."""
+    with suppress(OSError), log.open("r+b") as file:
+        if file.seek(0, os.SEEK_END) > _LOG_LIMIT:
+            file.seek(-_LOG_LIMIT // 4, os.SEEK_END)
+            kept = file.read()
+            file.seek(0)
+            file.write(b"[earlier output was cut]\n" + kept)
+            file.truncate()
+
+
+def main(folder: Path, lock: int, command: list[str]) -> None:
+    (folder / "group").write_text(str(os.getpgrp()))
+    if os.fork():
+        return
+    # A stop goes to the whole group. The keeper stays to see the engine out.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        try:
+            engine = subprocess.Popen(command, pass_fds=[lock])
+        except OSError as error:
+            print(f"Cannot run {command[0]}: {error.strerror}", flush=True)
+            (folder / "exit").write_text("127")
+            return
+        # Without its folder nobody could find the engine again.
+        while engine.poll() is None and folder.exists():
+            with suppress(subprocess.TimeoutExpired):
+                engine.wait(2)
+            trim(folder / "output.log")
+        (folder / "exit").write_text(str(engine.returncode))
+    finally:
+        # vLLM's workers would keep the GPU.
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

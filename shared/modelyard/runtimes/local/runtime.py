@@ -1,0 +1,125 @@
+"""The `process` runtime: engines as processes on this machine, reading a cached copy of the artifact."""
+
+import asyncio
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from modelyard.artifacts.cache import Cache
+from modelyard.artifacts.store import Store
+from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.submissions.events import ArtifactRef
+from modelyard.domain.submissions.ids import resource_name
+from modelyard.runtimes.commands import engine_command
+from modelyard.runtimes.local.devices import local_hardware
+from modelyard.runtimes.local.engine_process import EngineProcess
+from modelyard.runtimes.runtime import Crash, OnBytes, Sighting
+from modelyard.runtimes.spec import EngineSpec
+from modelyard.settings import Settings
+from modelyard.system.file_locks import locked
+from modelyard.system.ports import free_port
+
+_HOST = "127.0.0.1"
+_POLL = 0.2
+
+
+def stop_every_engine(home: Path) -> None:
+    """For a stack that is going down. The deployer starts them again when it is back."""
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(EngineProcess.stop, map(EngineProcess, home.glob("engines/*/*/replica-*"))))
+
+
+class ProcessRuntime:
+    name = "process"
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = settings
+        self._root = settings.home / "engines" / store.installation
+        self._cache = Cache(settings.home / "cache" / store.installation, store)
+
+    async def hardware(self) -> Hardware:
+        return await asyncio.to_thread(local_hardware, self._settings)
+
+    def resource_name(self, submission_id: str) -> str:
+        return resource_name(submission_id)
+
+    async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
+        model = await self._cache.fetch(spec.artifact, on_bytes)
+        starting = asyncio.create_task(asyncio.to_thread(self._start, spec, model))
+        try:
+            await asyncio.shield(starting)
+        finally:
+            # A thread cannot be cancelled, and whoever undoes this start must find all that it made.
+            await asyncio.wait([starting])
+
+    async def observe(self, submission_id: str, replicas: int) -> Sighting:
+        found = [self._replica(submission_id, number).observe() for number in range(replicas)]
+        urls = tuple(one for one in found if isinstance(one, str))
+        crashes = tuple(one for one in found if isinstance(one, Crash))
+        return Sighting(
+            intact=len(urls) == replicas and not self._beyond(submission_id, replicas),
+            urls=urls,
+            up=len(urls),
+            launched=True,
+            crashes=crashes,
+            blocker=crashes[0].error if crashes else None,
+        )
+
+    async def changed(self, timeout: float) -> None:
+        await asyncio.sleep(min(timeout, _POLL))
+
+    async def last_output(self, submission_id: str) -> str:
+        return self._replica(submission_id, 0).last_output()
+
+    async def stop(self, submission_id: str) -> bool:
+        return await asyncio.to_thread(self._stop, self._root / resource_name(submission_id))
+
+    async def submissions(self) -> list[str]:
+        found = []
+        for file in self._root.glob("*/submission"):
+            with suppress(FileNotFoundError):
+                found.append(file.read_text())
+        return sorted(filter(None, found))
+
+    async def cached(self) -> list[ArtifactRef]:
+        return self._cache.artifacts()
+
+    async def evict(self, artifact: ArtifactRef) -> None:
+        await asyncio.to_thread(self._cache.evict, artifact)
+
+    async def close(self) -> None:
+        """It holds nothing open."""
+
+    def _beyond(self, submission_id: str, replicas: int) -> list[Path]:
+        folders = (self._root / resource_name(submission_id)).glob("replica-*")
+        return [folder for folder in folders if int(folder.name.removeprefix("replica-")) >= replicas]
+
+    def _replica(self, submission_id: str, number: int) -> EngineProcess:
+        return EngineProcess(self._root / resource_name(submission_id) / f"replica-{number}")
+
+    def _start(self, spec: EngineSpec, model: Path) -> None:
+        folder = self._root / resource_name(spec.submission_id)
+        for spare in self._beyond(spec.submission_id, len(spec.replicas)):
+            EngineProcess(spare).stop()
+            shutil.rmtree(spare, ignore_errors=True)
+        with locked(self._root / "lock"):
+            folder.mkdir(exist_ok=True)
+            (folder / "submission").write_text(spec.submission_id)
+            for number in range(len(spec.replicas)):
+                replica = self._replica(spec.submission_id, number)
+                if not replica.is_running:
+                    port = free_port()
+                    command = engine_command(spec, number, str(model), _HOST, port, self._settings.vllm_command)
+                    replica.start(command, f"http://{_HOST}:{port}")
+
+    def _stop(self, folder: Path) -> bool:
+        existed = folder.exists()
+        while folder.exists():
+            for replica in folder.glob("replica-*"):
+                EngineProcess(replica).stop()
+            # Under the lock, because a stalled deployer may be starting one again.
+            with locked(self._root / "lock"), suppress(FileNotFoundError):
+                if not any(EngineProcess(replica).is_running for replica in folder.glob("replica-*")):
+                    shutil.rmtree(folder)
+        return existed

@@ -1,0 +1,1 @@
+"""Small parts that know nothing of models: file locks, ports, cancellation, metrics and the retry policy."""
