@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
-from modelyard_gateway.records import model_size, record_of
+from modelyard_gateway.records.build_record import model_size, record_of
 from tests.support.samples import serving, state_of, submitted, uploaded
 from tests.support.waiting import eventually
 

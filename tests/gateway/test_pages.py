@@ -18,7 +18,7 @@ from modelyard.parsing import submissions as reading
 from modelyard.system.ports import free_port
 from modelyard_gateway.web import form
 from modelyard_gateway.web.history import timeline_of
-from modelyard_gateway.web.leaderboard_page import as_csv
+from modelyard_gateway.web.pages.leaderboard_page import as_csv
 from tests.support import samples
 from tests.support.installation import KEY
 from tests.support.waiting import eventually

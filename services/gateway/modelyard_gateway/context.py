@@ -11,8 +11,8 @@ from modelyard.broker.projection.database import Projection
 from modelyard.errors import ModelyardError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
-from modelyard_gateway.pairing import Pairing
-from modelyard_gateway.rates import Rates
+from modelyard_gateway.arena.pairing import Pairing
+from modelyard_gateway.http.rate_limit import Rates
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
 from modelyard.broker.rpc.inspect import Problem
-from modelyard_gateway.admission import Admission
+from modelyard_gateway.auth.roles import Admission
 
 Json = dict[str, Any]
 _REFERENCE = "#/components/schemas/{model}"

@@ -16,22 +16,20 @@ from modelyard.errors import OperatorError
 from modelyard.inference.models import open_models
 from modelyard.settings.home import Home
 from modelyard.workers.service import Service
-from modelyard_gateway import (
-    alias_routes,
-    arena_routes,
-    chat_routes,
-    errors,
-    key_routes,
-    metrics,
-    openapi,
-    operator_routes,
-    reading_routes,
-    steering_routes,
-    submission_routes,
-)
+from modelyard_gateway import openapi
+from modelyard_gateway.admin import metrics
+from modelyard_gateway.admin import routes as operator_routes
+from modelyard_gateway.aliases import routes as alias_routes
+from modelyard_gateway.arena import routes as arena_routes
+from modelyard_gateway.arena.pairing import Pairing
+from modelyard_gateway.auth import routes as key_routes
+from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.context import Context
-from modelyard_gateway.pairing import Pairing
-from modelyard_gateway.rates import Rates
+from modelyard_gateway.http import errors
+from modelyard_gateway.http.rate_limit import Rates
+from modelyard_gateway.lifecycle import routes as steering_routes
+from modelyard_gateway.records import routes as reading_routes
+from modelyard_gateway.submissions import routes as submission_routes
 from modelyard_gateway.web import site
 
 # Routes are tried in order, so chats come first.

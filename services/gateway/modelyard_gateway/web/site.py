@@ -7,11 +7,11 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 from modelyard.errors import ModelyardError
-from modelyard_gateway.web import (
+from modelyard_gateway.web.pages import (
     arena_page,
     leaderboard_page,
     list_page,
-    signing_in,
+    sign_in_page,
     submission_page,
     submit_page,
     system_page,
@@ -20,7 +20,7 @@ from modelyard_gateway.web.rendering import STATIC, render
 
 
 def install(app: FastAPI) -> None:
-    for page in (list_page, submit_page, submission_page, leaderboard_page, arena_page, system_page, signing_in):
+    for page in (list_page, submit_page, submission_page, leaderboard_page, arena_page, system_page, sign_in_page):
         app.include_router(page.router, include_in_schema=False)
     app.mount("/ui/static", StaticFiles(directory=STATIC))
 

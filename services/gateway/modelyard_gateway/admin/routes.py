@@ -1,0 +1,94 @@
+"""Routes for whoever runs the installation."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Path, Request
+from pydantic import BaseModel, Field
+
+from modelyard.broker.buckets.rows import Credential, Presence
+from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
+from modelyard.domain.submissions.events import ADMIN
+from modelyard.errors import OperatorError
+from modelyard_gateway.auth.roles import Admin
+from modelyard_gateway.context import Context
+from modelyard_gateway.http.bodies import read_json
+from modelyard_gateway.http.errors import Refusal, broker_away
+from modelyard_gateway.openapi import takes
+
+router = APIRouter(tags=["Operating"])
+_SWEEP_TIMEOUT = 300
+CredentialName = Annotated[str, Path(pattern=r"^[a-z0-9_-]{1,64}$")]
+Name = Annotated[str, Field(min_length=1, max_length=128)]
+
+
+class NewCredential(BaseModel, extra="forbid"):
+    token: str = Field(pattern=r"^[!-~]+$", max_length=512)
+    organizations: list[Name] = Field(min_length=1, max_length=100)
+    developers: list[Name] = Field(default=[ADMIN], min_length=1, max_length=1000)
+
+
+class CredentialUse(BaseModel):
+    organizations: list[str]
+    developers: list[str]
+
+
+class ChangedCredential(BaseModel):
+    name: str
+
+
+class Probe(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+@router.get("/healthz")
+async def healthy() -> Probe:
+    """The process runs."""
+    return Probe()
+
+
+@router.get("/readyz")
+async def ready(request: Request) -> Probe:
+    """NATS answers, and the gateway has read the log."""
+    context: Context = request.app.state.context
+    if not context.broker.client.is_connected:
+        raise broker_away()
+    await context.broker.js.account_info()
+    if not context.projection.has_caught_up:
+        raise OperatorError("starting", "The gateway is reading the event log.", "With a new home that takes a while.")
+    return Probe()
+
+
+@router.get("/workers")
+async def list_workers(caller: Admin) -> list[Presence]:
+    """Every running process of a service, and why it takes no work if it does not."""
+    return list((await caller.context.broker.workers.items()).values())
+
+
+@router.post("/sweep", openapi_extra=takes(SweepRequest))
+async def sweep(caller: Admin, request: Request) -> SweepReport:
+    """Have the reaper sweep now."""
+    answer = await caller.context.ask("reaper", SWEEP_SUBJECT, await read_json(request, SweepRequest), _SWEEP_TIMEOUT)
+    return SweepReport.model_validate_json(answer.data)
+
+
+@router.get("/credentials")
+async def list_credentials(caller: Admin) -> dict[str, CredentialUse]:
+    """The stored Hub tokens, without the tokens."""
+    rows = await caller.context.broker.credentials.items()
+    return {name: CredentialUse(**row.model_dump(exclude={"token"})) for name, row in rows.items()}
+
+
+@router.put("/credentials/{name}", openapi_extra=takes(NewCredential))
+async def store_credential(caller: Admin, name: CredentialName, request: Request) -> ChangedCredential:
+    """Store a Hub token for these organizations' repos, on behalf of these developers."""
+    credential = Credential(**(await read_json(request, NewCredential)).model_dump())
+    await caller.context.broker.credentials.put(name, credential)
+    return ChangedCredential(name=name)
+
+
+@router.delete("/credentials/{name}")
+async def remove_credential(caller: Admin, name: CredentialName) -> ChangedCredential:
+    """Delete a stored Hub token."""
+    if not await caller.context.broker.credentials.delete(name):
+        raise Refusal("not_found", f"There is no credential {name!r}.", "See `modelyard credentials list`.")
+    return ChangedCredential(name=name)

@@ -1,0 +1,1 @@
+"""Movable names for submissions."""

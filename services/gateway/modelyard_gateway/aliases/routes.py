@@ -1,0 +1,58 @@
+"""Routes that name submissions."""
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel
+
+from modelyard.domain.submissions.ids import checked_alias
+from modelyard_gateway.auth.roles import Admin, Author
+from modelyard_gateway.http.bodies import read_json
+from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.openapi import takes
+
+router = APIRouter(prefix="/aliases", tags=["Aliases"])
+
+
+class Target(BaseModel, extra="forbid"):
+    submission_id: str
+
+
+class MovedAlias(BaseModel):
+    name: str
+    submission_id: str
+
+
+class RemovedAlias(BaseModel):
+    name: str
+
+
+@router.get("")
+async def list_aliases(caller: Author) -> dict[str, str]:
+    """Each alias with the id that it names."""
+    projection, targets = caller.context.projection, await caller.context.broker.aliases.targets()
+    await projection.catch_up()
+    return {name: target for name, target in targets.items() if caller.key.sees(projection.state(target))}
+
+
+@router.put("/{name}", openapi_extra=takes(Target))
+async def move_alias(caller: Admin, name: str, request: Request) -> MovedAlias:
+    """Make or move an alias, in one step."""
+    try:
+        checked_alias(name)
+    except ValueError as error:
+        raise Refusal("invalid_request", f"An alias {error}.", "Choose another name.") from None
+    state = await caller.readable((await read_json(request, Target)).submission_id)
+    if state.status != "deployed" or not state.wants("restore"):
+        hint = "An alias names only what serves. `submit --alias` moves one when its model is ready."
+        raise Refusal("not_serving", f"{state.submission_id} is {state.status}.", hint)
+    await caller.context.broker.aliases.move(name, state)
+    caller.context.broker.journal.write(state.submission_id, "INFO", f"The alias {name} now names it")
+    return MovedAlias(name=name, submission_id=state.submission_id)
+
+
+@router.delete("/{name}")
+async def remove_alias(caller: Admin, name: str) -> RemovedAlias:
+    """Remove an alias. Its model stays."""
+    aliases = caller.context.broker.aliases
+    if not (await aliases.target(name) and await aliases.remove(name)):
+        raise Refusal("not_found", f"There is no alias {name[:80]!r}.", "See `modelyard alias`.")
+    return RemovedAlias(name=name)

@@ -1,0 +1,1 @@
+"""Battles, votes, the leaderboard and retirement."""

@@ -1,0 +1,55 @@
+"""Who is on the leaderboard, in what order, and how much of each it shows."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from modelyard.domain.arena.battles import Standing
+from modelyard.domain.submissions.record import Record
+from modelyard_gateway.auth.roles import Caller
+from modelyard_gateway.context import Context
+from modelyard_gateway.records.load_records import records_of
+
+Column = Literal["rating", "battles", "win_ratio", "family_friendly", "throughput", "parameters"]
+_OF_STANDING: dict[str, Callable[[Standing], float | None]] = {
+    "rating": lambda one: one.rating,
+    "battles": lambda one: one.battles,
+    "win_ratio": lambda one: one.win_ratio,
+}
+# All that others see of a private model.
+_PUBLIC = {
+    *("submission_id", "status", "stage", "timestamp", "us_pacific_date", "developer_uid", "private", "imported"),
+    *("model_kind", "model_num_parameters", "model_size", "throughput_3p7s", "target_latency"),
+    *("family_friendly_score", "family_friendly_standard_error"),
+    *("num_battles", "num_wins", "num_ties", "win_ratio", "celo_rating", "celo_interval", "celo_reason"),
+}
+
+
+class View(NamedTuple):
+    only_live: bool = False
+    column: Column = "rating"
+    ascending: bool = False
+
+
+async def ranked(context: Context, view: View, most: int | None = None) -> list[str]:
+    """Those without the figure come last, newest first. An imported rating is on another scale, and places nobody."""
+    projection = context.projection
+    await projection.catch_up()
+    standings = await context.broker.ratings.standings()
+    # A bare NATS client may have named models that are no submissions.
+    known = projection.among(list(standings), view.only_live)
+    fought = [name for name in standings if name in known]
+    if figure_of := _OF_STANDING.get(view.column):
+        figures, sign = {name: figure_of(standings[name]) for name in fought}, 1 if view.ascending else -1
+        fought.sort(key=lambda name: (figures[name] is None, sign * (figures[name] or 0)))
+        names = [*fought, *projection.contenders(view.only_live, most)]
+    else:
+        names = [*projection.contenders(view.only_live, most, view.column, view.ascending), *fought]
+    return list(dict.fromkeys(names))[:most]
+
+
+async def entries(caller: Caller, names: list[str]) -> list[Record]:
+    states = [caller.context.projection.state(name) for name in names]
+    return [
+        record if caller.key.sees(state) else Record(**record.model_dump(include=_PUBLIC))
+        for state, record in zip(states, await records_of(caller.context, states), strict=True)
+    ]

@@ -1,0 +1,132 @@
+"""Battles, votes, the leaderboard and retirement."""
+
+import asyncio
+import uuid
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from pydantic import BaseModel, TypeAdapter
+
+from modelyard.broker.buckets.rows import VOTING_TIME, OpenBattle
+from modelyard.domain.arena.battles import MAX_NAME, RETIRE_SUBJECT, Battle, Retirement, RetireRequest, Winner
+from modelyard.domain.chat.messages import Chat
+from modelyard.domain.submissions.record import Record
+from modelyard.domain.submissions.state import State
+from modelyard.errors import ModelyardError, with_hint
+from modelyard_gateway.arena import import_battles as battle_results
+from modelyard_gateway.arena import leaderboard
+from modelyard_gateway.auth.roles import Admin, Admission, Anyone, Caller, Operator
+from modelyard_gateway.chat.guards import in_flight, while_connected
+from modelyard_gateway.context import Context
+from modelyard_gateway.http.bodies import read_bytes, read_json
+from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.openapi import takes
+
+router = APIRouter(tags=["Arena"])
+_RETIRE_TIMEOUT = 300
+BattleId = Annotated[str, Path(max_length=MAX_NAME)]
+# The old system's client sends its key to the leaderboard in a header of its own.
+Reader = Annotated[Caller, Depends(Admission("admin", "developer", "app", header="developer_key"))]
+
+
+class BlindReplies(BaseModel):
+    battle_id: str
+    left: str
+    right: str
+
+
+class Vote(BaseModel, extra="forbid"):
+    winner: Winner
+
+
+class Outcome(BaseModel):
+    battle_id: str
+    left: str
+    right: str
+    winner: Winner
+    counted: bool
+
+
+def require_voter(caller: Caller) -> None:
+    if not caller.context.settings.developers_vote:
+        caller.require("admin", "app", to="battle or vote here")
+
+
+@router.post("/arena/chat", openapi_extra=takes(Chat))
+async def start_battle(caller: Anyone, request: Request) -> BlindReplies:
+    """Two models answer the chat, without their names and in random order."""
+    require_voter(caller)
+    context = caller.context
+    with in_flight(context):
+        chat = await read_json(request, Chat)
+        left, right = await context.pairing.pair()
+        replies = await while_connected(request, _both_reply(context, (left, right), chat))
+    battle_id = uuid.uuid4().hex
+    await context.broker.open_battles.put(battle_id, OpenBattle(left=left.submission_id, right=right.submission_id))
+    return BlindReplies(battle_id=battle_id, left=replies[0], right=replies[1])
+
+
+async def _both_reply(context: Context, pair: tuple[State, State], chat: Chat) -> list[str]:
+    async def reply(state: State) -> str:
+        try:
+            return (await context.models.reply(state, chat, context.settings.chat_timeout)).model_output
+        except ModelyardError as error:
+            context.pairing.bench(state)
+            cause = with_hint(error.message, error.hint)
+            context.broker.journal.write(state.submission_id, "WARNING", f"It gave no reply in a battle. {cause}")
+            # Not the cause, which may name the model.
+            message = f"One of the two models gave no reply ({error.code}), so the battle counts for nobody."
+            raise ModelyardError("battle_failed", message, "Ask again.") from None
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            replies = [group.create_task(reply(state)) for state in pair]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in replies]
+
+
+@router.post("/arena/battles/{battle_id}/vote", openapi_extra=takes(Vote))
+async def vote(caller: Anyone, battle_id: BattleId, request: Request) -> Outcome:
+    """Decide a battle, and learn who fought it. The same vote again is answered, and not counted."""
+    require_voter(caller)
+    broker, winner = caller.context.broker, (await read_json(request, Vote)).winner
+    fought = await broker.open_battles.get(battle_id)
+    if fought is None:
+        hint = f"A battle from /arena/chat is open for {VOTING_TIME // 3600} h."
+        raise Refusal("not_found", f"There is no open battle {battle_id!r}.", hint)
+    battle = Battle(fought.left, fought.right, winner)
+    counted = await broker.battles.append(battle_id, battle)
+    if not counted and (earlier := await broker.battles.get(battle_id)) != battle:
+        message = f"This battle has its vote{f', which was {earlier.winner}' if earlier else ''}."
+        raise Refusal("already_voted", message, "Start another battle.")
+    return Outcome(battle_id=battle_id, **battle._asdict(), counted=counted)
+
+
+@router.post("/arena/battles", openapi_extra=takes(battle_results.Results, "application/jsonl", "text/csv"))
+async def import_battles(caller: Operator, request: Request) -> battle_results.BattlesReport:
+    """Store results from your own app, each once. Rows that are wrong are named, and the others are stored."""
+    return await battle_results.store(caller.context, await read_bytes(request, battle_results.MAX_BYTES))
+
+
+@router.post("/arena/retire", openapi_extra=takes(RetireRequest))
+async def retire(caller: Admin, request: Request) -> list[Retirement]:
+    """Apply the rules of retirement now, or say what they would do."""
+    answer = await caller.context.ask("arena", RETIRE_SUBJECT, await read_json(request, RetireRequest), _RETIRE_TIMEOUT)
+    return TypeAdapter(list[Retirement]).validate_json(answer.data)
+
+
+@router.get("/leaderboard")
+async def read_leaderboard(
+    caller: Reader,
+    request: Request,
+    response: Response,
+    live: Annotated[bool, Query(description="Only models that are deployed now.")] = False,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
+    offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+) -> dict[str, Record]:
+    """Records without logs: the rated, best first, and then the others, newest first."""
+    names = (await leaderboard.ranked(caller.context, leaderboard.View(live), offset + limit + 1))[offset:]
+    if len(names) > limit:
+        response.headers["Link"] = f'<{request.url.include_query_params(offset=offset + limit)}>; rel="next"'
+    return {record.submission_id: record for record in await leaderboard.entries(caller, names[:limit])}

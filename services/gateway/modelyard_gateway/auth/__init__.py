@@ -1,0 +1,1 @@
+"""API keys, browser sessions, and the roles that a route requires."""

@@ -1,0 +1,78 @@
+"""Who is asking, and whether they may. Every route names one of the audiences at the end."""
+
+import hmac
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from modelyard.domain.keys import ROOT, Key, Role
+from modelyard.domain.submissions.state import State
+from modelyard_gateway.context import Context
+from modelyard_gateway.http.errors import Refusal, broker_away, no_such_submission
+
+
+@dataclass(frozen=True)
+class Caller:
+    context: Context
+    key: Key
+
+    async def readable(self, name: str) -> State:
+        """By id or by alias. Another's private submission looks like one that does not exist."""
+        state = await self.context.broker.aliases.state(name)
+        if not (state.exists and self.key.sees(state)):
+            raise no_such_submission(name)
+        return state
+
+    async def own(self, name: str) -> State:
+        state = await self.readable(name)
+        if not self.key.owns(state):
+            raise Refusal("forbidden", f"{state.submission_id} is another developer's.", "Ask its owner or an admin.")
+        return state
+
+    def require(self, *roles: Role, to: str = "do this") -> None:
+        if self.key.role not in roles:
+            message = f"A key with the role {self.key.role} may not {to}; that takes {' or '.join(roles)}."
+            raise Refusal("forbidden", message, "Ask an admin.")
+
+
+async def key_of(context: Context, secret: str) -> Key:
+    if hmac.compare_digest(secret.encode(errors="replace"), context.admin_key.encode()):
+        return ROOT
+    if secret.startswith("my_") and not context.broker.client.is_connected:
+        raise broker_away()
+    return in_force(await context.broker.keys.of_secret(secret))
+
+
+def in_force(key: Key | None) -> Key:
+    if key is None:
+        hint = "Send `Authorization: Bearer KEY`; the CLI reads MODELYARD_API_KEY."
+        raise Refusal("unauthorized", "The API key is missing or wrong.", hint)
+    if key.revoked:
+        raise Refusal("unauthorized", "The API key has been revoked.", "Ask an admin for another.")
+    return key
+
+
+class Admission:
+    def __init__(self, *roles: Role, header: str | None = None) -> None:
+        self.roles = roles
+        self.header = header
+        """Where the key may be instead."""
+
+    async def __call__(self, request: Request) -> Caller:
+        context: Context = request.app.state.context
+        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            secret = request.headers.get(self.header, "") if self.header else ""
+        caller = Caller(context, await key_of(context, secret.strip()))
+        if not context.broker.client.is_connected:
+            raise broker_away()
+        await context.rates.spend(caller.key)
+        caller.require(*self.roles)
+        return caller
+
+
+Admin = Annotated[Caller, Depends(Admission("admin"))]
+Author = Annotated[Caller, Depends(Admission("admin", "developer"))]
+Operator = Annotated[Caller, Depends(Admission("admin", "app"))]
+Anyone = Annotated[Caller, Depends(Admission("admin", "developer", "app"))]

@@ -1,0 +1,1 @@
+"""Chatting with a model, in Modelyard's format and in OpenAI's."""

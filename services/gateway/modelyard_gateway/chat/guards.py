@@ -1,0 +1,54 @@
+"""What the chat routes share: who may be talked to, how many at once, and giving up with the client."""
+
+import asyncio
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from fastapi import Request
+
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.state import State
+from modelyard_gateway.auth.roles import Caller
+from modelyard_gateway.context import Context
+from modelyard_gateway.http.errors import Refusal, no_such_submission
+
+T = TypeVar("T")
+
+
+async def chat_model(caller: Caller, name: str) -> State:
+    state = await caller.context.models.directory.state(name)
+    if not (state.exists and caller.key.talks_to(state)):
+        raise no_such_submission(name)
+    if state.status != "deployed" or not state.wants("restore"):
+        hint = "Wait until it is deployed." if state.live else "Resubmit it."
+        raise Refusal("not_serving", f"{state.submission_id} is {state.status}, so it takes no chats.", hint)
+    if state.require(Uploaded).kind == "scorer":
+        message = f"{state.submission_id} is a scorer, and writes no text."
+        raise Refusal("not_a_chat_model", message, "Choose a chat model.")
+    return state
+
+
+@contextmanager
+def in_flight(context: Context) -> Iterator[None]:
+    if context.chats >= context.settings.max_chats:
+        raise Refusal("too_many_chats", f"This gateway has {context.chats} chats in flight.", "Try again shortly.")
+    context.chats += 1
+    try:
+        yield
+    finally:
+        context.chats -= 1
+
+
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """For after the body is read, when all that the client can still say is that it has gone."""
+    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        raise Refusal("invalid_request", "The client hung up.")
+    finally:
+        gone.cancel()
+        if task.cancel():
+            await asyncio.wait([task])

@@ -1,0 +1,1 @@
+"""What every route shares: errors, request bodies and rate limits."""

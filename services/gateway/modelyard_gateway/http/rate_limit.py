@@ -1,0 +1,50 @@
+"""Each key's request rate. Gateways tell each other what they admit, and no request waits for that."""
+
+import math
+import time
+import uuid
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from modelyard.domain.keys import Key
+from modelyard_gateway.http.errors import Refusal
+
+_SUBJECT = "modelyard_admitted"
+_MINUTE = 60
+
+
+class Rates:
+    """A bucket for each key, which holds a minute's requests and fills evenly."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._name = uuid.uuid4().hex
+        self._full_at: dict[str, float] = {}
+
+    @classmethod
+    async def open(cls, client: Client) -> "Rates":
+        rates = cls(client)
+        await client.subscribe(_SUBJECT, cb=rates._hear)
+        return rates
+
+    async def spend(self, key: Key) -> None:
+        if (limit := key.quota.requests_per_minute) is None:
+            return
+        cost = _MINUTE / limit
+        wait = self._full_at.get(key.key_id, -math.inf) + cost - _MINUTE - time.monotonic()
+        if wait > 0:
+            message = f"This key may make {limit:,} requests a minute."
+            refusal = Refusal("rate_limited", message, f"Try again in {math.ceil(wait)} s, or ask an admin for more.")
+            refusal.retry_after = math.ceil(wait)
+            raise refusal
+        self._take(key.key_id, cost)
+        await self._client.publish(_SUBJECT, f"{self._name} {key.key_id} {cost}".encode())
+
+    async def _hear(self, message: Msg) -> None:
+        gateway, key_id, cost = message.data.decode().split()
+        if gateway != self._name:
+            self._take(key_id, float(cost))
+
+    def _take(self, key_id: str, cost: float) -> None:
+        self._full_at[key_id] = max(self._full_at.get(key_id, -math.inf), time.monotonic()) + cost

@@ -1,0 +1,1 @@
+"""Scaling, pinning, deactivating and tearing down a submission."""

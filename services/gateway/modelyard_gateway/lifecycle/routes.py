@@ -1,0 +1,92 @@
+"""Routes that change a submission's course."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel
+
+from modelyard.broker.buckets.rows import Steering
+from modelyard.domain.submissions.record import Status
+from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import Replicas
+from modelyard_gateway.auth.roles import Admin, Author, Caller
+from modelyard_gateway.http.bodies import read_json
+from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.lifecycle import teardown as ending
+from modelyard_gateway.openapi import takes
+from modelyard_gateway.submissions import quotas
+
+router = APIRouter(prefix="/models", tags=["Submissions"])
+Force = Annotated[bool, Query(description="Even if it is a scorer that is in use.")]
+
+
+class Scale(BaseModel, extra="forbid"):
+    replicas: Replicas
+
+
+class Pin(BaseModel, extra="forbid"):
+    pinned: bool = True
+
+
+class Scaled(BaseModel):
+    submission_id: str
+    replicas: int
+
+
+class Pinned(BaseModel):
+    submission_id: str
+    pinned: bool
+
+
+class Ended(BaseModel):
+    submission_id: str
+    status: Status
+
+
+@router.post("/{submission_id}/scale", openapi_extra=takes(Scale))
+async def scale(caller: Author, submission_id: str, request: Request) -> Scaled:
+    """Change a live submission's replicas."""
+    change, state = await read_json(request, Scale), await _live(caller, submission_id)
+    async with quotas.turn_of(caller):
+        await quotas.require_room(caller, change.replicas, of=state.submission_id)
+        await _steer(caller, state, change)
+    return Scaled(submission_id=state.submission_id, replicas=change.replicas)
+
+
+@router.post("/{submission_id}/pin", openapi_extra=takes(Pin))
+async def pin(caller: Admin, submission_id: str, request: Request) -> Pinned:
+    """Keep a live submission from failing and from being retired."""
+    change, state = await read_json(request, Pin), await _live(caller, submission_id)
+    await _steer(caller, state, change)
+    return Pinned(submission_id=state.submission_id, pinned=change.pinned)
+
+
+async def _live(caller: Caller, name: str) -> State:
+    state = await caller.own(name)
+    if not state.live:
+        raise Refusal("not_serving", f"{state.submission_id} is {state.status}, so it has no engines.", "Resubmit it.")
+    return state
+
+
+async def _steer(caller: Caller, state: State, change: Scale | Pin) -> None:
+    broker, fields = caller.context.broker, change.model_dump()
+    await broker.steering.change(state.submission_id, lambda old: (old or Steering()).model_copy(update=fields))
+    broker.journal.write(state.submission_id, "INFO", ", ".join(f"Set {key} to {fields[key]}" for key in fields))
+
+
+@router.post("/{submission_id}/deactivate")
+@router.get("/{submission_id}/deactivate", name="deactivate_by_get")
+async def deactivate(caller: Author, submission_id: str, reason: str = "", force: Force = False) -> Ended:
+    """Refuse its chats and cancel unfinished stages. It is torn down after a grace period."""
+    return await _status(caller, await ending.deactivate(caller, submission_id, reason, force))
+
+
+@router.post("/{submission_id}/teardown")
+@router.get("/{submission_id}/teardown", name="teardown_by_get")
+async def teardown(caller: Author, submission_id: str, reason: str = "", force: Force = False) -> Ended:
+    """Remove its engines and all else that it holds. This is final."""
+    return await _status(caller, await ending.tear_down(caller, submission_id, reason, force))
+
+
+async def _status(caller: Caller, submission_id: str) -> Ended:
+    return Ended(submission_id=submission_id, status=(await caller.readable(submission_id)).status)

@@ -1,0 +1,52 @@
+"""Whole records: a state, with what the buckets, the progress reports and the ratings say of it."""
+
+import asyncio
+
+from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.record import LogLine, Record
+from modelyard.domain.submissions.scorers import scorer_named_by
+from modelyard.domain.submissions.state import State
+from modelyard_gateway.auth.roles import Caller
+from modelyard_gateway.context import Context
+from modelyard_gateway.records.build_record import awaited_stage, progress_of, record_of
+
+
+async def records_of(context: Context, states: list[State]) -> list[Record]:
+    """Without logs."""
+    broker = context.broker
+    aliases, standings = await asyncio.gather(broker.aliases.targets(), broker.ratings.standings())
+    is_busy = any(awaited_stage(state, has_endpoint=False) for state in states)
+    workers = list((await broker.workers.items()).values()) if is_busy else []
+
+    async def gather(state: State) -> Record:
+        name = state.submission_id
+        endpoints = await broker.endpoints.get(name) if state.wants("restore") else None
+        progress = None
+        if stage := awaited_stage(state, bool(endpoints and endpoints.urls)):
+            progress = progress_of(stage, await broker.journal.progress(name), workers)
+        record = record_of(state, progress, standings.get(name))
+        record.aliases = [alias for alias, target in aliases.items() if target == name] or None
+        if scorer := scorer_named_by(state):
+            record.scorer = aliases.get(scorer, scorer)
+        if state.live and (steering := await broker.steering.get(name)):
+            record.replicas, record.pinned = steering.replicas or record.replicas, steering.pinned
+        if state.wants("restore") and (condition := await broker.conditions.get(name)):
+            record.ready_replicas, record.alert = condition.ready, condition.alert
+        return record
+
+    return list(await asyncio.gather(*map(gather, states)))
+
+
+async def record_with_logs(caller: Caller, state: State, logs_after: int = 0) -> Record:
+    """Only its owner gets the logs."""
+    [record] = await records_of(caller.context, [state])
+    if caller.key.owns(state):
+        record.logs = await logs_of(caller.context, state, logs_after)
+    return record
+
+
+async def logs_of(context: Context, state: State, after: int) -> list[LogLine]:
+    submitted = state.get(Submitted)
+    # Imported history never had a log.
+    since = None if after or (submitted and submitted.imported) else state.submitted_at
+    return await context.broker.journal.lines(state.submission_id, after, since)

@@ -1,0 +1,84 @@
+"""Routes that read submissions."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel
+
+from modelyard.broker.projection.database import Selection
+from modelyard.domain.submissions.events import FlaggedReply, Scored
+from modelyard.domain.submissions.record import Record, Status
+from modelyard_gateway.auth.roles import Author
+from modelyard_gateway.records.load_records import record_with_logs, records_of
+
+router = APIRouter(prefix="/models", tags=["Submissions"])
+
+
+class LoggedEvent(BaseModel):
+    event: str
+    timestamp: datetime
+    body: dict[str, Any] | None
+
+
+@router.get("/")
+async def list_submissions(
+    caller: Author,
+    request: Request,
+    response: Response,
+    status: Status | None = None,
+    error_code: str | None = None,
+    model_repo: str | None = None,
+    developer_uid: str | None = None,
+    everyones: Annotated[bool, Query(description="For a developer: also the others' that are not private.")] = False,
+    search: Annotated[str | None, Query(max_length=200, description="Part of the id, repo, name or owner.")] = None,
+    since: Annotated[datetime | None, Query(description="UTC unless it has a zone.")] = None,
+    until: datetime | None = None,
+    replayed: Annotated[bool | None, Query(description="Whether it has been resubmitted.")] = None,
+    before: Annotated[int | None, Query(ge=0, lt=2**62, description="Set by the Link header.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    records: Annotated[bool, Query(description="Give records without logs, in place of statuses.")] = False,
+) -> dict[str, Status] | dict[str, Record]:
+    """Submissions, newest first. A developer gets their own."""
+    context, viewer = caller.context, None if caller.key.role == "admin" else caller.key.developer_uid
+    since, until = (moment and moment.replace(tzinfo=moment.tzinfo or UTC) for moment in (since, until))
+    owner = developer_uid or (None if everyones else viewer)
+    await context.projection.catch_up()
+    selection = Selection(status, error_code, model_repo, since, until, replayed, before, owner, viewer, search)
+    states, last = context.projection.page(selection, limit)
+    if last is not None:
+        response.headers["Link"] = f'<{request.url.include_query_params(before=last)}>; rel="next"'
+    if records:
+        return {record.submission_id: record for record in await records_of(context, states)}
+    return {state.submission_id: state.status for state in states}
+
+
+@router.get("/{submission_id}")
+async def read_record(
+    caller: Author,
+    submission_id: str,
+    logs_after: Annotated[int, Query(ge=0, lt=2**62, description="Leave out log lines up to this sequence.")] = 0,
+) -> Record:
+    """All that is known of a submission. Only its owner and admins get its logs."""
+    return await record_with_logs(caller, await caller.readable(submission_id), logs_after)
+
+
+@router.get("/{submission_id}/flagged")
+async def read_flagged(caller: Author, submission_id: str) -> list[FlaggedReply]:
+    """The replies that lowered its family-friendly score."""
+    scored = (await caller.own(submission_id)).get(Scored)
+    return scored.flagged if scored else []
+
+
+@router.get("/{submission_id}/events")
+async def read_events(caller: Author, submission_id: str) -> list[LoggedEvent]:
+    """Its events. One that cannot be read has a null body, because a refused `submitted` may hold a token."""
+    state = await caller.own(submission_id)
+    return [
+        LoggedEvent(
+            event=stored.name,
+            timestamp=stored.timestamp,
+            body=event.model_dump(mode="json") if (event := state.events.get(stored.name)) else None,
+        )
+        for stored in state.history
+    ]

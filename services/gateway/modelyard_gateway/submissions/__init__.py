@@ -1,0 +1,1 @@
+"""Submitting, inspecting, resubmitting and importing."""

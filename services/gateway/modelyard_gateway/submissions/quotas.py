@@ -1,0 +1,44 @@
+"""A key's quota of live submissions."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from modelyard.domain.submissions.events import Submitted
+from modelyard_gateway.auth.roles import Caller
+from modelyard_gateway.http.errors import Refusal
+
+
+@asynccontextmanager
+async def turn_of(caller: Caller) -> AsyncIterator[None]:
+    """Between counting and adding, no other gateway adds for this developer."""
+    if caller.key.quota.max_live is None:
+        yield
+    else:
+        async with caller.context.broker.locks.held(f"quota/{caller.key.developer_uid}"):
+            yield
+
+
+async def require_room(caller: Caller, replicas: int, of: str | None = None, reward_repo: str | None = None) -> None:
+    """For a new submission, or for the one named. Counted by developer, so a second key gives no more."""
+    context, limit = caller.context, caller.key.quota.max_live
+    if limit is None:
+        return
+    await context.projection.catch_up()
+    held: dict[str, int] = {}
+    repos, scorers = set(), set()
+    # A deactivated one keeps its engines until its teardown.
+    for state in (state for state in map(context.projection.state, context.projection.unsettled()) if not state.ended):
+        if (submitted := state.get(Submitted)) and submitted.developer_uid == caller.key.developer_uid:
+            steering = await context.broker.steering.get(state.submission_id)
+            held[state.submission_id] = (steering and steering.replicas) or submitted.replicas
+            repos |= {submitted.model_repo} if state.live and submitted.revision == "main" else set()
+            scorers |= {submitted.reward_repo} if submitted.reward_repo and state.due == "upload" else set()
+    held |= {f"a scorer of {repo}": 1 for repo in scorers - repos}
+    added = replicas - held.get(of or "", 0) + bool(reward_repo and reward_repo not in repos | scorers)
+    if added > 0 and sum(held.values()) + added > limit:
+        names = f" ({', '.join(list(held)[:5])}{', ...' if len(held) > 5 else ''})" if held else ""
+        message = (
+            f"This key's quota is {limit} live submissions, with each replica counted. "
+            f"{caller.key.developer_uid} has {sum(held.values())}{names}, and this would add {added}."
+        )
+        raise Refusal("quota_exceeded", message, "Tear one down, or ask an admin for more.")

@@ -1,0 +1,84 @@
+"""Routes that make a submission, or say what one would come to."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request
+from pydantic import BaseModel, RootModel
+
+from modelyard.broker.rpc.inspect import Verdict
+from modelyard.parsing import submissions as reading
+from modelyard_gateway.auth.roles import Admin, Author
+from modelyard_gateway.http.bodies import read_bytes
+from modelyard_gateway.openapi import takes
+from modelyard_gateway.submissions import submit as intake
+
+router = APIRouter(prefix="/models", tags=["Submissions"])
+_AS_TEXT = ("application/yaml", "text/plain")
+IdempotencyKey = Annotated[
+    str | None,
+    Header(min_length=1, max_length=255, description="The same request with it again gives the same submission."),
+]
+
+
+class Changes(RootModel[dict[str, Any]]):
+    """Fields of a submission, merged key by key. Null restores a default."""
+
+
+class OldRecord(BaseModel, extra="allow"):
+    """With any other fields of a record."""
+
+    submission_id: str
+    model_repo: str
+
+
+class Accepted(BaseModel):
+    submission_id: str
+
+
+class Replayed(BaseModel):
+    submission_id: str | None
+
+
+async def _fields(request: Request) -> dict[str, object]:
+    return reading.read_fields(await read_bytes(request, reading.MAX_BYTES))
+
+
+@router.post("/submit", openapi_extra=takes(reading.SubmitRequest, *_AS_TEXT))
+async def submit(caller: Author, request: Request, idempotency_key: IdempotencyKey = None) -> Accepted:
+    """Start a model through the pipeline."""
+    asked = reading.validate(await _fields(request))
+    return Accepted(submission_id=await intake.submit(caller, asked, idempotency_key=idempotency_key))
+
+
+@router.post("/inspect", openapi_extra=takes(reading.SubmitRequest, *_AS_TEXT))
+async def inspect(
+    caller: Author,
+    request: Request,
+    manifest: Annotated[bool, Query(description="For an admin: also its Kubernetes objects.")] = False,
+) -> Verdict:
+    """Whether a model would be accepted, and what it would take. No weights move."""
+    if manifest:
+        caller.require("admin", to="see manifests")
+    return await intake.inspect(caller, reading.validate(await _fields(request)), manifest)
+
+
+@router.post("/import", openapi_extra=takes(OldRecord, *_AS_TEXT))
+async def import_record(caller: Admin, request: Request) -> intake.ImportReport:
+    """Keep a record of another system as `torndown` history, under its own id."""
+    fields = reading.read_document(await read_bytes(request, reading.MAX_BYTES))
+    return await intake.import_record(caller.context, fields)
+
+
+@router.post("/{submission_id}/resubmit", openapi_extra=takes(Changes, *_AS_TEXT))
+async def resubmit(
+    caller: Author,
+    submission_id: str,
+    request: Request,
+    same_revision: Annotated[bool, Query(description="The very commit that it used.")] = False,
+    dry_run: Annotated[bool, Query(description="Only validate; the id is null.")] = False,
+    idempotency_key: IdempotencyKey = None,
+) -> Replayed:
+    """Submit it again, under the next version number."""
+    state = await caller.own(submission_id)
+    asked = await intake.replay_of(caller, state, await _fields(request), same_revision)
+    return Replayed(submission_id=None if dry_run else await intake.submit(caller, asked, state, idempotency_key))

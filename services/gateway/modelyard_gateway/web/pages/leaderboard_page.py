@@ -1,0 +1,83 @@
+"""The leaderboard, on a page and as a spreadsheet."""
+
+import csv
+import io
+import re
+from collections.abc import AsyncIterator, Iterable
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from modelyard_gateway.arena import leaderboard
+from modelyard_gateway.arena.leaderboard import Column, View
+from modelyard_gateway.web.auth import Anyone
+from modelyard_gateway.web.charts import Scale, rating_against_throughput
+from modelyard_gateway.web.rendering import HEADERS, render
+
+router = APIRouter(prefix="/ui")
+_PAGE = 50
+_EXPORTED = (
+    *("submission_id", "model_name", "model_repo", "developer_uid", "status", "imported"),
+    *("celo_rating", "celo_low", "celo_high", "num_battles", "num_wins", "num_ties", "win_ratio"),
+    *("family_friendly_score", "family_friendly_standard_error", "throughput_3p7s", "model_num_parameters"),
+)
+
+
+@router.get("/leaderboard")
+async def show(
+    visitor: Anyone,
+    request: Request,
+    live: bool = False,
+    sort: Column = "rating",
+    ascending: bool = False,
+    offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+) -> Response:
+    context, view = visitor.context, View(live, sort, ascending)
+    names = (await leaderboard.ranked(context, view, offset + _PAGE + 1))[offset:]
+    records = await leaderboard.entries(visitor, names[:_PAGE])
+    rated = (name for name, one in (await context.broker.ratings.standings()).items() if one.rating is not None)
+    places = {name: place for place, name in enumerate(rated, 1)}
+    return render(
+        request,
+        "leaderboard.html",
+        records=records,
+        view=view,
+        places=places,
+        scale=Scale.over([end for record in records for end in record.celo_interval or []], 6, 194),
+        wide_plot=rating_against_throughput(records, places, 1000, 320),
+        narrow_plot=rating_against_throughput(records, places, 380, 300),
+        earlier=max(offset - _PAGE, 0) if offset else None,
+        later=offset + _PAGE if len(names) > _PAGE else None,
+    )
+
+
+@router.get("/leaderboard.csv")
+async def export(visitor: Anyone, live: bool = False, sort: Column = "rating", ascending: bool = False) -> Response:
+    names = await leaderboard.ranked(visitor.context, View(live, sort, ascending))
+
+    async def parts() -> AsyncIterator[str]:
+        # The mark makes Excel read it as UTF-8.
+        yield "\ufeff" + as_csv([_EXPORTED])
+        for start in range(0, len(names), _PAGE):
+            rows = []
+            for record in await leaderboard.entries(visitor, names[start : start + _PAGE]):
+                low, high = record.celo_interval or (None, None)
+                fields = dict(record) | {"celo_low": low, "celo_high": high}
+                rows.append([fields[name] for name in _EXPORTED])
+            yield as_csv(rows)
+
+    headers = HEADERS | {"Content-Disposition": 'attachment; filename="leaderboard.csv"'}
+    return StreamingResponse(parts(), headers=headers, media_type="text/csv")
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    file = io.StringIO()
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    return file.getvalue()
+
+
+def _inert(text: str) -> str:
+    """An apostrophe goes before whatever could start a formula, also where a spreadsheet might split the cell."""
+    return re.sub(r"""(^|[;,\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""", r"\1'", text)

@@ -1,0 +1,44 @@
+"""The submissions."""
+
+from typing import Annotated, Literal, get_args
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from modelyard.broker.projection.database import Selection
+from modelyard.domain.submissions.record import Status
+from modelyard_gateway.records.load_records import records_of
+from modelyard_gateway.web.auth import Anyone
+from modelyard_gateway.web.rendering import render
+
+router = APIRouter()
+_PAGE = 50
+Text = Annotated[str, Query(max_length=200)]
+
+
+@router.get("/")
+async def show(
+    visitor: Anyone,
+    request: Request,
+    search: Text = "",
+    status: Status | Literal[""] = "",
+    owner: Text = "",
+    before: Annotated[int | None, Query(ge=0, lt=2**62)] = None,
+) -> Response:
+    if visitor.key.role == "app":
+        return RedirectResponse("/ui/arena", 303)
+    context, viewer = visitor.context, None if visitor.key.role == "admin" else visitor.key.developer_uid
+    await context.projection.catch_up()
+    selection = Selection(
+        status or None, before=before, developer_uid=owner.strip() or None, viewer=viewer, search=search.strip()
+    )
+    states, last = context.projection.page(selection, _PAGE)
+    return render(
+        request,
+        "list.html",
+        records=await records_of(context, states),
+        filters={"search": search, "status": status, "owner": owner},
+        statuses=get_args(Status),
+        before=before,
+        last=last,
+    )

@@ -1,0 +1,94 @@
+"""One submission: how it fares, its figures, its log, its versions, a chat, and ending it."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from modelyard.broker.projection.database import Selection
+from modelyard.domain.submissions.events import Scored, Submitted
+from modelyard.domain.submissions.state import State
+from modelyard_gateway.chat import routes as chat_routes
+from modelyard_gateway.lifecycle import teardown as ending
+from modelyard_gateway.records.load_records import logs_of, records_of
+from modelyard_gateway.web.auth import Author, Visitor
+from modelyard_gateway.web.charts import Scale, charts_of, score_interval
+from modelyard_gateway.web.history import changes_in, timeline_of
+from modelyard_gateway.web.rendering import page_of, render
+
+router = APIRouter(prefix="/ui/models/{submission_id}")
+_VERSIONS = 12
+
+
+@router.get("")
+async def show(visitor: Author, request: Request, submission_id: str) -> Response:
+    context, state = visitor.context, await visitor.readable(submission_id)
+    await context.projection.catch_up()
+    versions = _versions(visitor, state)
+    record, *others = await records_of(context, [state, *versions[:_VERSIONS]])
+    standings, scored = await context.broker.ratings.standings(), state.get(Scored)
+    ratings = [one.rating for one in standings.values() if one.rating is not None]
+    return render(
+        request,
+        "submission.html",
+        record=record,
+        fields=record.model_dump(mode="json", exclude_none=True),
+        is_own=visitor.key.owns(state),
+        is_live=state.live,
+        may_resubmit=state.get(Submitted) is not None,
+        may_tear_down=state.status != "torndown" and not (state.ended and record.stage == "stopping"),
+        timeline=[] if record.imported else timeline_of(state, datetime.now(UTC)),
+        charts=charts_of(record),
+        rating_scale=Scale.over([*ratings[:1], *ratings[-1:], *(record.celo_interval or [])], 6, 194),
+        score_interval=score_interval(record),
+        place=(sum(rating > (record.celo_rating or 0) for rating in ratings) + 1, len(ratings)),
+        flagged=scored.flagged if scored and visitor.key.owns(state) else [],
+        versions=others,
+        changes=changes_in(versions),
+    )
+
+
+def _versions(visitor: Visitor, state: State) -> list[State]:
+    """The newest of its repo that this visitor sees, and one more to compare the last with."""
+    if (submitted := state.get(Submitted)) is None:
+        return []
+    viewer = None if visitor.key.role == "admin" else visitor.key.developer_uid
+    projection, stored = visitor.context.projection, state.stored(Submitted)
+    versions = projection.select(Selection(model_repo=submitted.model_repo, viewer=viewer), _VERSIONS + 1)
+    if stored and all(one.submission_id != state.submission_id for one in versions[:_VERSIONS]):
+        earlier = Selection(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence)
+        return [state, *projection.select(earlier, _VERSIONS)]
+    return versions
+
+
+@router.get("/log")
+async def show_log(
+    visitor: Author, request: Request, submission_id: str, after: Annotated[int, Query(ge=0, lt=2**62)] = 0
+) -> Response:
+    """Apart from the page, which need not wait for a thousand lines."""
+    state = await visitor.own(submission_id)
+    return render(request, "log.html", name=state.submission_id, lines=await logs_of(visitor.context, state, after))
+
+
+@router.post("/chat")
+async def chat(visitor: Author, request: Request, submission_id: str) -> Response:
+    return await chat_routes.chat(visitor, submission_id, request)
+
+
+@router.post("/deactivate")
+async def deactivate(visitor: Author, submission_id: str) -> Response:
+    name = await ending.deactivate(visitor, submission_id, f"{visitor.key.name} deactivated it.", force=False)
+    return RedirectResponse(page_of(name), 303)
+
+
+@router.get("/teardown")
+async def confirm_teardown(visitor: Author, request: Request, submission_id: str) -> Response:
+    [record] = await records_of(visitor.context, [await visitor.own(submission_id)])
+    return render(request, "teardown.html", record=record, retention=visitor.context.settings.artifact_retention)
+
+
+@router.post("/teardown")
+async def tear_down(visitor: Author, submission_id: str) -> Response:
+    name = await ending.tear_down(visitor, submission_id, visitor.form.get("reason", ""), "force" in visitor.form)
+    return RedirectResponse(page_of(name), 303)
