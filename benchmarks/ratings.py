@@ -16,8 +16,8 @@ import numpy as np
 from modelyard.broker.connection import connect
 from modelyard.domain.arena.battles import Battle
 from modelyard.settings import Settings
-from modelyard_arena.counting import Counter
-from modelyard_arena.fit import ELO, Fit
+from modelyard_arena.battle_counter import Counter
+from modelyard_arena.bradley_terry import ELO, Fit
 from modelyard_arena.standings import Anchor, standings_of
 from modelyard_arena.tally import Tally
 from tests.arena.simulation import simulated

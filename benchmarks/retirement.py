@@ -17,7 +17,7 @@ import numpy as np
 
 from modelyard.domain.arena.battles import pairing_weights
 from modelyard.settings import Settings
-from modelyard_arena.fit import ELO, Fit
+from modelyard_arena.bradley_terry import ELO, Fit
 from modelyard_arena.retirement import Entrant, Rules, plan_retirement
 from modelyard_arena.tally import Tally
 

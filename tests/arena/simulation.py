@@ -3,7 +3,7 @@
 import numpy as np
 
 from modelyard.domain.arena.battles import Battle
-from modelyard_arena.fit import ELO
+from modelyard_arena.bradley_terry import ELO
 from modelyard_arena.tally import Tally
 
 

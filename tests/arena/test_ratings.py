@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from modelyard.domain.arena.battles import Battle
 from modelyard.parsing.battles import read_battles
-from modelyard_arena import fit as fitting
-from modelyard_arena.fit import Fit
+from modelyard_arena import bradley_terry as fitting
+from modelyard_arena.bradley_terry import Fit
 from modelyard_arena.standings import Anchor, standings_of
 from modelyard_arena.tally import Tally
 from tests.arena.simulation import results, simulated, tally_of

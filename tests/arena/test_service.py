@@ -8,7 +8,7 @@ from modelyard.broker.streams import topology
 from modelyard.broker.streams.battle_log import BattleLog
 from modelyard.domain.arena.battles import RETIRE_SUBJECT, Retirement
 from modelyard.domain.submissions import events as ev
-from modelyard_arena import counting
+from modelyard_arena import battle_counter
 from tests.arena.simulation import results
 from tests.support import samples
 from tests.support.waiting import eventually
@@ -53,7 +53,7 @@ async def test_a_bare_client_publishes_battles_and_a_malformed_one_stops_nothing
 
 
 async def test_a_restart_reads_only_the_battles_since_the_checkpoint(installation, broker, monkeypatch):
-    monkeypatch.setattr(counting, "CHECKPOINT_EVERY", 100)
+    monkeypatch.setattr(battle_counter, "CHECKPOINT_EVERY", 100)
     await publish(broker, "early", results("a", "b", 80, 40))
     async with installation.services("arena", **QUICK):
         await battles_of(broker, "a", 120)

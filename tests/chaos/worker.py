@@ -38,7 +38,7 @@ TRAPS = {
         "reserved": "modelyard_deployer.capacity:Capacity.reserve",
         "fetched": "modelyard.artifacts.cache:Cache.fetch",
         "engine-started": "modelyard.runtimes.local.runtime:ProcessRuntime.start",
-        "engine-answered": "modelyard_deployer.readiness:Readiness.wait",
+        "engine-answered": "modelyard_deployer.startup_check:Readiness.wait",
     },
     "checker": _LOOP,
     "reaper": _LOOP

@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from modelyard.domain.submissions.events import Scored
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
-from modelyard_checker import prose
 from modelyard_checker.scoring import conversations
+from modelyard_checker.scoring import perplexity_text as prose
 from modelyard_checker.scoring.classifiers import SmallClassifier
-from modelyard_checker.scoring.figures import perplexity_of, rejection_of, share_and_error, unsafe_probability, windows
+from modelyard_checker.scoring.formulas import perplexity_of, rejection_of, share_and_error, unsafe_probability, windows
 
 LABELS = {"id2label": {"0": "fine", "1": "rude", "2": "violent"}}
 

@@ -6,7 +6,7 @@ import pytest
 
 from modelyard.domain.submissions.events import LatencyLevel
 from modelyard_checker.profiling.curve import levels_of, throughput_at
-from modelyard_checker.profiling.findings import profile_of
+from modelyard_checker.profiling.result import profile_of
 from modelyard_checker.profiling.search import Budget
 from tests.checker import simulation as sim
 from tests.checker.simulation import TARGET, AtArrival, Sharing, simulate

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from modelyard.inference.engine_client import EngineError
-from modelyard_checker.waiting import live_engine
+from modelyard_checker.engine_wait import live_engine
 
 
 async def test_the_wait_ends_although_its_cancellation_was_swallowed():

@@ -6,7 +6,7 @@ from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.engines.sizing import GIB, Device, Hardware, ModelSize, Need, need_of
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
-from modelyard_deployer.admission import admit, free_memory, reason_to_wait
+from modelyard_deployer.placement import admit, free_memory, reason_to_wait
 from tests.support.samples import SIZE
 
 LLAMA_70B = ModelSize(

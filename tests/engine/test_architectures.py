@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from modelyard_engine.api import ClassifyRequest
-from modelyard_engine.decoders import CacheDecoder, Feed, PlainDecoder, Size
-from modelyard_engine.prompt_logprobs import read_logprobs
-from modelyard_engine.shared_attention import SharedDecoder
+from modelyard_engine.decoding.decoders import CacheDecoder, Feed, PlainDecoder, Size
+from modelyard_engine.decoding.shared_attention import SharedDecoder
+from modelyard_engine.generation.prompt_logprobs import read_logprobs
 from modelyard_engine.startup import load_decoder, start_scorer
 from tests.engine.checkpoints import EXPERTS, GEMMA3, LLAVA, PROMPT, SMALL, Reference
 from tests.support.models import tiny_model

@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from modelyard_engine.loading import end_tokens, load_model, load_tokenizer
-from modelyard_engine.shared_attention import SharedDecoder
+from modelyard_engine.decoding.shared_attention import SharedDecoder
+from modelyard_engine.model.loading import end_tokens, load_model, load_tokenizer
+from modelyard_engine.model.weights import CheckpointError
 from modelyard_engine.startup import load_decoder, start_generator
-from modelyard_engine.weights import CheckpointError
 from tests.engine.checkpoints import EXPERTS, GEMMA3, SMALL, VISION, Reference, quantize
 from tests.support.models import edit_json, load_weights, save_weights, tiny_llama, tiny_model
 

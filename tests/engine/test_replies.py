@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from modelyard_engine.api import CompletionRequest
-from modelyard_engine.replies import Reply
-from modelyard_engine.sampling import sample
+from modelyard_engine.generation.replies import Reply
+from modelyard_engine.generation.sampling import sample
 from tests.support.models import save_tokenizer
 
 TEXT = st.text("the ship é漢🙂\n", min_size=1, max_size=30)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from modelyard_engine.api import CompletionRequest
-from modelyard_engine.decoders import Size
-from modelyard_engine.replies import Reply
-from modelyard_engine.scheduler import Scheduler
+from modelyard_engine.decoding.decoders import Size
+from modelyard_engine.generation.replies import Reply
+from modelyard_engine.generation.scheduler import Scheduler
 from modelyard_engine.startup import load_decoder
 from tests.engine.checkpoints import PROMPT, text_of
 

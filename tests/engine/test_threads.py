@@ -1,6 +1,6 @@
 import pytest
 
-from modelyard_engine.threads import threads_for
+from modelyard_engine.generation.threads import threads_for
 
 
 @pytest.mark.parametrize(

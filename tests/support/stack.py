@@ -12,7 +12,7 @@ from modelyard import Client
 from modelyard.artifacts.s3 import S3Access
 from modelyard.settings import Settings
 from modelyard_cli.stack.files import StackFiles
-from modelyard_cli.stack.leftovers import noted_processes, stop_stack
+from modelyard_cli.stack.orphans import noted_processes, stop_stack
 from tests.support.waiting import wait_for
 
 REPOSITORY = Path(__file__).parents[2]

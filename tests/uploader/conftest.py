@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from modelyard_uploader.children.forks import WarmParent
+from modelyard_uploader.subprocesses.fork_client import WarmParent
 from tests.support.hub import FakeHub
 from tests.support.models import tiny_llama
 from tests.uploader.driver import Driver

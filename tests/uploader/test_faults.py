@@ -13,9 +13,9 @@ import pytest
 
 from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError, TransientError
-from modelyard_uploader.children.forks import WarmParent
 from modelyard_uploader.sources.folder import Folder
 from modelyard_uploader.sources.hub import HubRepo
+from modelyard_uploader.subprocesses.fork_client import WarmParent
 from tests.support.models import load_weights
 from tests.support.processes import is_alive
 from tests.support.waiting import eventually

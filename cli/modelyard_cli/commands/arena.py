@@ -97,7 +97,7 @@ def _rate(
 ) -> dict[str, dict[str, Any]]:
     extras.require("arena")
     from modelyard.domain.validation_messages import nearest
-    from modelyard_arena.fit import Fit
+    from modelyard_arena.bradley_terry import Fit
     from modelyard_arena.standings import Anchor, standings_of
     from modelyard_arena.tally import Tally
 

@@ -20,7 +20,7 @@ def backup(file: File) -> None:
     import asyncio
 
     from modelyard.broker import backups
-    from modelyard_cli.stack.broker_alone import broker_alone
+    from modelyard_cli.stack.temporary_broker import broker_alone
 
     with broker_alone(may_be_new=False) as settings:
         show(f"Saved {_contents(asyncio.run(backups.back_up(settings, file)))} to {file}")
@@ -33,7 +33,7 @@ def restore(file: File) -> None:
     import asyncio
 
     from modelyard.broker import backups
-    from modelyard_cli.stack.broker_alone import broker_alone
+    from modelyard_cli.stack.temporary_broker import broker_alone
 
     with broker_alone(may_be_new=True) as settings:
         manifest = asyncio.run(backups.restore(settings, file))

@@ -17,7 +17,7 @@ from modelyard.settings.home import write_private
 from modelyard.system.file_locks import locked
 from modelyard.system.ports import free_port, is_free
 from modelyard_cli.output import say
-from modelyard_cli.stack import leftovers, programs
+from modelyard_cli.stack import orphans, programs
 from modelyard_cli.stack.child import Child, stop_all
 from modelyard_cli.stack.files import StackFiles
 from modelyard_cli.stack.servers import Launch, minio_launch, nats_launch
@@ -44,7 +44,7 @@ class Supervisor:
         self._files.root.mkdir(parents=True, exist_ok=True, mode=0o700)
         with ExitStack() as held:
             self._take_the_home(held)
-            leftovers.end_leftovers(self._files)
+            orphans.end_leftovers(self._files)
             try:
                 url = self._start()
                 if not self._stopping:
@@ -184,7 +184,7 @@ class Supervisor:
 
     def _note(self) -> None:
         pids = {child.launch.name: child.process.pid for child in (*self._servers, *self._services)}
-        leftovers.note_processes(self._files, {leftovers.SUPERVISOR: os.getpid(), **pids})
+        orphans.note_processes(self._files, {orphans.SUPERVISOR: os.getpid(), **pids})
 
     def _stop(self) -> None:
         self._files.url_file.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from modelyard.domain.arena.battles import MIN_BATTLES, Retirement
-from modelyard_arena.fit import Fit, Floats
+from modelyard_arena.bradley_terry import Fit, Floats
 
 _RISK = 0.25
 # The test is quickest to prove leads of these sizes, in these shares: a close rival's, and that over a broken model.

@@ -12,10 +12,10 @@ from modelyard.domain.arena.battles import RETIRE_SUBJECT, Retirement, RetireReq
 from modelyard.domain.submissions.events import Deactivated
 from modelyard.workers.logs import log_of
 from modelyard.workers.service import Service
-from modelyard_arena.counting import Counter
-from modelyard_arena.entrants import entrants_of
-from modelyard_arena.fit import Fit
+from modelyard_arena.battle_counter import Counter
+from modelyard_arena.bradley_terry import Fit
 from modelyard_arena.retirement import Rules, plan_retirement
+from modelyard_arena.retirement_candidates import entrants_of
 from modelyard_arena.standings import Anchor, standings_of
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modelyard.domain.arena.battles import MIN_BATTLES, Standing
-from modelyard_arena.fit import Fit
+from modelyard_arena.bradley_terry import Fit
 
 _Z95 = 1.959964
 # A chain of models that each never lost to the next would run on without end.

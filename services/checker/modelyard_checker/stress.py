@@ -11,8 +11,8 @@ from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.conversations import conversations
+from modelyard_checker.engine_wait import live_engine
 from modelyard_checker.report import Outcome, in_words, report_of
-from modelyard_checker.waiting import live_engine
 
 
 class Load(NamedTuple):

@@ -11,7 +11,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.runtimes.runtime import Crash, Runtime
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
-from modelyard_deployer import admission
+from modelyard_deployer import placement
 
 _CRASH_WINDOW = 3600
 
@@ -35,7 +35,7 @@ class Capacity:
         name = state.submission_id
         old = (await self._broker.ledger.get(ONLY) or Ledger()).find(name)
         # The hardware or the engine may have changed since the stack last ran.
-        valid = old if old and not old.awaits_scorer and admission.is_on(old, self.hardware) else None
+        valid = old if old and not old.awaits_scorer and placement.is_on(old, self.hardware) else None
         fresh = valid if valid and valid.devices and is_running else self._fresh(state, replicas)
 
         def enter(ledger: Ledger) -> Ledger:
@@ -63,7 +63,7 @@ class Capacity:
 
     async def admit(self, first: Callable[[Ledger], Ledger] = lambda ledger: ledger) -> Ledger:
         def change(old: Ledger | None) -> Ledger:
-            return admission.admit(first(old or Ledger()), self.hardware, time.time(), self._overtake_limit)
+            return placement.admit(first(old or Ledger()), self.hardware, time.time(), self._overtake_limit)
 
         return await self._broker.ledger.change(ONLY, change) or Ledger()
 
@@ -90,8 +90,8 @@ class Capacity:
         if state.get(Deployed):
             # One replica is enough to be back; the others follow as there is room.
             replicas = replicas if hardware.name else 1
-        elif not hardware.name and not admission.could_ever_fit(need, replicas, hardware):
-            raise admission.too_many_replicas(need, replicas)
+        elif not hardware.name and not placement.could_ever_fit(need, replicas, hardware):
+            raise placement.too_many_replicas(need, replicas)
         return Reservation(
             submission_id=state.submission_id, need=need, replicas=replicas, since=time.time(), node=hardware.name
         )

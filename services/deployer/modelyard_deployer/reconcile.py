@@ -12,8 +12,8 @@ from modelyard.errors import SubmissionError, with_hint
 from modelyard.runtimes.runtime import Runtime
 from modelyard.settings import Settings
 from modelyard.workers.logs import log_of
-from modelyard_deployer.admission import reason_to_wait
 from modelyard_deployer.capacity import Capacity
+from modelyard_deployer.placement import reason_to_wait
 from modelyard_deployer.plan import Situation, condition_of, next_step
 from modelyard_deployer.scorers import awaited_scorer
 

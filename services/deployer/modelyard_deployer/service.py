@@ -4,7 +4,7 @@ from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
 from modelyard_deployer.capacity import Capacity
-from modelyard_deployer.engines import Engines
+from modelyard_deployer.launcher import Engines
 from modelyard_deployer.reconcile import Reconciler
 
 # A deployment mostly waits for its engine. What bounds them is the ledger, or the cluster.

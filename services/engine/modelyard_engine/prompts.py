@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from modelyard_engine.api import RequestError
-from modelyard_engine.loading import Tokenizer
+from modelyard_engine.model.loading import Tokenizer
 
 # No tokenizer packs this many characters into a token on average, so a longer text is refused unread.
 _CHARACTERS_PER_TOKEN = 64

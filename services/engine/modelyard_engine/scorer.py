@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from modelyard_engine.api import ClassifyRequest
-from modelyard_engine.loading import Model
+from modelyard_engine.model.loading import Model
 from modelyard_engine.prompts import Prompts
 
 

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from modelyard import __version__
 from modelyard_engine.api import ClassifyRequest, CompletionRequest, Request, RequestError
-from modelyard_engine.generator import Generator
+from modelyard_engine.generation.generator import Generator
 from modelyard_engine.scorer import Scorer
 
 log = logging.getLogger(__name__)

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from modelyard_engine.decoders import Decoder
-from modelyard_engine.devices import choose_device
-from modelyard_engine.generator import Generator
-from modelyard_engine.loading import Model, end_tokens, load_model, load_tokenizer
-from modelyard_engine.packing import can_pack, pack
+from modelyard_engine.decoding.decoder_selection import Trial, choose_decoder
+from modelyard_engine.decoding.decoders import Decoder
+from modelyard_engine.generation.generator import Generator
+from modelyard_engine.generation.scheduler import Scheduler
+from modelyard_engine.model.devices import choose_device
+from modelyard_engine.model.loading import Model, end_tokens, load_model, load_tokenizer
+from modelyard_engine.model.packing import can_pack, pack
+from modelyard_engine.model.weights import CheckpointError
 from modelyard_engine.prompts import Prompts
-from modelyard_engine.scheduler import Scheduler
 from modelyard_engine.scorer import Scorer
-from modelyard_engine.trial import Trial, choose_decoder
-from modelyard_engine.weights import CheckpointError
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import SubmissionError
 from modelyard_uploader.building.uploads import is_whole
-from modelyard_uploader.children import tasks
-from modelyard_uploader.children.forks import OutOfTime
 from modelyard_uploader.findings import ChatStyle, ChatTemplate, Contents, Description
 from modelyard_uploader.planning.layout import DESCRIPTION_NAME
 from modelyard_uploader.planning.plan import Plan, address_of, make_plan, possible_schemes, require_quota, require_size
+from modelyard_uploader.resources import Workshop
 from modelyard_uploader.sources.access import Access
 from modelyard_uploader.sources.checkpoint import Checkpoint, locate
 from modelyard_uploader.sources.files import File
 from modelyard_uploader.sources.folder import LocalFile, Stamp
-from modelyard_uploader.workshop import Workshop
+from modelyard_uploader.subprocesses import tasks
+from modelyard_uploader.subprocesses.fork_client import OutOfTime
 
 _REMEMBERED_DIGESTS = 100_000
 

@@ -5,13 +5,13 @@ from functools import partial
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
+from modelyard_uploader.building.build_or_reuse import obtain
 from modelyard_uploader.building.builder import Build
-from modelyard_uploader.building.turns import obtain
-from modelyard_uploader.children.forks import WarmParent
+from modelyard_uploader.inspect_handler import Responder
 from modelyard_uploader.inspector import Inspection, Inspector
-from modelyard_uploader.responder import Responder
+from modelyard_uploader.resources import Workshop, store_connections
 from modelyard_uploader.reward_repo import scorer_for
-from modelyard_uploader.workshop import Workshop, store_connections
+from modelyard_uploader.subprocesses.fork_client import WarmParent
 
 _SCRATCH_SWEEP = 60
 

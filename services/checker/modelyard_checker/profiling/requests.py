@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.inference.engine_client import EngineClient
 from modelyard.inference.vocabulary import Piece, Vocabulary
-from modelyard_checker import prose
+from modelyard_checker.scoring import perplexity_text as prose
 
 # A prefix cache matches from the first token on, so a few random ones are enough. The rest is real text, which a
 # mixture of experts routes as it would a chat.

@@ -8,12 +8,12 @@ from modelyard.inference.engine_client import EngineError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
+from modelyard_checker.engine_wait import live_engine
 from modelyard_checker.profiling.curve import Timings
-from modelyard_checker.profiling.findings import in_words, profile_of
 from modelyard_checker.profiling.load import ClosedLoop
 from modelyard_checker.profiling.requests import Requests
+from modelyard_checker.profiling.result import in_words, profile_of
 from modelyard_checker.profiling.search import Budget, next_concurrency
-from modelyard_checker.waiting import live_engine
 
 # Not the worker loop's attempts: a load that crashes the engine that often would fail the submission.
 _TRIES = 2

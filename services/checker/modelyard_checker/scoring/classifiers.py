@@ -18,8 +18,8 @@ from modelyard.inference.models import ServedModels
 from modelyard.inference.vocabulary import Piece
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
-from modelyard_checker.scoring.figures import unsafe_probability, windows
-from modelyard_checker.waiting import live_engine
+from modelyard_checker.engine_wait import live_engine
+from modelyard_checker.scoring.formulas import unsafe_probability, windows
 
 _PACKAGE = "alt-profanity-check"
 _CONFIG = "config.json"

@@ -4,8 +4,8 @@ from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
 from modelyard.inference.engine_client import EngineClient
 from modelyard.inference.vocabulary import Piece, Vocabulary
-from modelyard_checker import prose
-from modelyard_checker.scoring.figures import perplexity_of, windows
+from modelyard_checker.scoring import perplexity_text as prose
+from modelyard_checker.scoring.formulas import perplexity_of, windows
 
 # An engine holds a row of logits for each token of a part. Usual tokenizers fit the whole text into one.
 _LONGEST_PART = 512

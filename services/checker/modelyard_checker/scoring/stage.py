@@ -11,13 +11,13 @@ from modelyard.inference.engine_client import EngineError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
-from modelyard_checker import prose
+from modelyard_checker.engine_wait import live_engine
 from modelyard_checker.scoring import conversations
+from modelyard_checker.scoring import perplexity_text as prose
 from modelyard_checker.scoring.classifiers import Classifiers
-from modelyard_checker.scoring.figures import rejection_of, share_and_error
+from modelyard_checker.scoring.formulas import rejection_of, share_and_error
 from modelyard_checker.scoring.perplexity import perplexity
 from modelyard_checker.scoring.replies import Replies
-from modelyard_checker.waiting import live_engine
 
 T = TypeVar("T")
 # Of a flagged reply. The event is kept for ever, and is read with every state.

@@ -12,16 +12,16 @@ from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import ModelyardError
 from modelyard.system.metrics import BYTES
 from modelyard.workers.stage import Job
-from modelyard_uploader.building.orders import FinishedShard, ShardOrder
+from modelyard_uploader.building.shard_task import FinishedShard, ShardOrder
 from modelyard_uploader.building.uploads import Uploads
-from modelyard_uploader.children import tasks
-from modelyard_uploader.children.forks import Child
 from modelyard_uploader.findings import Contents, Description
 from modelyard_uploader.planning import layout as layouts
 from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.planning.schemes import Scheme
+from modelyard_uploader.resources import Workshop
 from modelyard_uploader.sources.files import File
-from modelyard_uploader.workshop import Workshop
+from modelyard_uploader.subprocesses import tasks
+from modelyard_uploader.subprocesses.fork_client import Child
 
 
 @dataclass

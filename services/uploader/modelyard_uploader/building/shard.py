@@ -9,7 +9,7 @@ import torch
 from modelyard.artifacts.manifest import StoredFile
 from modelyard.errors import SubmissionError
 from modelyard_uploader.building import lora, quantize, readers
-from modelyard_uploader.building.orders import FinishedShard, ShardOrder
+from modelyard_uploader.building.shard_task import FinishedShard, ShardOrder
 from modelyard_uploader.building.writers import PartWriter, TensorWriter
 from modelyard_uploader.findings import DTYPE_BITS, Step, Tensor
 from modelyard_uploader.inspection.pickles import DTYPES

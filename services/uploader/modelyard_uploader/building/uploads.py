@@ -7,7 +7,7 @@ from modelyard.artifacts.s3 import store_errors
 from modelyard.artifacts.store import OpenUpload, Store
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import TransientError
-from modelyard_uploader.building.orders import Destination, FinishedShard
+from modelyard_uploader.building.shard_task import Destination, FinishedShard
 from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.planning.schemes import Scheme
 

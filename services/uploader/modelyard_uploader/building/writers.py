@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from modelyard.artifacts.s3 import S3Access, store_errors
-from modelyard_uploader.building.orders import PARTS_IN_FLIGHT, Destination
+from modelyard_uploader.building.shard_task import PARTS_IN_FLIGHT, Destination
 from modelyard_uploader.planning.layout import ShardLayout
 
 if TYPE_CHECKING:

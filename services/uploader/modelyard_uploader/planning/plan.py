@@ -18,7 +18,7 @@ from modelyard.domain.submissions.submission import GenerationParams, Quantizati
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard_uploader.findings import Description
-from modelyard_uploader.planning import engines
+from modelyard_uploader.planning import engine_support
 from modelyard_uploader.planning.schemes import METHOD, Scheme, SchemeName, variants
 
 RECIPE_VERSION = 1
@@ -64,7 +64,7 @@ def require_quota(model: Description, max_parameters: int | None) -> None:
 
 def make_plan(model: Description, submission: Submission, hardware: Hardware | None, settings: Settings) -> Plan:
     engine = hardware.engine if hardware else None if settings.engine == "auto" else settings.engine
-    engines.require_architecture(model, engine, settings.extra_architectures)
+    engine_support.require_architecture(model, engine, settings.extra_architectures)
     if settings.max_parameters is not None and model.parameters > settings.max_parameters:
         limit = f"MODELYARD_MAX_PARAMETERS is {settings.max_parameters:,}"
         raise _over_limit(f"The model has {model.parameters:,} parameters, and {limit}.")
@@ -138,7 +138,7 @@ def _scheme(
 ) -> Scheme | None:
     mode = submission.quantization_mode
     if model.quantized:
-        engines.require_method(model.quantized, engine)
+        engine_support.require_method(model.quantized, engine)
         if mode not in ("auto", "none", model.quantized.scheme):
             raise _unsuited(mode, f"the checkpoint is quantized already, as {_label(model, None)}")
         notes.append(f"The checkpoint is quantized already ({_label(model, None)}), and is stored as it is.")

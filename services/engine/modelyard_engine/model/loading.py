@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from modelyard_engine.devices import choose_dtype
-from modelyard_engine.weights import CheckpointError, dequantized, open_tensors
+from modelyard_engine.model.devices import choose_dtype
+from modelyard_engine.model.weights import CheckpointError, dequantized, open_tensors
 
 Model = Any
 Tokenizer = Any

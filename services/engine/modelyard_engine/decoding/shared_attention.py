@@ -13,8 +13,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from modelyard_engine.decoders import Feed, Size, last_logits_only
-from modelyard_engine.loading import Model
+from modelyard_engine.decoding.decoders import Feed, Size, last_logits_only
+from modelyard_engine.model.loading import Model
 
 _NAME = "modelyard_shared"
 _PROMPT = -1

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from modelyard_engine.decoders import Decoder
+from modelyard_engine.decoding.decoders import Decoder
 
 MAX_PROMPT = 1024
 """Some decoders hold a row of logits for every token at once, and no memory is reserved for that."""

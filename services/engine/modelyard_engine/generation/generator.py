@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from modelyard_engine.api import CompletionRequest, RequestError
-from modelyard_engine.prompt_logprobs import MAX_PROMPT
+from modelyard_engine.generation.prompt_logprobs import MAX_PROMPT
+from modelyard_engine.generation.replies import Reply
+from modelyard_engine.generation.scheduler import Scheduler
 from modelyard_engine.prompts import Prompts
-from modelyard_engine.replies import Reply
-from modelyard_engine.scheduler import Scheduler
 
 # JSON has no -inf; vLLM writes this.
 _IMPOSSIBLE = -9999.0

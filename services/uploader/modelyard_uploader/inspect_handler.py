@@ -17,7 +17,7 @@ from modelyard.runtimes.kubernetes.manifests import preview
 from modelyard.runtimes.kubernetes.pod import Site
 from modelyard.system.retry import as_modelyard_error
 from modelyard_uploader.inspector import Inspection, Inspector
-from modelyard_uploader.workshop import Workshop
+from modelyard_uploader.resources import Workshop
 
 FAULT_HEADER = "Modelyard-Fault"
 # For each slot, this many requests may wait; more are told at once to come back.

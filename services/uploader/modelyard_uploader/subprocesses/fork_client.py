@@ -14,7 +14,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar, cast
 
 from modelyard.errors import OperatorError, TransientError
-from modelyard_uploader.children import channel
+from modelyard_uploader.subprocesses import channel
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -134,7 +134,7 @@ class WarmParent:
         with theirs:
             self._process = subprocess.Popen(
                 # -P: a file in the working folder, which may be a model's, must not pass for a module.
-                [sys.executable, "-P", "-m", "modelyard_uploader.children.parent", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "modelyard_uploader.subprocesses.fork_server", str(theirs.fileno())],
                 env=_proxies() | _QUIET | dict(os.environ) | _SAFE_TO_FORK,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -119,7 +119,7 @@ def run(
 ) -> None:
     """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none runs."""
     from modelyard_cli.progress import follow
-    from modelyard_cli.stack.borrowing import borrowed_stack
+    from modelyard_cli.stack.temporary_stack import borrowed_stack
 
     submission = _submission(
         source,
@@ -177,7 +177,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a model would be accepted, and what it would take. No weights move; exit 1 on a refusal."""
-    from modelyard_cli.stack.borrowing import borrowed_stack
+    from modelyard_cli.stack.temporary_stack import borrowed_stack
 
     submission = _submission(
         source, sets, send_token, revision=revision, quantization_mode=quantization, formatter=formatter

@@ -14,10 +14,10 @@ from modelyard.runtimes.runtime import Runtime, Sighting
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
-from modelyard_deployer.admission import reason_to_wait
 from modelyard_deployer.capacity import Capacity
-from modelyard_deployer.readiness import Blocked, NoRoom, Readiness
+from modelyard_deployer.placement import reason_to_wait
 from modelyard_deployer.scorers import awaited_scorer
+from modelyard_deployer.startup_check import Blocked, NoRoom, Readiness
 
 _CRASHES = ("engine_crashed", "engine_crash_loop", "out_of_memory", "init_failed")
 

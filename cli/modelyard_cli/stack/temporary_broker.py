@@ -10,7 +10,7 @@ from modelyard.settings import Settings, load_settings
 from modelyard.system.file_locks import locked
 from modelyard.system.ports import free_port
 from modelyard_cli.output import say
-from modelyard_cli.stack import leftovers, programs
+from modelyard_cli.stack import orphans, programs
 from modelyard_cli.stack.child import Child, stop_all
 from modelyard_cli.stack.files import StackFiles
 from modelyard_cli.stack.servers import nats_launch
@@ -43,12 +43,12 @@ def broker_alone(*, may_be_new: bool) -> Iterator[Settings]:
             held.enter_context(locked(files.stack_lock, wait=False))
         except BlockingIOError:
             raise OperatorError("stack_running", "The stack is starting or stopping.", "Try again shortly.") from None
-        leftovers.end_leftovers(files)
+        orphans.end_leftovers(files)
         launch = nats_launch(programs.obtain(programs.NATS, settings, say), files.root / "nats", free_port())
         server = Child(launch, files.logs)
         held.callback(files.processes_file.unlink, missing_ok=True)
         held.callback(stop_all, [server], 15)
-        leftovers.note_processes(files, {launch.name: server.process.pid})
+        orphans.note_processes(files, {launch.name: server.process.pid})
         deadline = time.monotonic() + _START_TIMEOUT
         while not launch.answers():
             if server.process.poll() is not None or time.monotonic() > deadline:

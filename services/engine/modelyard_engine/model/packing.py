@@ -5,7 +5,7 @@ import platform
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from modelyard_engine.loading import Model
+from modelyard_engine.model.loading import Model
 
 # A head that shares its weights with the embedding has to be copied, and no memory is reserved for that.
 _LARGEST_COPY = 128 * 2**20

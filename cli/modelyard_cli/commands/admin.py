@@ -46,7 +46,7 @@ def down() -> None:
     """Stop the local stack and its engines. Its data is kept, and `up` brings the models back."""
     extras.require("local")
     from modelyard.settings import load_settings
-    from modelyard_cli.stack.leftovers import stop_stack
+    from modelyard_cli.stack.orphans import stop_stack
 
     say("The stack is stopped." if stop_stack(load_settings().home) else "No stack was running.")
 
@@ -61,7 +61,7 @@ def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES)
     import importlib
 
     from modelyard.workers import service as hosting
-    from modelyard_cli.stack.broker_alone import settings_or_the_stacks
+    from modelyard_cli.stack.temporary_broker import settings_or_the_stacks
 
     settings = settings_or_the_stacks()
     setup, run = importlib.import_module(f"modelyard_{service}.service").setup, asyncio.run
@@ -80,7 +80,7 @@ def provision() -> None:
 
     from modelyard.broker import provisioning
     from modelyard.workers.logs import configure_logs
-    from modelyard_cli.stack.broker_alone import settings_or_the_stacks
+    from modelyard_cli.stack.temporary_broker import settings_or_the_stacks
 
     settings = settings_or_the_stacks()
     configure_logs(settings.log_format)

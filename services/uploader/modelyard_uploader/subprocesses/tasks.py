@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from modelyard_uploader.building.orders import FinishedShard, ShardOrder
-from modelyard_uploader.children import channel
+from modelyard_uploader.building.shard_task import FinishedShard, ShardOrder
 from modelyard_uploader.findings import ChatStyle, ChatTemplate, Findings
 from modelyard_uploader.sources.checkpoint import Checkpoint
 from modelyard_uploader.sources.files import File, digest_of
+from modelyard_uploader.subprocesses import channel
 
 EXAMINE_SECONDS = 120
 TEMPLATE_SECONDS = 2

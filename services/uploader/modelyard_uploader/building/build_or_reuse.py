@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.workers.stage import Job
 from modelyard_uploader.building import uploads
-from modelyard_uploader.workshop import Workshop
+from modelyard_uploader.resources import Workshop
 
 _LOOK_AGAIN = 0.1
 

@@ -6,7 +6,7 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard_cli.commands import options
-from modelyard_cli.commands.submitting import announce, wait_until_deployed
+from modelyard_cli.commands.submit import announce, wait_until_deployed
 from modelyard_cli.output import print_error, say, show, show_json
 
 

@@ -16,8 +16,8 @@ from modelyard.broker.connection import Broker
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.file_locks import locked
-from modelyard_uploader.building.orders import Method
-from modelyard_uploader.children.forks import WarmParent
+from modelyard_uploader.building.shard_task import Method
+from modelyard_uploader.subprocesses.fork_client import WarmParent
 
 P = ParamSpec("P")
 T = TypeVar("T")

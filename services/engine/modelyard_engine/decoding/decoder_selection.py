@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from modelyard_engine.decoders import CacheDecoder, Decoder, Feed, PlainDecoder, Size
-from modelyard_engine.loading import Model
-from modelyard_engine.shared_attention import SharedDecoder, UnsuitedError
-from modelyard_engine.weights import CheckpointError
+from modelyard_engine.decoding.decoders import CacheDecoder, Decoder, Feed, PlainDecoder, Size
+from modelyard_engine.decoding.shared_attention import SharedDecoder, UnsuitedError
+from modelyard_engine.model.loading import Model
+from modelyard_engine.model.weights import CheckpointError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from modelyard_engine.loading import Model
+from modelyard_engine.model.loading import Model
 
 State = TypeVar("State")
 

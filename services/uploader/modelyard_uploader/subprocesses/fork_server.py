@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from modelyard_uploader.children import channel, tasks
+from modelyard_uploader.subprocesses import channel, tasks
 
 
 def main(control: socket.socket) -> NoReturn:

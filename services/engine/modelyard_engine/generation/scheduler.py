@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import torch
 
 from modelyard_engine.api import MAX_CANDIDATES, CompletionRequest
-from modelyard_engine.decoders import Decoder, Feed, Size
-from modelyard_engine.prompt_logprobs import read_logprobs
-from modelyard_engine.replies import Reply
-from modelyard_engine.sampling import penalize, sample
-from modelyard_engine.threads import Threads
+from modelyard_engine.decoding.decoders import Decoder, Feed, Size
+from modelyard_engine.generation.prompt_logprobs import read_logprobs
+from modelyard_engine.generation.replies import Reply
+from modelyard_engine.generation.sampling import penalize, sample
+from modelyard_engine.generation.threads import Threads
 
 log = logging.getLogger(__name__)
 

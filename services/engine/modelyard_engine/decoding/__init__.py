@@ -1,0 +1,1 @@
+"""From tokens to the logits of the next token."""

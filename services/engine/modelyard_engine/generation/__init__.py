@@ -1,0 +1,1 @@
+"""Scheduling requests, sampling tokens and building replies."""

@@ -1,0 +1,1 @@
+"""Loading a checkpoint onto a device."""
