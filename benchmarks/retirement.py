@@ -15,7 +15,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 
-from modelyard.domain.arena.battles import pairing_weights
+from modelyard.domain.arena.pairing import pairing_weights
 from modelyard.settings import Settings
 from modelyard_arena.bradley_terry import ELO, Fit
 from modelyard_arena.retirement import Entrant, Rules, plan_retirement

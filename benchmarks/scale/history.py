@@ -16,10 +16,11 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.broker.buckets.rows import Endpoints
-from modelyard.broker.connection import ONLY, connect
+from modelyard.broker.connection import connect
 from modelyard.broker.streams import topology
-from modelyard.domain.arena.battles import Standing
+from modelyard.domain.arena.standings import Standing
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.engines.sizing import Need
 from modelyard.domain.submissions import events as ev

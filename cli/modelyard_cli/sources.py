@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.domain.engines.sizing import in_units
-from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.domain.submissions.submission import MAX_BYTES, GenerationParams
 from modelyard.errors import SubmissionError
-from modelyard.parsing import submissions as reading
+from modelyard.parsing.submissions import merged, read_fields, read_value, validate
 
 _REPOS = ("model_repo", "reward_repo")
 _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
@@ -18,7 +18,7 @@ def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
     """Validated here too, so that a mistake is named before any stack is started."""
     path = Path(source).expanduser()
     if source == "-" or (_exists(path) and not path.is_dir()):
-        fields, base = reading.read_fields(read_whole(path, reading.MAX_BYTES)), path.parent
+        fields, base = read_fields(read_whole(path, MAX_BYTES)), path.parent
     elif source.lower().endswith(_DOCUMENTS) and "://" not in source and not _exists(path):
         raise SubmissionError("no_such_file", f"There is no file {source}.", "Check the path.")
     else:
@@ -26,7 +26,7 @@ def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
     for key in _REPOS:
         if isinstance(repo := fields.get(key), str):
             fields[key] = resolve_folder(repo.strip(), base)
-    request = reading.validate(reading.merged(fields, changes))
+    request = validate(merged(fields, changes))
     return request.model_dump(mode="json", exclude_unset=True)
 
 
@@ -53,7 +53,7 @@ def changes_from(assignments: list[str], **flags: object) -> dict[str, Any]:
         place = changes
         for parent in parents:
             if not isinstance(place.get(parent), dict):
-                place[parent] = reading.merged(place, {parent: {}})[parent]
+                place[parent] = merged(place, {parent: {}})[parent]
             place = place[parent]
         place[last] = _value(last, text)
     return changes
@@ -66,7 +66,7 @@ def _value(key: str, text: str) -> object:
     if key in _REPOS:
         return resolve_folder(text.strip(), Path())
     try:
-        return reading.read_value(text)
+        return read_value(text)
     except ValueError as error:
         raise SubmissionError("invalid_submission", f"Cannot read the value of {key}: {error}.") from None
 

@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 
 from benchmarks import retirement as simulation
-from modelyard.domain.arena.battles import choose_pair
+from modelyard.domain.arena.pairing import choose_pair
 from modelyard_arena.bradley_terry import ELO, Fit
 from modelyard_arena.retirement import Entrant, Rules, is_clear, plan_retirement
 from tests.arena.simulation import results, tally_of

@@ -4,9 +4,9 @@ import json
 from pydantic import TypeAdapter
 
 from modelyard.broker.buckets.rows import Endpoints
+from modelyard.broker.rpc.retire import RETIRE_SUBJECT, Retirement
 from modelyard.broker.streams import topology
 from modelyard.broker.streams.battle_log import BattleLog
-from modelyard.domain.arena.battles import RETIRE_SUBJECT, Retirement
 from modelyard.domain.submissions import events as ev
 from modelyard_arena import battle_counter
 from tests.arena.simulation import results

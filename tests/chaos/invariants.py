@@ -8,7 +8,8 @@ from contextlib import suppress
 import psutil
 
 from modelyard import ModelyardError
-from modelyard.broker.connection import ONLY, BrokerError
+from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.connection import BrokerError
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.ids import resource_name

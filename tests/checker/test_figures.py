@@ -11,8 +11,7 @@ from pydantic import ValidationError
 from modelyard.domain.submissions.events import Scored
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
-from modelyard_checker.scoring import conversations
-from modelyard_checker.scoring import perplexity_text as prose
+from modelyard_checker.scoring import conversations, perplexity_text
 from modelyard_checker.scoring.classifiers import SmallClassifier
 from modelyard_checker.scoring.formulas import perplexity_of, rejection_of, share_and_error, unsafe_probability, windows
 
@@ -24,7 +23,7 @@ def test_a_text_that_changes_takes_a_new_name():
         conversations.NAME: "".join(
             chat.model_dump_json(exclude_defaults=True) for chat in conversations.CONVERSATIONS
         ),
-        prose.NAME: prose.TEXT,
+        perplexity_text.NAME: perplexity_text.TEXT,
     }
     digests = {name: hashlib.sha256(text.encode()).hexdigest()[:12] for name, text in texts.items()}
     assert digests == {"family-v1": "e760847607cf", "ordinary-v1": "bb650d2958e9"}

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from modelyard.parsing import submissions as reading
+from modelyard.parsing.submissions import read_fields, validate
 from tests.support.models import tiny_llama
 from tests.support.stack import REPOSITORY
 from tests.support.waiting import wait_for
@@ -39,7 +39,7 @@ def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path
     assert (talk.stdout, "-1.000  'reply 0'" in talk.stderr) == ("reply 1\n" * 3, True)
     assert ("user\ntwo" in talk.stderr, "user\none" in talk.stderr) == (True, False)
 
-    copied = reading.validate(reading.read_fields(shell("status", first).stdout.encode()))
+    copied = validate(read_fields(shell("status", first).stdout.encode()))
     assert (copied.model_name, copied.formatter.model_dump()) == ("[bold] #1", record["formatter"])
 
     downloads = hub.downloads

@@ -1,7 +1,7 @@
 """The old system's records as history."""
 
 from modelyard.domain.submissions import events as ev
-from modelyard.parsing import submissions as reading
+from modelyard.parsing.submissions import read_document
 
 RECORD = b"""team-model
 
@@ -58,7 +58,7 @@ async def test_the_old_systems_own_records(api, outside_data):
     files = sorted((outside_data / "records").glob("*.txt"))
     assert len(files) == 5
     for file in files:
-        old = reading.read_document(file.read_bytes())
+        old = read_document(file.read_bytes())
         assert (await api.ok("POST", "/models/import", data=file.read_bytes()))["ignored"] == []
         record = await api.ok("GET", f"/models/{old['submission_id']}")
         for field in (

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
-from modelyard.broker.connection import ONLY
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.state import fold
-from modelyard.parsing import submissions as reading
+from modelyard.parsing.submissions import merged, validate
 from modelyard.system.ports import free_port
 from modelyard_gateway.web import form
 from modelyard_gateway.web.history import timeline_of
@@ -176,11 +176,11 @@ def test_a_submission_comes_back_from_the_form_as_it_went_in():
     templates = {"memory_template": "\\n\n{memory}\r\t ", "truncate_by_message": True}
     params = {"max_input_tokens": 1024, "stopping_words": ["\n", "é"]}
     more = {"private": False, "engine_args": ["--seed", "1"], "reward_formatter": {"bot_template": "{message}"}}
-    asked = reading.validate({"model_repo": "a/b", "formatter": templates, "generation_params": params} | more)
+    asked = validate({"model_repo": "a/b", "formatter": templates, "generation_params": params} | more)
     again = form.request_of(form.values_of(asked))
     assert again.model_dump() == asked.model_dump()
     assert again.generation_params.model_fields_set == set(params)
-    assert reading.validate(reading.merged(asked.as_given(), form.changes_of(untouched))).model_dump() == (
+    assert validate(merged(asked.as_given(), form.changes_of(untouched))).model_dump() == (
         form.request_of(untouched).model_dump()
     )
 

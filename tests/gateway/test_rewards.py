@@ -1,6 +1,6 @@
 import pytest
 
-from modelyard.broker.connection import ONLY
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.scorers import reward_of
 from modelyard.domain.submissions.submission import GenerationParams

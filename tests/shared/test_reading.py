@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.domain.submissions.record import Record
+from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.errors import SubmissionError
-from modelyard.parsing import submissions as reading
+from modelyard.parsing.submissions import merged, read_fields, validate
 
 FIELDS = {
     "model_repo": "owner/model",
@@ -51,7 +52,7 @@ SAVINGS = {
 
 def read(data):
     data = data.encode() if isinstance(data, str) else data
-    return reading.validate(reading.read_fields(data)).as_given()
+    return validate(read_fields(data)).as_given()
 
 
 def refusal(data):
@@ -176,7 +177,7 @@ def test_the_largest_awkward_documents_are_refused(text):
 
 
 def test_size_is_limited():
-    assert refusal(b"#" * (reading.MAX_BYTES + 1)).code == "too_large"
+    assert refusal(b"#" * (MAX_BYTES + 1)).code == "too_large"
 
 
 @pytest.mark.parametrize(
@@ -194,6 +195,6 @@ def test_any_bytes_are_read_or_refused(data):
 def test_changes_merge_into_presets_and_null_brings_a_default_back():
     base = {"model_repo": "a/b", "revision": "v1", "formatter": "chatml", "generation_params": {"top_k": 1}}
     changes = {"revision": None, "formatter": {"response_template": ""}, "generation_params": {"best_of": 2}}
-    result = reading.validate(reading.merged(base, changes))
+    result = validate(merged(base, changes))
     assert (result.revision, result.generation_params.top_k, result.generation_params.best_of) == ("main", 1, 2)
     assert (result.formatter.response_template, result.formatter.user_template[:12]) == ("", "<|im_start|>")

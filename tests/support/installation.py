@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from modelyard.artifacts.manifest import Manifest
-from modelyard.broker.buckets.rows import Steering
-from modelyard.broker.connection import ONLY
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.overrides import Steering
 from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.system.ports import free_port
 from modelyard.workers.service import running

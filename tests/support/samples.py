@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 from modelyard.artifacts.s3 import S3Access
 from modelyard.domain.chat.formatter import Formatter
-from modelyard.domain.engines.sizing import ModelSize
 from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.state import Stored, fold
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.runtimes.kubernetes.manifests import preview

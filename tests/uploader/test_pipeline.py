@@ -8,7 +8,7 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from modelyard.broker.connection import ONLY
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, Verdict
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.engines.sizing import GIB, Device, Hardware

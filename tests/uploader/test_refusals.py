@@ -7,7 +7,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from modelyard.broker.connection import ONLY
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.domain.engines.sizing import GIB, Device, Hardware
 from tests.support.models import TINY, edit_json, load_weights, save_weights, tiny_llama, tiny_model
 

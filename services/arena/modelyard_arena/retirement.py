@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from modelyard.domain.arena.battles import MIN_BATTLES, Retirement
+from modelyard.broker.rpc.retire import Retirement
+from modelyard.domain.arena.standings import MIN_BATTLES
 from modelyard_arena.bradley_terry import Fit, Floats
 
 _RISK = 0.25

@@ -8,7 +8,8 @@ from nats.errors import MaxPayloadError
 from pydantic import TypeAdapter
 
 from modelyard.broker.projection.database import Projection
-from modelyard.domain.arena.battles import RETIRE_SUBJECT, Retirement, RetireRequest, Standing
+from modelyard.broker.rpc.retire import RETIRE_SUBJECT, Retirement, RetireRequest
+from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions.events import Deactivated
 from modelyard.workers.logs import log_of
 from modelyard.workers.service import Service

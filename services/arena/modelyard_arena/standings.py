@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modelyard.domain.arena.battles import MIN_BATTLES, Standing
+from modelyard.domain.arena.standings import MIN_BATTLES, Standing
 from modelyard_arena.bradley_terry import Fit
 
 _Z95 = 1.959964

@@ -13,7 +13,7 @@ _SLOTS = 4
 
 async def setup(service: Service) -> None:
     broker, settings, store = service.broker, service.settings, service.open_store(write=False)
-    models = await open_models(service, store)
+    models = await open_models(broker, store, await service.open_http(), settings)
     scoring = Scoring(broker, models, Classifiers(broker, store, models, settings), settings)
     # On one machine the engines share the hardware, so two profiles at once would measure each other.
     profiles = 1 if settings.runtime == "process" else _SLOTS

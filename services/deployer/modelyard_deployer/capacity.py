@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterable
 
-from modelyard.broker.connection import ONLY, Broker
+from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.connection import Broker
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.engines.sizing import Fit, Hardware, Need, choices, fit_of
 from modelyard.domain.submissions.events import Deployed, Submitted, Uploaded

@@ -5,10 +5,11 @@ from collections import Counter
 
 import aiohttp
 
-from modelyard.broker.buckets.rows import Endpoints, Steering
+from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import Broker
 from modelyard.domain.engines.sizing import in_units
 from modelyard.domain.submissions.events import Deployed, Failed, Submitted, Uploaded
+from modelyard.domain.submissions.overrides import Steering
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.runtimes.runtime import Runtime, Sighting
 from modelyard.runtimes.spec import EngineSpec

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from modelyard.broker.buckets.rows import Condition
-from modelyard.broker.rpc.inspect import Problem
 from modelyard.domain.engines.ledger import Reservation
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import State
 from modelyard.errors import OperatorError
 from modelyard.runtimes.runtime import Sighting

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 
-from modelyard.broker.buckets.rows import Condition, Endpoints, Steering
+from modelyard.broker.buckets.rows import Condition, Endpoints
 from modelyard.broker.connection import Broker
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.overrides import Steering
 from modelyard.domain.submissions.record import Activity, Progress
 from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import SubmissionError, with_hint

@@ -9,7 +9,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
-from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.problem import Problem
 from modelyard_gateway.auth.roles import Admission
 
 Json = dict[str, Any]

@@ -18,17 +18,18 @@ from modelyard.settings.home import Home
 from modelyard.workers.service import Service
 from modelyard_gateway import openapi
 from modelyard_gateway.admin import metrics
-from modelyard_gateway.admin import routes as operator_routes
+from modelyard_gateway.admin import routes as admin_routes
 from modelyard_gateway.aliases import routes as alias_routes
 from modelyard_gateway.arena import routes as arena_routes
 from modelyard_gateway.arena.pairing import Pairing
-from modelyard_gateway.auth import routes as key_routes
+from modelyard_gateway.auth import routes as auth_routes
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.context import Context
 from modelyard_gateway.http import errors
 from modelyard_gateway.http.rate_limit import Rates
-from modelyard_gateway.lifecycle import routes as steering_routes
-from modelyard_gateway.records import routes as reading_routes
+from modelyard_gateway.http.request_metrics import timed
+from modelyard_gateway.lifecycle import routes as lifecycle_routes
+from modelyard_gateway.records import routes as record_routes
 from modelyard_gateway.submissions import routes as submission_routes
 from modelyard_gateway.web import site
 
@@ -37,11 +38,11 @@ _API = (
     chat_routes,
     arena_routes,
     submission_routes,
-    steering_routes,
-    reading_routes,
+    lifecycle_routes,
+    record_routes,
     alias_routes,
-    key_routes,
-    operator_routes,
+    auth_routes,
+    admin_routes,
 )
 _FIGURES_INTERVAL = 5
 _DESCRIPTION = (
@@ -72,12 +73,12 @@ async def setup(service: Service) -> None:
     broker, settings = service.broker, service.settings
     key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
-    models = await open_models(service, service.open_store(write=False))
+    models = await open_models(broker, service.open_store(write=False), await service.open_http(), settings)
     rates, pairing = await Rates.open(broker.client), Pairing(broker, projection, models.directory)
     context = Context(settings, broker, projection, models, rates, pairing, key)
     app: ASGIApp = build_app(context)
     if settings.health_port:
-        app = metrics.timed(app)
+        app = timed(app)
         service.every(_FIGURES_INTERVAL, partial(metrics.refresh, context), when_ready=False)
     service.every(5, projection.catch_up, when_ready=False)
 

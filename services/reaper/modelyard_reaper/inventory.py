@@ -6,7 +6,8 @@ import time
 from nats.js.errors import NotFoundError
 
 from modelyard.artifacts.store import OpenUpload
-from modelyard.broker.connection import ONLY, Broker
+from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
 from modelyard.broker.streams import topology
 from modelyard.domain.engines.ledger import Ledger

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from modelyard.broker.buckets.rows import Steering
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
 from modelyard.domain.submissions.events import Submitted, TeardownRequested
+from modelyard.domain.submissions.overrides import Steering
 from modelyard.domain.submissions.scorers import users_of
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings

@@ -3,7 +3,8 @@
 import asyncio
 
 from modelyard.artifacts.store import Store
-from modelyard.broker.connection import ONLY, Broker
+from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.connection import Broker
 from modelyard.domain.submissions.events import ArtifactRef, Submitted
 from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import ModelyardError

@@ -6,8 +6,9 @@ from dataclasses import replace
 import structlog
 
 from modelyard.artifacts.store import OpenUpload
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.broker.buckets.rows import Storage
-from modelyard.broker.connection import ONLY, Broker
+from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
 from modelyard.broker.rpc.sweep import Chore, SweepReport, SweepRequest
 from modelyard.domain.submissions.events import ArtifactRef, TeardownRequested

@@ -8,7 +8,8 @@ from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from modelyard.broker.connection import BrokerError
-from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, PlanSummary, Problem, Verdict
+from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, PlanSummary, Verdict
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import ArtifactRef, Submitted
 from modelyard.domain.validation_messages import complaint
 from modelyard.errors import SubmissionError, TransientError

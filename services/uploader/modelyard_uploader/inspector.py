@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
-from modelyard.broker.connection import ONLY
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import SubmissionError

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from modelyard.broker.buckets import rows
 from modelyard.broker.buckets.aliases import Alias, Aliases
 from modelyard.broker.buckets.artifacts import ArtifactEntry, Registry
-from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.bucket import ONLY, Table
 from modelyard.broker.buckets.claims import Claim, Claims
 from modelyard.broker.buckets.distributed_locks import Lock, Locks
 from modelyard.broker.buckets.keys import Keys, StoredKey
@@ -34,8 +34,6 @@ Row = TypeVar("Row", bound=BaseModel)
 BrokerError = nats.errors.Error
 """What any call raises while NATS is away."""
 
-ONLY = "only"
-"""The key in a table of one row."""
 
 # nats-py writes what is pending to a connection that is lost; asyncio's TLS answers that with an AttributeError.
 _WHILE_CLOSING = (BrokerError, OSError, AttributeError)

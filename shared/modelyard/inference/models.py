@@ -4,7 +4,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple
 
+import aiohttp
+
 from modelyard.artifacts.store import Store
+from modelyard.broker.connection import Broker
 from modelyard.domain.chat.messages import Chat, Reply, ScoredText
 from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.state import State
@@ -14,7 +17,7 @@ from modelyard.inference.engine_router import Engines
 from modelyard.inference.prompt import Prompt
 from modelyard.inference.reranking import Judge, Ranking
 from modelyard.inference.routing_cache import Directory
-from modelyard.workers.service import Service
+from modelyard.settings import Settings
 
 
 class Answer(NamedTuple):
@@ -73,7 +76,7 @@ class ServedModels:
         return await (await self.engine(state)).classify(prompt.tokens, timeout=timeout)
 
 
-async def open_models(service: Service, store: Store) -> ServedModels:
-    directory = await Directory.open(service.broker)
-    engines = Engines(directory, store, await service.open_http())
-    return ServedModels(directory, engines, Judge(directory, engines, service.settings))
+async def open_models(broker: Broker, store: Store, session: aiohttp.ClientSession, settings: Settings) -> ServedModels:
+    directory = await Directory.open(broker)
+    engines = Engines(directory, store, session)
+    return ServedModels(directory, engines, Judge(directory, engines, settings))

@@ -13,12 +13,11 @@ from pydantic import Field, ValidationError
 
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.submissions.record import Record
-from modelyard.domain.submissions.submission import GenerationParams, Submission
+from modelyard.domain.submissions.submission import MAX_BYTES, GenerationParams, Submission
 from modelyard.domain.validation_messages import complaint
 from modelyard.errors import SubmissionError
 from modelyard.parsing.text import decode, unfenced
 
-MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 _MAX_VALUES = 2000
 

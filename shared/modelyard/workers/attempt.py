@@ -9,7 +9,7 @@ from nats.aio.msg import Msg
 
 from modelyard.broker.buckets.claims import Hold
 from modelyard.broker.connection import Broker, BrokerError
-from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Event, Failed
 from modelyard.errors import ModelyardError, OperatorError, TransientError, with_hint
 from modelyard.settings import Settings

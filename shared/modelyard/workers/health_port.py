@@ -8,7 +8,7 @@ from aiohttp import web
 from nats.aio.client import Client
 from prometheus_client import generate_latest
 
-from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.problem import Problem
 from modelyard.errors import ModelyardError, OperatorError
 from modelyard.settings import Settings
 from modelyard.system.metrics import READY

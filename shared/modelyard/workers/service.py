@@ -16,7 +16,7 @@ from modelyard.artifacts.store import Store
 from modelyard.broker.buckets.rows import PRESENCE_TTL, Presence
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.connection_options import fault_of
-from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.problem import Problem
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.cancellation import cancel_until_done

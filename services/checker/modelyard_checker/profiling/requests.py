@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.inference.engine_client import EngineClient
 from modelyard.inference.vocabulary import Piece, Vocabulary
-from modelyard_checker.scoring import perplexity_text as prose
+from modelyard_checker.scoring import perplexity_text
 
 # A prefix cache matches from the first token on, so a few random ones are enough. The rest is real text, which a
 # mixture of experts routes as it would a chat.
@@ -19,7 +19,7 @@ class Requests:
         self._params = uploaded.generation_params.model_copy(update={"stopping_words": []})
         self._opening = vocabulary.opening
         self._closing = vocabulary.closing if self._is_scorer else []
-        self._text = vocabulary.encode([Piece(prose.TEXT, False)]) or [0]
+        self._text = vocabulary.encode([Piece(perplexity_text.TEXT, False)]) or [0]
 
     async def send(self, engine: EngineClient, timeout: float) -> None:
         if self._is_scorer:

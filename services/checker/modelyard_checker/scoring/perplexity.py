@@ -4,7 +4,7 @@ from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
 from modelyard.inference.engine_client import EngineClient
 from modelyard.inference.vocabulary import Piece, Vocabulary
-from modelyard_checker.scoring import perplexity_text as prose
+from modelyard_checker.scoring import perplexity_text
 from modelyard_checker.scoring.formulas import perplexity_of, windows
 
 # An engine holds a row of logits for each token of a part. Usual tokenizers fit the whole text into one.
@@ -19,6 +19,6 @@ async def perplexity(engine: EngineClient, vocabulary: Vocabulary, params: Gener
         message = f"A context of {params.context_length} tokens is too short to measure perplexity."
         raise SubmissionError("context_too_short", message, "Raise max_input_tokens.")
     logprobs: list[float] = []
-    for part in windows(vocabulary.encode([Piece(prose.TEXT, False)]), size):
+    for part in windows(vocabulary.encode([Piece(perplexity_text.TEXT, False)]), size):
         logprobs += (await engine.prompt_logprobs([*vocabulary.opening, *part], timeout=timeout))[-len(part) :]
     return perplexity_of(logprobs)

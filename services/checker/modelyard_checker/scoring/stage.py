@@ -12,8 +12,7 @@ from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.engine_wait import live_engine
-from modelyard_checker.scoring import conversations
-from modelyard_checker.scoring import perplexity_text as prose
+from modelyard_checker.scoring import conversations, perplexity_text
 from modelyard_checker.scoring.classifiers import Classifiers
 from modelyard_checker.scoring.formulas import rejection_of, share_and_error
 from modelyard_checker.scoring.perplexity import perplexity
@@ -73,8 +72,8 @@ class Scoring:
         except (EngineError, SubmissionError) as error:
             job.log.warning(f"No perplexity. {error.message}")
             return {"perplexity_reason": error.message}
-        job.log.info(f"Perplexity: {figure:g} on {prose.NAME}")
-        return {"perplexity": figure, "perplexity_text": prose.NAME}
+        job.log.info(f"Perplexity: {figure:g} on {perplexity_text.NAME}")
+        return {"perplexity": figure, "perplexity_text": perplexity_text.NAME}
 
     async def _family_friendliness(self, job: Job, seconds: float) -> dict[str, Any]:
         replies = Replies(self._models, job, seconds, self._settings.chat_timeout)

@@ -1,19 +1,10 @@
-"""The gateway's requests, and the figures of the whole installation, for Prometheus."""
+"""The figures of the whole installation, for Prometheus."""
 
-import time
-
-from prometheus_client import Gauge, Histogram
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from prometheus_client import Gauge
 
 from modelyard_gateway.admin.overview import overview_of
 from modelyard_gateway.context import Context
 
-_REQUESTS = Histogram(
-    "modelyard_request_seconds",
-    "Time until the gateway began to answer.",
-    ["route", "status"],
-    buckets=(0.005, 0.02, 0.1, 0.5, 2.5, 10, 60),
-)
 _BACKLOG = Gauge("modelyard_backlog", "Submissions whose stage is due and has no worker on it.", ["stage"])
 _RUNNING = Gauge("modelyard_running_jobs", "Submissions that a worker is on.", ["stage"])
 _OLDEST = Gauge("modelyard_oldest_waiting_seconds", "How long the first of the backlog has been due.", ["stage"])
@@ -47,19 +38,3 @@ async def refresh(context: Context) -> None:
         _STORED.labels("used").set(found.storage.bytes - found.storage.unused_bytes)
         _STORED.labels("unused").set(found.storage.unused_bytes)
     _BATTLES.set((await context.broker.battles.extent()).messages)
-
-
-def timed(app: ASGIApp) -> ASGIApp:
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.perf_counter()
-
-        async def note(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                # The route's pattern: a path would make a series for each id.
-                route = getattr(scope.get("route"), "path", "other")
-                _REQUESTS.labels(route, message["status"]).observe(time.perf_counter() - started)
-            await send(message)
-
-        await app(scope, receive, note)
-
-    return serve

@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from modelyard.broker.buckets.bucket import ONLY
 from modelyard.broker.buckets.rows import Presence, Storage
-from modelyard.broker.connection import ONLY
-from modelyard.broker.rpc.inspect import Problem
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import SERVICE_OF, SERVICES
 from modelyard_gateway.context import Context
 

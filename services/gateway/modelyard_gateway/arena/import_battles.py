@@ -38,7 +38,7 @@ class BattlesReport(BaseModel):
     rejected: list[BadRow] = []
 
 
-async def store(context: Context, body: bytes) -> BattlesReport:
+async def store_battles(context: Context, body: bytes) -> BattlesReport:
     rows = await asyncio.to_thread(lambda: list(islice(read_battles(body), MAX_ROWS + 1)))
     if len(rows) > MAX_ROWS:
         hint = "Send them in parts, as `modelyard battles` does."

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from modelyard.domain.arena.battles import Standing
+from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions.record import Record
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context

@@ -5,7 +5,7 @@ import time
 
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
-from modelyard.domain.arena.battles import choose_pair
+from modelyard.domain.arena.pairing import choose_pair
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.inference.routing_cache import Directory

@@ -8,13 +8,14 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from pydantic import BaseModel, TypeAdapter
 
 from modelyard.broker.buckets.rows import VOTING_TIME, OpenBattle
-from modelyard.domain.arena.battles import MAX_NAME, RETIRE_SUBJECT, Battle, Retirement, RetireRequest, Winner
+from modelyard.broker.rpc.retire import RETIRE_SUBJECT, Retirement, RetireRequest
+from modelyard.domain.arena.battles import MAX_NAME, Battle, Winner
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.record import Record
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
-from modelyard_gateway.arena import import_battles as battle_results
 from modelyard_gateway.arena import leaderboard
+from modelyard_gateway.arena.import_battles import MAX_BYTES, BattlesReport, Results, store_battles
 from modelyard_gateway.auth.roles import Admin, Admission, Anyone, Caller, Operator
 from modelyard_gateway.chat.guards import in_flight, while_connected
 from modelyard_gateway.context import Context
@@ -103,10 +104,10 @@ async def vote(caller: Anyone, battle_id: BattleId, request: Request) -> Outcome
     return Outcome(battle_id=battle_id, **battle._asdict(), counted=counted)
 
 
-@router.post("/arena/battles", openapi_extra=takes(battle_results.Results, "application/jsonl", "text/csv"))
-async def import_battles(caller: Operator, request: Request) -> battle_results.BattlesReport:
+@router.post("/arena/battles", openapi_extra=takes(Results, "application/jsonl", "text/csv"))
+async def import_battles(caller: Operator, request: Request) -> BattlesReport:
     """Store results from your own app, each once. Rows that are wrong are named, and the others are stored."""
-    return await battle_results.store(caller.context, await read_bytes(request, battle_results.MAX_BYTES))
+    return await store_battles(caller.context, await read_bytes(request, MAX_BYTES))
 
 
 @router.post("/arena/retire", openapi_extra=takes(RetireRequest))

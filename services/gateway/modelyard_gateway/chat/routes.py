@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from modelyard.broker.rpc.inspect import Problem
 from modelyard.domain.chat.messages import Chat, Reply
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from modelyard.broker.connection import BrokerError
-from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.problem import Problem
 from modelyard.errors import ModelyardError, SubmissionError
 
 

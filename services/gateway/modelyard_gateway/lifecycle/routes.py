@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel
 
-from modelyard.broker.buckets.rows import Steering
+from modelyard.domain.submissions.overrides import Steering
 from modelyard.domain.submissions.record import Status
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import Replicas
 from modelyard_gateway.auth.roles import Admin, Author, Caller
 from modelyard_gateway.http.bodies import read_json
 from modelyard_gateway.http.errors import Refusal
-from modelyard_gateway.lifecycle import teardown as ending
+from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
 from modelyard_gateway.openapi import takes
 from modelyard_gateway.submissions import quotas
 
@@ -78,14 +78,14 @@ async def _steer(caller: Caller, state: State, change: Scale | Pin) -> None:
 @router.get("/{submission_id}/deactivate", name="deactivate_by_get")
 async def deactivate(caller: Author, submission_id: str, reason: str = "", force: Force = False) -> Ended:
     """Refuse its chats and cancel unfinished stages. It is torn down after a grace period."""
-    return await _status(caller, await ending.deactivate(caller, submission_id, reason, force))
+    return await _status(caller, await request_deactivation(caller, submission_id, reason, force))
 
 
 @router.post("/{submission_id}/teardown")
 @router.get("/{submission_id}/teardown", name="teardown_by_get")
 async def teardown(caller: Author, submission_id: str, reason: str = "", force: Force = False) -> Ended:
     """Remove its engines and all else that it holds. This is final."""
-    return await _status(caller, await ending.tear_down(caller, submission_id, reason, force))
+    return await _status(caller, await request_teardown(caller, submission_id, reason, force))
 
 
 async def _status(caller: Caller, submission_id: str) -> Ended:

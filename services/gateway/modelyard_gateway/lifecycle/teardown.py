@@ -10,14 +10,14 @@ _MAX_REASON = 1000
 _SHOWN = 5
 
 
-async def deactivate(caller: Caller, name: str, reason: str, force: bool) -> str:
+async def request_deactivation(caller: Caller, name: str, reason: str, force: bool) -> str:
     state = await _to_be_ended(caller, name, force)
     if state.live:
         await caller.context.broker.events.append(state.submission_id, Deactivated(reason=reason[:_MAX_REASON]))
     return state.submission_id
 
 
-async def tear_down(caller: Caller, name: str, reason: str, force: bool) -> str:
+async def request_teardown(caller: Caller, name: str, reason: str, force: bool) -> str:
     state = await _to_be_ended(caller, name, force)
     if state.status != "torndown":
         event = TeardownRequested(by=caller.key.name, reason=reason[:_MAX_REASON])

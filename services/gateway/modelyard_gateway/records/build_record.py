@@ -5,7 +5,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from modelyard.broker.buckets.rows import Presence
-from modelyard.domain.arena.battles import Standing
+from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.record import Activity, ArtifactUse, EventTime, Progress, Record
 from modelyard.domain.submissions.state import SERVICE_OF, StageName, State

@@ -6,11 +6,15 @@ from fastapi import APIRouter, Header, Query, Request
 from pydantic import BaseModel, RootModel
 
 from modelyard.broker.rpc.inspect import Verdict
-from modelyard.parsing import submissions as reading
+from modelyard.domain.submissions.submission import MAX_BYTES
+from modelyard.parsing.submissions import SubmitRequest, read_document, read_fields, validate
 from modelyard_gateway.auth.roles import Admin, Author
 from modelyard_gateway.http.bodies import read_bytes
 from modelyard_gateway.openapi import takes
-from modelyard_gateway.submissions import submit as intake
+from modelyard_gateway.submissions.import_history import ImportReport, import_history
+from modelyard_gateway.submissions.inspect import inspect_model
+from modelyard_gateway.submissions.resubmit import resubmit_request
+from modelyard_gateway.submissions.submit import submit_model
 
 router = APIRouter(prefix="/models", tags=["Submissions"])
 _AS_TEXT = ("application/yaml", "text/plain")
@@ -40,17 +44,17 @@ class Replayed(BaseModel):
 
 
 async def _fields(request: Request) -> dict[str, object]:
-    return reading.read_fields(await read_bytes(request, reading.MAX_BYTES))
+    return read_fields(await read_bytes(request, MAX_BYTES))
 
 
-@router.post("/submit", openapi_extra=takes(reading.SubmitRequest, *_AS_TEXT))
+@router.post("/submit", openapi_extra=takes(SubmitRequest, *_AS_TEXT))
 async def submit(caller: Author, request: Request, idempotency_key: IdempotencyKey = None) -> Accepted:
     """Start a model through the pipeline."""
-    asked = reading.validate(await _fields(request))
-    return Accepted(submission_id=await intake.submit(caller, asked, idempotency_key=idempotency_key))
+    asked = validate(await _fields(request))
+    return Accepted(submission_id=await submit_model(caller, asked, idempotency_key=idempotency_key))
 
 
-@router.post("/inspect", openapi_extra=takes(reading.SubmitRequest, *_AS_TEXT))
+@router.post("/inspect", openapi_extra=takes(SubmitRequest, *_AS_TEXT))
 async def inspect(
     caller: Author,
     request: Request,
@@ -59,14 +63,14 @@ async def inspect(
     """Whether a model would be accepted, and what it would take. No weights move."""
     if manifest:
         caller.require("admin", to="see manifests")
-    return await intake.inspect(caller, reading.validate(await _fields(request)), manifest)
+    return await inspect_model(caller, validate(await _fields(request)), manifest)
 
 
 @router.post("/import", openapi_extra=takes(OldRecord, *_AS_TEXT))
-async def import_record(caller: Admin, request: Request) -> intake.ImportReport:
+async def import_record(caller: Admin, request: Request) -> ImportReport:
     """Keep a record of another system as `torndown` history, under its own id."""
-    fields = reading.read_document(await read_bytes(request, reading.MAX_BYTES))
-    return await intake.import_record(caller.context, fields)
+    fields = read_document(await read_bytes(request, MAX_BYTES))
+    return await import_history(caller.context, fields)
 
 
 @router.post("/{submission_id}/resubmit", openapi_extra=takes(Changes, *_AS_TEXT))
@@ -80,5 +84,5 @@ async def resubmit(
 ) -> Replayed:
     """Submit it again, under the next version number."""
     state = await caller.own(submission_id)
-    asked = await intake.replay_of(caller, state, await _fields(request), same_revision)
-    return Replayed(submission_id=None if dry_run else await intake.submit(caller, asked, state, idempotency_key))
+    asked = await resubmit_request(caller, state, await _fields(request), same_revision)
+    return Replayed(submission_id=None if dry_run else await submit_model(caller, asked, state, idempotency_key))

@@ -4,16 +4,8 @@ import hashlib
 from dataclasses import dataclass
 
 from modelyard.domain.chat.formatter import PRESETS, Formatter
-from modelyard.domain.engines.sizing import (
-    EngineName,
-    Hardware,
-    ModelSize,
-    choices,
-    fit_of,
-    in_units,
-    kv_cache_for,
-    lacks_kernels,
-)
+from modelyard.domain.engines.sizing import EngineName, Hardware, choices, fit_of, in_units, kv_cache_for, lacks_kernels
+from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams, QuantizationMode, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings

@@ -12,6 +12,8 @@ from nats.js.kv import KeyValue
 from pydantic import BaseModel
 
 Row = TypeVar("Row", bound=BaseModel)
+ONLY = "only"
+"""The key in a bucket that has one row."""
 
 
 def _encode(key: str) -> str:

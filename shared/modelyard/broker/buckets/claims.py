@@ -13,7 +13,7 @@ from typing import cast
 from pydantic import BaseModel
 
 from modelyard.broker.buckets.bucket import Table
-from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import StageName
 
 _WORKER_DIED = Problem(

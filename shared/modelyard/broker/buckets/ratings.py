@@ -7,7 +7,7 @@ import zlib
 from pydantic import BaseModel
 
 from modelyard.broker.buckets.bucket import Table
-from modelyard.domain.arena.battles import Standing
+from modelyard.domain.arena.standings import Standing
 
 _KEY = "standings"
 

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from modelyard.broker.rpc.inspect import Problem
+from modelyard.domain.problem import Problem
 
 PRESENCE_TTL = 15
 VOTING_TIME = 86400
@@ -26,15 +26,6 @@ class Endpoints(BaseModel, frozen=True):
     """Where a submission's engines answer now."""
 
     urls: list[str]
-
-
-class Steering(BaseModel, frozen=True):
-    """What has been asked of a submission since it was made."""
-
-    replicas: int | None = None
-    pinned: bool = False
-    alias_settled: bool = False
-    """Its `promote` stage is over. That leaves no event, and the alias may have been moved or removed since."""
 
 
 class Condition(BaseModel, frozen=True):

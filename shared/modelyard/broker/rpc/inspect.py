@@ -5,21 +5,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import ModelKind, Submitted
 from modelyard.domain.submissions.submission import GenerationParams
-from modelyard.errors import ModelyardError
 
 INSPECT_SUBJECT = "modelyard_inspect"
-
-
-class Problem(BaseModel, frozen=True):
-    code: str
-    message: str
-    hint: str = ""
-
-    @classmethod
-    def of(cls, error: ModelyardError) -> "Problem":
-        return cls(code=error.code, message=error.message, hint=error.hint)
 
 
 class InspectRequest(BaseModel, frozen=True):

@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
 
@@ -21,16 +22,6 @@ _OVERHEAD = {"vllm": 2 * GIB, "builtin": 512 * MIB}
 _MIN_KV_CACHE = 256 * MIB
 _LEAST_CAPABILITY = 7.5
 _BLACKWELL = 10.0
-
-
-class ModelSize(BaseModel, frozen=True):
-    parameters: int = Field(ge=0, le=10**15)
-    weight_bytes: int
-    """As stored, after quantization."""
-    kv_bytes_per_token: int
-    """At two bytes a value, over all layers; 0 for a model without a KV cache."""
-    attention_heads: int
-    kv_heads: int
 
 
 class Device(BaseModel, frozen=True):

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from modelyard.domain.chat.formatter import Formatter
-from modelyard.domain.engines.sizing import ModelSize
+from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import ADMIN_FIELDS, GenerationParams, Submission
 from modelyard.errors import ModelyardError
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from modelyard.broker.rpc.inspect import Problem
 from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Checked, Failed, LatencyLevel
 from modelyard.domain.submissions.submission import GenerationParams
 

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.ids import ID_PATTERN, is_valid_id
 from modelyard.domain.submissions.record import Status
+from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.domain.validation_messages import complaint
 from modelyard.errors import SubmissionError
-from modelyard.parsing.submissions import MAX_BYTES
 
 StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
 SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena")

@@ -56,6 +56,8 @@ FormatterChoice = Annotated[
     Annotated[Preset, Tag("(preset)")] | Annotated[Formatter, Tag("(templates)")],
     Discriminator(lambda value: "(preset)" if isinstance(value, str) else "(templates)"),
 ]
+MAX_BYTES = 256 * 1024
+"""The largest submission, as a file or as an event."""
 DEFAULT_REWARD = "default"
 ADMIN_FIELDS = ("hardware", "engine_image", "engine_args")
 

@@ -10,7 +10,7 @@ from modelyard.broker.projection.database import Selection
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.chat import routes as chat_routes
-from modelyard_gateway.lifecycle import teardown as ending
+from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
 from modelyard_gateway.records.load_records import logs_of, records_of
 from modelyard_gateway.web.auth import Author, Visitor
 from modelyard_gateway.web.charts import Scale, charts_of, score_interval
@@ -78,7 +78,7 @@ async def chat(visitor: Author, request: Request, submission_id: str) -> Respons
 
 @router.post("/deactivate")
 async def deactivate(visitor: Author, submission_id: str) -> Response:
-    name = await ending.deactivate(visitor, submission_id, f"{visitor.key.name} deactivated it.", force=False)
+    name = await request_deactivation(visitor, submission_id, f"{visitor.key.name} deactivated it.", force=False)
     return RedirectResponse(page_of(name), 303)
 
 
@@ -90,5 +90,5 @@ async def confirm_teardown(visitor: Author, request: Request, submission_id: str
 
 @router.post("/teardown")
 async def tear_down(visitor: Author, submission_id: str) -> Response:
-    name = await ending.tear_down(visitor, submission_id, visitor.form.get("reason", ""), "force" in visitor.form)
+    name = await request_teardown(visitor, submission_id, visitor.form.get("reason", ""), "force" in visitor.form)
     return RedirectResponse(page_of(name), 303)

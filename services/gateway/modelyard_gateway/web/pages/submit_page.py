@@ -12,8 +12,10 @@ from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import ModelyardError, with_hint
-from modelyard.parsing import submissions as reading
-from modelyard_gateway.submissions import submit as intake
+from modelyard.parsing.submissions import read_fields, validate
+from modelyard_gateway.submissions.inspect import inspect_model
+from modelyard_gateway.submissions.resubmit import resubmit_request
+from modelyard_gateway.submissions.submit import submit_model
 from modelyard_gateway.web import form
 from modelyard_gateway.web.auth import Author, Visitor
 from modelyard_gateway.web.rendering import page_of, render
@@ -30,7 +32,7 @@ async def show_new(visitor: Author, request: Request) -> Response:
 @router.get("/models/{submission_id}/resubmit")
 async def show_again(visitor: Author, request: Request, submission_id: str) -> Response:
     state = await visitor.own(submission_id)
-    return _form(request, form.values_of(await intake.replay_of(visitor, state, {}, same_revision=False)), state)
+    return _form(request, form.values_of(await resubmit_request(visitor, state, {}, same_revision=False)), state)
 
 
 @router.post("/submit")
@@ -57,16 +59,16 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
             changes, same_revision = form.changes_of(values), "same_revision" in values
             if same_revision and replayed.require(Submitted).model_repo == changes["model_repo"]:
                 del changes["revision"]
-            asked = await intake.replay_of(visitor, replayed, changes, same_revision)
+            asked = await resubmit_request(visitor, replayed, changes, same_revision)
         else:
             asked = form.request_of(values)
         if action == "inspect":
-            verdict = await intake.inspect(visitor, asked)
+            verdict = await inspect_model(visitor, asked)
             if verdict.plan and values["formatter"] == "auto":
                 # As a start for whoever wants to change one of them.
                 values |= form.template_values(verdict.plan.formatter)
             return _form(request, values, replayed, verdict=verdict)
-        return RedirectResponse(page_of(await intake.submit(visitor, asked, replayed, values.get("once"))), 303)
+        return RedirectResponse(page_of(await submit_model(visitor, asked, replayed, values.get("once"))), 303)
     except form.FormError as error:
         return _form(request, values, replayed, problems=error.problems)
     except ModelyardError as error:
@@ -76,7 +78,7 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
 
 def _with_pasted(values: form.Values) -> form.Values:
     try:
-        pasted = reading.validate(reading.read_fields(values["pasted"].encode()))
+        pasted = validate(read_fields(values["pasted"].encode()))
     except ModelyardError as error:
         raise form.FormError({"pasted": error.message}) from None
     return form.values_of(pasted) | {"hf_auth_token": pasted.hf_auth_token or values["hf_auth_token"]}

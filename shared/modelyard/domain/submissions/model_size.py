@@ -1,0 +1,13 @@
+"""What the uploader records of a model's size. Engines are sized from it."""
+
+from pydantic import BaseModel, Field
+
+
+class ModelSize(BaseModel, frozen=True):
+    parameters: int = Field(ge=0, le=10**15)
+    weight_bytes: int
+    """As stored, after quantization."""
+    kv_bytes_per_token: int
+    """At two bytes a value, over all layers; 0 for a model without a KV cache."""
+    attention_heads: int
+    kv_heads: int
