@@ -16,7 +16,7 @@ import numpy as np
 from modelyard.broker.connection import connect
 from modelyard.domain.arena.battles import Battle
 from modelyard.settings import Settings
-from modelyard_arena.battle_counter import Counter
+from modelyard_arena.battle_counter import BattleCounter
 from modelyard_arena.bradley_terry import ELO, Fit
 from modelyard_arena.standings import Anchor, standings_of
 from modelyard_arena.tally import Tally
@@ -65,7 +65,7 @@ async def compare_starts(battles, folder):
             print(f"Stored {len(battles) / (time.perf_counter() - started):,.0f} battles a second")
             times = []
             for _ in range(2):
-                started, counter = time.perf_counter(), Counter(broker, settings)
+                started, counter = time.perf_counter(), BattleCounter(broker, settings)
                 await counter.catch_up()
                 times.append(time.perf_counter() - started)
                 assert counter.tally.counts.sum() == len(battles)

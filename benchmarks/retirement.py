@@ -18,7 +18,7 @@ import numpy as np
 from modelyard.domain.arena.pairing import pairing_weights
 from modelyard.settings import Settings
 from modelyard_arena.bradley_terry import ELO, Fit
-from modelyard_arena.retirement import Entrant, Rules, plan_retirement
+from modelyard_arena.retirement import RetirementCandidate, Rules, plan_retirement
 from modelyard_arena.tally import Tally
 
 SPREAD, TOP, ROOM, FIXED = 30, 5, 10, 5000
@@ -27,8 +27,8 @@ RULES = Rules(TOP, Settings.model_fields["max_battles"].default)
 
 
 def ours(live, fit):
-    entrants = [Entrant(str(model)) for model in live]
-    return {int(one.submission_id) for one in plan_retirement(entrants, fit, RULES)}
+    candidates = [RetirementCandidate(str(model)) for model in live]
+    return {int(one.submission_id) for one in plan_retirement(candidates, fit, RULES)}
 
 
 def fixed(live, fit):
@@ -37,9 +37,9 @@ def fixed(live, fit):
     return set(done[TOP:])
 
 
-def play(live, doubts, truth, chance):
+def play(live, standard_errors, truth, chance):
     """One look's battles, drawn as `choose_pair` would draw them one by one."""
-    first, second = np.array([pairing_weights(doubts.get(model)) for model in live]).T
+    first, second = np.array([pairing_weights(standard_errors.get(model)) for model in live]).T
     odds = first[:, None] / first.sum() * second / (second.sum() - second[:, None])
     np.fill_diagonal(odds, 0)
     played = chance.multinomial(BATTLES_PER_LOOK, odds.ravel() / odds.sum()).reshape(odds.shape)
@@ -50,21 +50,21 @@ def play(live, doubts, truth, chance):
 
 def run(rule, truth, chance):
     """The battles that each entrant fought, and how many of the true top five were retired."""
-    tally, live, doubts, names = Tally(), [], {}, ()
+    tally, live, standard_errors, names = Tally(), [], {}, ()
     while True:
         while len(live) < ROOM and len(names) < len(truth):
             live.append(len(names))
             names += (str(len(names)),)
         if len(live) <= TOP:
             return tally.totals.sum(axis=1), len(set(np.argsort(truth)[-TOP:]) - set(live))
-        tally = tally.with_counts(names, *play(live, doubts, truth, chance))
+        tally = tally.with_counts(names, *play(live, standard_errors, truth, chance))
         fit = Fit(tally)
-        doubts = {model: fit.doubts[model] for model in live}
+        standard_errors = {model: fit.standard_errors[model] for model in live}
         live = sorted(set(live) - rule(live, fit))
 
 
-def compare(seed, entrants=200):
-    truth = np.random.default_rng(seed).normal(0, SPREAD, entrants)
+def compare(seed, candidates=200):
+    truth = np.random.default_rng(seed).normal(0, SPREAD, candidates)
     figures = []
     for number, rule in enumerate((ours, fixed)):
         battles, lost = run(rule, truth, np.random.default_rng([seed, number]))
@@ -79,7 +79,7 @@ def main():
     parser.add_argument("--processes", type=int)
     given = parser.parse_args()
     with ProcessPoolExecutor(given.processes) as pool:
-        table = np.array(list(pool.map(partial(compare, entrants=given.entrants), range(given.seeds))))
+        table = np.array(list(pool.map(partial(compare, candidates=given.candidates), range(given.seeds))))
 
     def mean(values, digits):
         return f"{values.mean():.{digits}f} ± {values.std(ddof=1) / len(values) ** 0.5:.{digits}f}"

@@ -6,7 +6,7 @@ import re
 import yaml
 
 from modelyard import __version__
-from modelyard.broker.streams.topology import FEEDS
+from modelyard.broker.streams.topology import CONSUMERS
 from modelyard.settings import Settings
 from modelyard.settings.cluster import HardwareEntry
 from tests.support.chart import CHART
@@ -22,14 +22,16 @@ def test_each_service_is_scaled_on_the_consumers_of_its_stages():
     wanted = {}
     for entry in REPOSITORY.glob("services/*/*/service.py"):
         stages = re.findall(r'Stage\(\s*"(\w+)"', entry.read_text())
-        wanted |= {(feed.stream, feed.durable): entry.parts[-3] for feed in FEEDS if feed.stage in stages}
+        wanted |= {
+            (consumer.stream, consumer.durable): entry.parts[-3] for consumer in CONSUMERS if consumer.stage in stages
+        }
     listed = {
         (stream, consumer): service
         for service, streams in yaml.safe_load((CHART / "consumers.yaml").read_text()).items()
         for stream, consumers in streams.items()
         for consumer in consumers
     }
-    assert len(wanted) == len(FEEDS)
+    assert len(wanted) == len(CONSUMERS)
     assert listed == wanted, "update the chart's consumers.yaml"
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
 from modelyard.broker.streams import topology
@@ -61,20 +61,20 @@ async def grow(broker, old, new):
 
     for start in range(old, new, 200):
         await asyncio.gather(*map(add, range(start, min(start + 200, new))))
-    for feed in (feed for feed in topology.FEEDS if feed.stream == topology.EVENTS):
-        await consume(broker, feed)
+    for consumer in (consumer for consumer in topology.CONSUMERS if consumer.stream == topology.EVENTS):
+        await consume(broker, consumer)
     room = {"need": Need(1, 1, 1), "replicas": 1, "since": 0, "devices": [["cpu"]]}
     await broker.ledger.put(
-        ONLY, Ledger(reservations=[Reservation(submission_id=f"m{n}", **room) for n in range(LIVE)])
+        SINGLE_ROW, Ledger(reservations=[Reservation(submission_id=f"m{n}", **room) for n in range(LIVE)])
     )
     standings = {f"m{n}": Standing(500, 250, 9, 1200 - n * 400 / new, 30, 15) for n in range(0, new, 10)}
     await broker.ratings.publish(standings, new, new)
 
 
-async def consume(broker, feed):
+async def consume(broker, consumer):
     """As its workers would have done at the time."""
-    await topology.declare_consumer(broker.js, feed, Settings().lease)
-    messages = await broker.js.pull_subscribe_bind(feed.durable, feed.stream)
+    await topology.declare_consumer(broker.js, consumer, Settings().lease)
+    messages = await broker.js.pull_subscribe_bind(consumer.durable, consumer.stream)
     while pending := (await messages.consumer_info()).num_pending:
         for message in await messages.fetch(min(pending, 2000), timeout=60):
             await message.ack()

@@ -34,10 +34,10 @@ async def bare(stage, slots, seconds):
     js, (trigger, event) = (await nats.connect(load_settings().nats_url.get_secret_value())).jetstream(), STAGES[stage]
 
     async def slot():
-        feed = await js.pull_subscribe(f"modelyard.{trigger}.*", stage)
+        consumer = await js.pull_subscribe(f"modelyard.{trigger}.*", stage)
         while True:
             with suppress(TimeoutError):
-                [message] = await feed.fetch(1)
+                [message] = await consumer.fetch(1)
                 await asyncio.sleep(seconds)
                 await js.publish(message.subject.replace(trigger, event.event_name, 1), event.encode())
                 await message.ack()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from modelyard import Client, ModelyardError
-from modelyard.domain.engines.sizing import GIB, in_units
+from modelyard.domain.engines.sizing import GIB, format_bytes
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings, load_settings
 from modelyard.settings.home import Home
@@ -59,8 +59,8 @@ def _disk(settings: Settings) -> str:
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise OperatorError("disk_full", f"{folder} cannot be written to.", "Set MODELYARD_HOME to a folder that can.")
     if free < 2 * GIB:
-        raise OperatorError("disk_full", f"Only {in_units(free)} is free.", "Free space, or move MODELYARD_HOME.")
-    return f"{in_units(free)} free; a served model takes twice its stored size"
+        raise OperatorError("disk_full", f"Only {format_bytes(free)} is free.", "Free space, or move MODELYARD_HOME.")
+    return f"{format_bytes(free)} free; a served model takes twice its stored size"
 
 
 def _nats(settings: Settings) -> str:
@@ -78,10 +78,10 @@ async def _ask_nats(settings: Settings) -> str:
     import nats
     from faststream.nats.security import parse_security
 
-    from modelyard.broker.connection_options import NatsAccess, fault_of
-    from modelyard.broker.streams.topology import jetstream_fault
+    from modelyard.broker.connection_options import ConnectionOptions, connection_error
+    from modelyard.broker.streams.topology import jetstream_error
 
-    access = NatsAccess(settings)
+    access = ConnectionOptions(settings)
     causes: list[Exception] = []
 
     async def note(error: Exception) -> None:
@@ -89,18 +89,18 @@ async def _ask_nats(settings: Settings) -> str:
 
     def telling(otherwise: OperatorError) -> OperatorError:
         """A refusal may first show as a lost connection, or as a request that times out."""
-        return next((fault for fault in map(fault_of, causes) if fault.code == "broker_denied"), otherwise)
+        return next((fault for fault in map(connection_error, causes) if fault.code == "broker_denied"), otherwise)
 
     options = {"max_reconnect_attempts": 1, "reconnect_time_wait": 0.1, **parse_security(access.security)}
     try:
         client = await asyncio.wait_for(nats.connect(access.servers, error_cb=note, **options), 10)
     except (nats.errors.Error, OSError) as error:
-        raise telling(fault_of((causes or [error])[0])) from None
+        raise telling(connection_error((causes or [error])[0])) from None
     async with client:
         try:
             await client.jetstream().account_info()
         except nats.errors.Error as error:
-            raise telling(jetstream_fault(error)) from None
+            raise telling(jetstream_error(error)) from None
         version = client.connected_server_version
         return f"answers, with JetStream; version {version.major}.{version.minor}.{version.patch}"
 
@@ -119,7 +119,7 @@ def _engine(settings: Settings) -> str:
     from modelyard.runtimes.local.devices import local_hardware
 
     hardware = local_hardware(settings)
-    devices = ", ".join(f"{device.name} ({in_units(device.memory)})" for device in hardware.devices)
+    devices = ", ".join(f"{device.name} ({format_bytes(device.memory)})" for device in hardware.devices)
     if hardware.engine == "builtin" and hardware.devices[0].is_gpu:
         return f"builtin on {devices}; the `gpu` extra installs vLLM, which is much faster there"
     return f"{hardware.engine} on {devices}"

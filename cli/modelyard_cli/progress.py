@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from modelyard import Client
-from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.engines.sizing import format_bytes
 from modelyard.results import Record
 from modelyard_cli.output import plain
 
@@ -47,7 +47,9 @@ class _Step:
         if self.progress["unit"] != "bytes":
             return f"{done}/{total} {self.progress['unit']}"
         seconds = self.counted_until - (self.counted_from or self.started)
-        return f"{in_units(done)} of {in_units(total)}" + (f", {in_units(done / seconds)}/s" if seconds > 0.2 else "")
+        return f"{format_bytes(done)} of {format_bytes(total)}" + (
+            f", {format_bytes(done / seconds)}/s" if seconds > 0.2 else ""
+        )
 
     def line(self, mark: str) -> str:
         parts = (f"{mark} {self.activity:<10} {time.monotonic() - self.started:5.1f} s", self.amount, self.detail)

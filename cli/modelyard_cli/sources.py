@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions.submission import MAX_BYTES, GenerationParams
 from modelyard.errors import SubmissionError
 from modelyard.parsing.submissions import merged, read_fields, read_value, validate
@@ -86,7 +86,7 @@ def read_whole(path: Path, limit: int) -> bytes:
             while chunk := file.read(2**20):
                 data += chunk
                 if len(data) > limit:
-                    raise SubmissionError("too_large", f"{path} may have {in_units(limit)}, and is larger.")
+                    raise SubmissionError("too_large", f"{path} may have {format_bytes(limit)}, and is larger.")
             return bytes(data)
     except OSError as error:
         raise SubmissionError("no_such_file", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None

@@ -11,8 +11,8 @@ from modelyard.errors import ModelyardError
 from modelyard.transport import Transport, with_query
 
 Fields = Mapping[str, Any]
-_AWAY = ("gateway_unreachable", "broker_unavailable")
-_PATIENCE = 60
+_UNAVAILABLE = ("gateway_unreachable", "broker_unavailable")
+_MAX_WAIT = 60
 _POLL = 0.25
 
 
@@ -65,7 +65,7 @@ class Client:
             except ModelyardError as error:
                 if error.code == "rate_limited":
                     time.sleep(1)
-                elif error.code not in _AWAY or time.monotonic() - answered > _PATIENCE:
+                elif error.code not in _UNAVAILABLE or time.monotonic() - answered > _MAX_WAIT:
                     raise
             else:
                 after = max((line["sequence"] for line in record["logs"]), default=after)

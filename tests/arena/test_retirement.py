@@ -6,16 +6,16 @@ import numpy as np
 from benchmarks import retirement as simulation
 from modelyard.domain.arena.pairing import choose_pair
 from modelyard_arena.bradley_terry import ELO, Fit
-from modelyard_arena.retirement import Entrant, Rules, is_clear, plan_retirement
+from modelyard_arena.retirement import RetirementCandidate, Rules, is_clear, plan_retirement
 from tests.arena.simulation import results, tally_of
 
 RULES = Rules(top=2, max_battles=10_000)
 LEADERS = results("first", "second", 5200, 4800)
 
 
-def plan(*groups, rules=RULES, entrants=None):
+def plan(*groups, rules=RULES, candidates=None):
     fit = Fit(tally_of(*groups)) if groups else None
-    return plan_retirement(entrants or list(map(Entrant, fit.tally.names)), fit, rules)
+    return plan_retirement(candidates or list(map(RetirementCandidate, fit.tally.names)), fit, rules)
 
 
 def leaving(*groups, **options):
@@ -49,17 +49,27 @@ def test_groups_that_never_met_are_not_compared():
 
 
 def test_the_spared_are_named_and_stay():
-    entrants = [Entrant("first"), Entrant("second"), Entrant("weak", spared_as="pinned")]
-    [one] = plan(LEADERS, results("weak", "second", 25, 75), entrants=entrants)
+    candidates = [
+        RetirementCandidate("first"),
+        RetirementCandidate("second"),
+        RetirementCandidate("weak", spared_as="pinned"),
+    ]
+    [one] = plan(LEADERS, results("weak", "second", 25, 75), candidates=candidates)
     assert (one.submission_id, one.spared_as) == ("weak", "pinned")
 
 
 def test_the_lifetime_ends_the_worst_first_and_leaves_two_that_can_battle():
     rules, groups = Rules(5, 10_000, max_lifetime=3600), (LEADERS, results("third", "second", 45, 55))
-    entrants = [Entrant(name, age=7200) for name in ("first", "second", "third", "quiet")]
-    entrants += [Entrant("scorer", 7200, battles=False), Entrant("young-scorer", 10, battles=False)]
-    assert leaving(*groups, rules=rules, entrants=entrants) == ["quiet", "scorer", "third"]
-    oldest = plan(rules=rules, entrants=[Entrant("a", 7200), Entrant("b", 9000), Entrant("c")])[0]
+    candidates = [RetirementCandidate(name, age=7200) for name in ("first", "second", "third", "quiet")]
+    candidates += [
+        RetirementCandidate("scorer", 7200, battles=False),
+        RetirementCandidate("young-scorer", 10, battles=False),
+    ]
+    assert leaving(*groups, rules=rules, candidates=candidates) == ["quiet", "scorer", "third"]
+    oldest = plan(
+        rules=rules,
+        candidates=[RetirementCandidate("a", 7200), RetirementCandidate("b", 9000), RetirementCandidate("c")],
+    )[0]
     assert oldest.submission_id == "b"
     assert oldest.reason == "It has served for 2.5 h, with 0 battles, and the maximum lifetime is 60 min."
     assert leaving(LEADERS, rules=Rules(1, 100)) == []
@@ -74,14 +84,14 @@ def test_looking_after_every_battle_rarely_finds_a_lead_that_is_not_there():
 
 
 def test_pairing_favours_the_least_certain_on_either_side():
-    chance, doubts = random.Random(0), {"new": None, "young": 20, "old": 5, "older": 4}
-    pairs = [choose_pair(doubts, chance) for _ in range(4000)]
+    chance, standard_errors = random.Random(0), {"new": None, "young": 20, "old": 5, "older": 4}
+    pairs = [choose_pair(standard_errors, chance) for _ in range(4000)]
     left, right = Counter(one for one, _ in pairs), Counter(one for _, one in pairs)
     assert all(one != other for one, other in pairs)
-    assert [name for name, _ in (left + right).most_common()] == list(doubts)
+    assert [name for name, _ in (left + right).most_common()] == list(standard_errors)
     assert abs(left["new"] - right["new"]) < 200
 
 
 def test_the_simulation_spends_fewer_battles_than_the_fixed_rule():
-    ours, _, _, fixed, _, _ = simulation.compare(seed=0, entrants=40)
+    ours, _, _, fixed, _, _ = simulation.compare(seed=0, candidates=40)
     assert ours < 0.7 * fixed

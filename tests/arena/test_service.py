@@ -77,7 +77,7 @@ async def test_losers_are_retired_but_for_the_spared_and_stay_in_the_fit(install
     losers = ("loser", "anchor", "pinned", "aliased")
     for name in ("first", "second", *losers):
         await serving(broker, name)
-    await installation.steer("pinned", pinned=True)
+    await installation.override("pinned", pinned=True)
     await broker.aliases.move("prod", await broker.events.state("aliased"))
     await publish(broker, "top", results("first", "second", 60, 60))
     for name in losers:

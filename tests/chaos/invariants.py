@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from modelyard import ModelyardError
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.connection import BrokerError
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
@@ -119,14 +119,14 @@ async def _remains(world, live):
     scratches = [world.scratch_of(worker) for worker in world.workers if worker.service == "uploader"]
     things += [f"the scratch folder {job.name}" for folder in scratches for job in folder.glob("job-*") if job.is_dir()]
 
-    ledger = await broker.ledger.get(ONLY)
+    ledger = await broker.ledger.get(SINGLE_ROW)
     owners = [("the engine", name) for name in _engines(world)]
     owners += [("the folder", file.read_text()) for file in world.home.glob("engines/*/*/submission")]
     owners += [("the room", entry.submission_id) for entry in (ledger.reservations if ledger else [])]
     owners += [("a use", user) for entry in (await broker.artifacts.entries()).values() for user in entry.users]
     owners += [(f"the {stage} claim", name) for stage, name in await broker.claims.all()]
-    for table in (broker.endpoints, broker.conditions, broker.steering):
-        owners += [(f"a row in {table.stream}", name) for name in await table.items()]
+    for bucket in (broker.endpoints, broker.conditions, broker.overrides):
+        owners += [(f"a row in {bucket.stream}", name) for name in await bucket.items()]
     things += [f"{thing} of {name}" for thing, name in owners if name not in live and name != "stranger"]
     tokens = set(await broker.tokens.items()) - {state.require(ev.Submitted).request_id for state in live.values()}
     return things + [f"the Hub token {request_id}" for request_id in tokens]

@@ -21,30 +21,30 @@ _LOOP = {
     "claimed": "modelyard.broker.buckets.claims:Claims.take",
     "before-event": "modelyard.broker.streams.event_log:EventLog.append",
     "after-event": "modelyard.broker.streams.event_log:EventLog.append",
-    "before-ack": "modelyard.broker.buckets.claims:Hold.finish",
+    "before-ack": "modelyard.broker.buckets.claims:HeldClaim.finish",
 }
 TRAPS = {
     "gateway": {name: _LOOP[name] for name in ("before-event", "after-event")},
     "uploader": _LOOP
     | {
-        "joined": "modelyard.broker.buckets.artifacts:Registry.join",
+        "joined": "modelyard.broker.buckets.artifacts:ArtifactRegistry.join",
         "upload-opened": "modelyard_uploader.building.uploads:Uploads.begin",
         "shard-stored": "modelyard_uploader.building.uploads:Uploads.complete",
         "manifest-written": "modelyard.artifacts.store:Store.put_manifest",
-        "marked-ready": "modelyard.broker.buckets.artifacts:Registry.mark_ready",
+        "marked-ready": "modelyard.broker.buckets.artifacts:ArtifactRegistry.mark_ready",
     },
     "deployer": _LOOP
     | {
         "reserved": "modelyard_deployer.capacity:Capacity.reserve",
         "fetched": "modelyard.artifacts.cache:Cache.fetch",
         "engine-started": "modelyard.runtimes.local.runtime:ProcessRuntime.start",
-        "engine-answered": "modelyard_deployer.startup_check:Readiness.wait",
+        "engine-answered": "modelyard_deployer.startup_check:StartupCheck.wait",
     },
     "checker": _LOOP,
     "reaper": _LOOP
     | {
         "engine-stopped": "modelyard.runtimes.local.runtime:ProcessRuntime.stop",
-        "left-artifact": "modelyard.broker.buckets.artifacts:Registry.leave",
+        "left-artifact": "modelyard.broker.buckets.artifacts:ArtifactRegistry.leave",
         "evicted": "modelyard.runtimes.local.runtime:ProcessRuntime.evict",
         "manifest-removed": "modelyard.artifacts.store:Store.remove",
     },

@@ -111,7 +111,7 @@ async def test_a_profile_outlasts_its_engine_and_a_teardown_ends_one(installatio
 async def test_workers_that_keep_dying_on_a_measurement_do_not_fail_the_submission(installation):
     broker = installation.broker
     for stage in ("profile", "score"):
-        await broker.claims._table.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=5))
+        await broker.claims._bucket.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=5))
     for event in samples.serving()[:4]:
         await broker.events.append("a", event)
     async with installation.services("checker", **PROFILE | SCORE):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from modelyard.broker.streams.topology import FEEDS
+from modelyard.broker.streams.topology import CONSUMERS
 from modelyard.settings import Settings
 from modelyard.settings.cluster import ClusterSettings
 from modelyard_cli.extras import SERVICES
@@ -228,7 +228,7 @@ def test_keda_watches_every_consumer_and_owns_the_workers_replicas(rendered):
         name: one(objects, "ScaledObject", name)["spec"] for name in SERVICES if name not in ("gateway", "arena")
     }
     triggers = [trigger["metadata"] for scaler in scalers.values() for trigger in scaler["triggers"]]
-    assert sorted((t["stream"], t["consumer"]) for t in triggers) == sorted((f.stream, f.durable) for f in FEEDS)
+    assert sorted((t["stream"], t["consumer"]) for t in triggers) == sorted((f.stream, f.durable) for f in CONSUMERS)
     assert [name for name, scaler in scalers.items() if scaler["minReplicaCount"] == 0] == ["uploader"]
     for name, scaler in scalers.items():
         workload = one(objects, "Deployment", name)

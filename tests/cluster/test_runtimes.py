@@ -93,7 +93,7 @@ async def test_a_model_is_deployed_by_a_real_answer_scaled_restored_and_torn_dow
 
     # A deployer with other settings leaves the template of a model that serves alone.
     async with cluster.services(engine_image="other:1"):
-        await installation.steer(name, replicas=3)
+        await installation.override(name, replicas=3)
 
         async def scaled():
             spec = (await cluster.one(cluster.workload, name))["spec"]
@@ -101,7 +101,7 @@ async def test_a_model_is_deployed_by_a_real_answer_scaled_restored_and_torn_dow
 
         assert "other:1" not in str(await eventually(scaled))
 
-        await installation.steer(name, replicas=1)
+        await installation.override(name, replicas=1)
         await cluster.run("delete", cluster.workload, first["metadata"]["name"], "--cascade=foreground")
         assert "other:1" in str(await cluster.one(cluster.workload, name, other_than=first))
         await installation.condition(name, 0, "engine_down")
@@ -214,7 +214,7 @@ async def test_one_that_keeps_crashing_fails_unless_pinned_and_one_that_lost_its
         await cluster.serve("a")
         await installation.condition("a", 1)
 
-        await installation.steer("a", pinned=True)
+        await installation.override("a", pinned=True)
         crashed = container(restarts=0, terminated=ended(ago=60), running=None)
         await cluster.set_status("a", pod_status(crashed))
         await installation.condition("a", 0, "engine_crashed")
@@ -222,7 +222,7 @@ async def test_one_that_keeps_crashing_fails_unless_pinned_and_one_that_lost_its
         await installation.condition("a", 0, "engine_crash_loop")
         assert (await cluster.logged("a", "It has crashed 2 times")).level == "ERROR"
 
-        await installation.steer("a", pinned=False)
+        await installation.override("a", pinned=False)
         failed = await installation.event("a", ev.Failed)
     assert (failed.stage, failed.code, "bad tensor" in failed.message) == ("restore", "engine_crash_loop", True)
 
@@ -232,7 +232,7 @@ async def test_keda_is_given_the_bounds_and_left_the_count(crds, cluster, instal
     async with cluster.services({"autoscaler": "keda", "prometheusUrl": url}, autoscaler="keda", prometheus_url=url):
         name = (await cluster.deploy("a")).resource_name
         await cluster.run("scale", "deployment", name, "--replicas=3")
-        await installation.steer("a", replicas=2)
+        await installation.override("a", replicas=2)
 
         async def moved():
             return (await cluster.one("scaledobjects", "a"))["spec"]["minReplicaCount"] == 2

@@ -1,7 +1,7 @@
 import pytest
 
 from modelyard.errors import OperatorError, SubmissionError, TransientError
-from modelyard.runtimes.crash_output import telling_lines
+from modelyard.runtimes.crash_output import relevant_lines
 from modelyard.runtimes.kubernetes import diagnosis
 from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION
 from tests.support.engine_pods import backing_off, container, ended, pod_status
@@ -13,7 +13,7 @@ def pod_with(*containers, init=(), own_image=False):
 
 
 def verdict(pod):
-    judged = (diagnosis.verdict_on(one, diagnosis.cause_of(one, one.message)) for one in diagnosis.endings(pod))
+    judged = (diagnosis.blocker_of(one, diagnosis.cause_of(one, one.message)) for one in diagnosis.endings(pod))
     error = diagnosis.cannot_start(pod) or next(judged, None)
     return error and (type(error), error.code)
 
@@ -51,7 +51,7 @@ def test_each_trouble_has_its_code_and_its_owner(pod, expected):
 
 def test_the_first_real_error_is_kept_when_it_has_scrolled_away():
     output = ["WARNING you may see `OSError: too many files`", "ValueError: the cause", *["  a frame"] * 40, "the end"]
-    lines = telling_lines("\n".join(output)).splitlines()
+    lines = relevant_lines("\n".join(output)).splitlines()
     assert (lines[0], lines[-1], len(lines)) == ("ValueError: the cause", "the end", 27)
 
 

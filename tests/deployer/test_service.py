@@ -142,12 +142,12 @@ async def test_scaling_keeps_the_replicas_that_stay_and_gives_room_back(installa
         await installation.upload("a", size=weighing(12))
         await installation.condition("a", 1)
         [first] = orders.running("a")
-        await installation.steer("a", replicas=3)
+        await installation.override("a", replicas=3)
         assert "2 of 3 replicas serve" in (await installation.condition("a", 2, "no_room")).alert.message
         await installation.upload("b", size=weighing(12))
         await eventually(lambda: installation.broker.journal.progress("b"))
         assert orders.starts("b") == []
-        await installation.steer("a", replicas=1)
+        await installation.override("a", replicas=1)
         await installation.event("b", ev.Deployed)
         await installation.condition("a", 1)
         assert orders.running("a") == [first]
@@ -157,7 +157,7 @@ async def test_a_pinned_model_that_keeps_crashing_raises_an_alert_and_comes_back
     orders = installation.orders
     async with installation.services("deployer", max_restarts=0, max_attempts=1):
         await installation.upload("a")
-        await installation.steer("a", pinned=True)
+        await installation.override("a", pinned=True)
         await installation.condition("a", 1)
         orders.give("a", "crash", "ValueError: bad tensor")
         os.kill(*orders.running("a"), signal.SIGKILL)

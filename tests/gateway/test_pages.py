@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.state import fold
 from modelyard.parsing.submissions import merged, validate
@@ -129,7 +129,7 @@ async def test_the_system_page_has_faults_in_words_and_the_oldest_waiting_job(ap
     first, _ = await api.submit(), await api.submit()
     await installation.upload("stored")
     async with installation.services("reaper", sweep_interval=0.05), signed_in(api) as browser:
-        await eventually(lambda: installation.broker.storage.get(ONLY))
+        await eventually(lambda: installation.broker.storage.get(SINGLE_ROW))
         async with installation.services("checker", s3_secret_key=SecretStr("wrong")):
 
             async def says_why():

@@ -1,6 +1,6 @@
 import pytest
 
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.scorers import reward_of
 from modelyard.domain.submissions.submission import GenerationParams
@@ -84,7 +84,7 @@ async def test_a_submission_waits_for_its_scorer_holding_no_room_and_fails_if_th
             await installation.event(scorer, ev.Deployed)
             await installation.upload(user, asked={"reward_model": scorer})
             await eventually(lambda user=user: waiting(user))
-        held = (await installation.broker.ledger.get(ONLY)).reservations
+        held = (await installation.broker.ledger.get(SINGLE_ROW)).reservations
         assert [entry.submission_id for entry in held if entry.devices] == ["good", "bad"]
 
         await installation.pass_checks("good")

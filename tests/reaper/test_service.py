@@ -47,7 +47,7 @@ async def test_a_deployer_that_starts_an_engine_after_the_teardown_undoes_it(ins
         await installation.upload("a")
         await entered.wait()
         # As if its lease had run out while it was stalled.
-        await installation.broker.claims._table.delete("deploy/a")
+        await installation.broker.claims._bucket.delete("deploy/a")
         await installation.tear_down("a")
         resume.set()
         await eventually(lambda: list(installation.settings.home.glob("engines/*/lock")))
@@ -122,7 +122,9 @@ async def test_a_dry_run_changes_nothing_and_the_unknown_goes_only_on_request(in
 
 
 async def lose_message(broker, stage):
-    await topology.declare_consumer(broker.js, next(feed for feed in topology.FEEDS if feed.durable == stage), 5)
+    await topology.declare_consumer(
+        broker.js, next(consumer for consumer in topology.CONSUMERS if consumer.durable == stage), 5
+    )
     [message] = await (await broker.js.pull_subscribe_bind(durable=stage, stream=topology.EVENTS)).fetch()
     await message.ack_sync()
 
@@ -153,7 +155,7 @@ async def test_the_sweep_drops_a_dead_workers_claim_once_its_stage_is_over(insta
     claims = installation.broker.claims
     await installation.upload("a")
     for stage in ("upload", "deploy"):
-        await claims._table.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=1))
+        await claims._bucket.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=1))
     async with installation.services("reaper"):
         await sweep(installation)
     assert list(await claims.all()) == [("deploy", "a")]

@@ -8,7 +8,7 @@ import pytest
 
 from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
-from modelyard.broker.projection.database import Projection, Selection
+from modelyard.broker.projection.database import Projection, SubmissionFilter
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError
@@ -105,7 +105,7 @@ async def test_only_one_of_two_waiters_takes_over_a_build(broker):
 async def listed(broker, path):
     with contextlib.closing(Projection(broker.js, path)) as projection:
         await projection.catch_up()
-        return {state.submission_id: state.status for state in projection.select(Selection(), 1000)}
+        return {state.submission_id: state.status for state in projection.select(SubmissionFilter(), 1000)}
 
 
 async def test_the_projection_resumes_from_its_checkpoint_and_survives_loss_and_damage(broker, tmp_path):

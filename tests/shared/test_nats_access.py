@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from modelyard.broker.connection import connect
-from modelyard.broker.connection_options import NatsAccess
+from modelyard.broker.connection_options import ConnectionOptions
 from modelyard.broker.provisioning import provision
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
@@ -187,7 +187,7 @@ async def test_a_renewed_certificate_is_taken_up_without_a_restart(demanding, tl
 )
 def test_what_no_server_could_accept_is_named_before_connecting(settings, said):
     with pytest.raises(OperatorError, match=said) as caught:
-        NatsAccess(Settings(**{"nats_url": "nats://host"} | settings))
+        ConnectionOptions(Settings(**{"nats_url": "nats://host"} | settings))
     assert caught.value.code == "invalid_setting"
     assert "secret" not in caught.value.message
 

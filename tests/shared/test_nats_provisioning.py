@@ -23,10 +23,10 @@ async def alter(broker, stream, **changes):
 
 async def test_work_is_counted_before_any_worker_has_run(settings):
     changes = await provision(settings)
-    assert changes == [f"Created the consumer {feed.durable}" for feed in topology.FEEDS]
+    assert changes == [f"Created the consumer {consumer.durable}" for consumer in topology.CONSUMERS]
     async with connect(settings) as broker:
         streams = {stream.config.name for stream in await broker.js.streams_info()}
-        assert streams == {stream.name for stream in topology.STREAMS} | {table.stream for table in broker.tables}
+        assert streams == {stream.name for stream in topology.STREAMS} | {bucket.stream for bucket in broker.buckets}
         await broker.events.append("a_v1", samples.submitted())
         assert (await broker.js.consumer_info(topology.EVENTS, "upload")).num_pending == 1
     assert await provision(settings) == []
@@ -49,7 +49,7 @@ async def test_an_update_keeps_events_positions_and_the_operators_own_options(se
         "Changed the stream MODELYARD_LOGS: max_msgs_per_subject",
         "Changed the stream KV_modelyard_workers: max_age, duplicate_window",
     ]
-    assert changes[3:] == [f"Changed the consumer {feed.durable}" for feed in topology.FEEDS]
+    assert changes[3:] == [f"Changed the consumer {consumer.durable}" for consumer in topology.CONSUMERS]
     events, upload = await broker.js.stream_info("MODELYARD"), await broker.js.consumer_info("MODELYARD", "upload")
     assert (events.state.messages, events.config.max_age, events.config.description) == (2, 0, "ours")
     assert (upload.config.ack_wait, upload.num_pending) == (7, 1)

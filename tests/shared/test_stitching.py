@@ -88,8 +88,8 @@ def test_the_turns_add_up_to_the_whole(vocabulary, chat, formatter):
 def test_a_conversation_that_goes_on_tokenizes_only_its_new_turn(vocabulary, preset, monkeypatch):
     history = [Message(sender="user", message=f"{n} the one two the two one the one.") for n in range(9)]
     vocabulary.encode_sections(sections_of(vocabulary, PRESETS[preset], Chat(chat_history=history[:-1])))
-    learn, learnt = vocabulary._stitcher._learn, []
-    monkeypatch.setattr(vocabulary._stitcher, "_learn", lambda keys: learnt.extend(keys) or learn(keys))
+    learn, learnt = vocabulary._token_cache._learn, []
+    monkeypatch.setattr(vocabulary._token_cache, "_learn", lambda keys: learnt.extend(keys) or learn(keys))
     monkeypatch.setattr(vocabulary, "encode", lambda _: pytest.fail("the whole text was tokenized"))
     vocabulary.encode_sections(sections_of(vocabulary, PRESETS[preset], Chat(chat_history=history)))
     assert len(learnt) == 1

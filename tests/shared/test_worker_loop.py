@@ -182,7 +182,7 @@ async def test_a_worker_that_loses_its_claim_stops_without_event_or_ack(settings
         await broker.events.append("a", submitted())
         await eventually(stage.started.is_set)
         theirs = Claim(holder="another", until=2**40, attempts=2)
-        await broker.claims._table.put("upload/a", theirs)
+        await broker.claims._bucket.put("upload/a", theirs)
         await eventually(stage.cancelled.is_set)
     assert (await broker.js.consumer_info(topology.EVENTS, "upload")).num_ack_pending == 1
     assert (await broker.events.state("a")).due == "upload"
@@ -191,7 +191,7 @@ async def test_a_worker_that_loses_its_claim_stops_without_event_or_ack(settings
 
 async def test_a_job_that_keeps_killing_its_worker_fails(settings, broker):
     stage = Script()
-    await broker.claims._table.put("upload/a", Claim(holder="dead", until=0, attempts=settings.max_attempts))
+    await broker.claims._bucket.put("upload/a", Claim(holder="dead", until=0, attempts=settings.max_attempts))
     async with worker(settings, stage):
         await broker.events.append("a", submitted())
         assert (await event_of(broker, "a", ev.Failed)).code == "worker_died"
@@ -290,7 +290,7 @@ async def test_suspects_run_one_at_a_time_if_a_lease_ends_between_reading_and_ta
     async with worker(settings, run, slots=2):
         until = time.time() + 1
         for name in "ab":
-            await broker.claims._table.put(f"upload/{name}", Claim(holder="dead", until=until, attempts=2, deaths=1))
+            await broker.claims._bucket.put(f"upload/{name}", Claim(holder="dead", until=until, attempts=2, deaths=1))
             await broker.events.append(name, submitted())
         for name in "ab":
             await event_of(broker, name, ev.Uploaded)

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from modelyard.artifacts.manifest import Manifest
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions import events as ev
-from modelyard.domain.submissions.overrides import Steering
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.system.ports import free_port
 from modelyard.workers.service import running
@@ -89,8 +89,8 @@ class Installation:
 
         return await eventually(reached, what=f"{ready} ready replicas of {name}, and the alert {alert}")
 
-    async def steer(self, name, **fields):
-        await self.broker.steering.put(name, Steering(**fields))
+    async def override(self, name, **fields):
+        await self.broker.overrides.put(name, Overrides(**fields))
 
     async def tear_down(self, name):
         await self.broker.events.append(name, ev.TeardownRequested())
@@ -98,7 +98,7 @@ class Installation:
 
     async def remains(self):
         """Everything that exists for any submission."""
-        ledger, home = await self.broker.ledger.get(ONLY), self.settings.home
+        ledger, home = await self.broker.ledger.get(SINGLE_ROW), self.settings.home
         return [
             *(pid for file in self.orders.folder.glob("*.starts") for pid in self.orders.running(file.stem)),
             *(ledger.reservations if ledger else []),

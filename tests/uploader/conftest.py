@@ -2,21 +2,21 @@ import shutil
 
 import pytest
 
-from modelyard_uploader.subprocesses.fork_client import WarmParent
+from modelyard_uploader.subprocesses.fork_client import ForkServer
 from tests.support.hub import FakeHub
 from tests.support.models import tiny_llama
 from tests.uploader.driver import Driver
 
 
 @pytest.fixture(scope="package")
-def parent():
-    warm = WarmParent()
+def fork_server():
+    warm = ForkServer()
     yield warm
     warm.close()
 
 
 @pytest.fixture(scope="package")
-def _llama(tmp_path_factory, parent):
+def _llama(tmp_path_factory, fork_server):
     return tiny_llama(tmp_path_factory.mktemp("llama"), shards=3)
 
 
@@ -35,9 +35,9 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def driver(settings, broker, store, hub, parent, tmp_path):
+def driver(settings, broker, store, hub, fork_server, tmp_path):
     """For a test that starts the uploader itself, with `driver.running(**settings)`."""
-    return Driver(settings.model_copy(update={"upload_shards": 2}), broker, store, hub, parent, tmp_path)
+    return Driver(settings.model_copy(update={"upload_shards": 2}), broker, store, hub, fork_server, tmp_path)
 
 
 @pytest.fixture

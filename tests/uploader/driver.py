@@ -15,18 +15,20 @@ from tests.support.waiting import eventually
 
 
 class Driver:
-    def __init__(self, settings, broker, store, hub, parent, folder):
+    def __init__(self, settings, broker, store, hub, fork_server, folder):
         self.settings = settings
         self.broker = broker
         self.store = store
         self.hub = hub
-        self.parent = parent
+        self.fork_server = fork_server
         self._folder = folder
         self._numbers = itertools.count(1)
 
     @asynccontextmanager
     async def running(self, **changes):
-        async with running("uploader", partial(setup, parent=self.parent), self.settings.model_copy(update=changes)):
+        async with running(
+            "uploader", partial(setup, fork_server=self.fork_server), self.settings.model_copy(update=changes)
+        ):
             yield self
 
     def publish(self, folder, repo="owner/model", **options):

@@ -15,7 +15,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError, TransientError
 from modelyard_uploader.sources.folder import Folder
 from modelyard_uploader.sources.hub import HubRepo
-from modelyard_uploader.subprocesses.fork_client import WarmParent
+from modelyard_uploader.subprocesses.fork_client import ForkServer
 from tests.support.models import load_weights
 from tests.support.processes import is_alive
 from tests.support.waiting import eventually
@@ -31,8 +31,8 @@ asyncio.run(serve("uploader", setup, Settings()))
 """
 
 
-def children(parent):
-    return psutil.Process(parent.pid).children()
+def children(fork_server):
+    return psutil.Process(fork_server.pid).children()
 
 
 def markers(store):
@@ -115,14 +115,14 @@ async def test_no_more_shards_move_at_once_than_the_setting_allows_and_a_cancel_
     uploader.hub.hold_weights()
     submission_id = await uploader.submit(uploader.publish(llama))
     await eventually(lambda: len(uploader.hub.downloads) == 2)
-    assert len(children(uploader.parent)) == len(uploader.store.open_uploads()) == 2
+    assert len(children(uploader.fork_server)) == len(uploader.store.open_uploads()) == 2
     await uploader.broker.events.append(submission_id, ev.TeardownRequested())
 
     async def has_stopped():
         return "no longer wanted" in await uploader.log()
 
     await eventually(has_stopped)
-    assert (children(uploader.parent), uploader.store.open_uploads(), uploader.store.sizes()) == ([], [], {})
+    assert (children(uploader.fork_server), uploader.store.open_uploads(), uploader.store.sizes()) == ([], [], {})
     assert (len(uploader.hub.downloads), list((uploader.settings.home / "scratch").iterdir())) == (2, [])
 
 
@@ -131,38 +131,38 @@ async def test_a_child_killed_for_memory_is_named_as_the_cause_and_the_service_g
         driver.hub.hold_weights()
         submission_id = await driver.submit(driver.publish(llama))
         await eventually(lambda: driver.hub.held)
-        children(driver.parent)[0].kill()
+        children(driver.fork_server)[0].kill()
         assert (await driver.outcome(submission_id)).code == "out_of_memory"
         driver.hub.release_weights()
         await driver.upload("owner/model")
 
 
-async def test_a_failed_allocation_is_out_of_memory_too(parent):
+async def test_a_failed_allocation_is_out_of_memory_too(fork_server):
     with pytest.raises(TransientError, match="could not allocate"):
-        await parent.run(bytearray, 2**60)
+        await fork_server.run(bytearray, 2**60)
 
 
 @pytest.mark.slow
 async def test_children_end_with_the_warm_parent_and_it_is_started_again():
-    parent = WarmParent()
+    fork_server = ForkServer()
     try:
-        async with parent.child() as child:
+        async with fork_server.child() as child:
             process = await child.call(os.getpid)
             call = asyncio.ensure_future(child.call(time.sleep, 600))
-            psutil.Process(parent.pid).kill()
+            psutil.Process(fork_server.pid).kill()
             with pytest.raises(TransientError, match="with its parent"):
                 await call
-        await eventually(lambda: not is_alive(process) and not is_alive(parent.pid))
-        assert await parent.run(os.getppid) == parent.pid
+        await eventually(lambda: not is_alive(process) and not is_alive(fork_server.pid))
+        assert await fork_server.run(os.getppid) == fork_server.pid
     finally:
-        parent.close()
+        fork_server.close()
 
 
 async def test_libraries_that_do_not_import_are_the_operators_fault(monkeypatch, tmp_path):
     (tmp_path / "transformers.py").write_text("raise ImportError('broken')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with closing(WarmParent()) as parent, pytest.raises(OperatorError, match="cannot load"):
-        await parent.run(os.getpid)
+    with closing(ForkServer()) as fork_server, pytest.raises(OperatorError, match="cannot load"):
+        await fork_server.run(os.getpid)
 
 
 async def test_scratch_space_that_cannot_be_written_is_the_operators_fault(driver, llama):

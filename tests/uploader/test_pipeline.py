@@ -8,7 +8,7 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, Verdict
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.engines.sizing import GIB, Device, Hardware
@@ -55,7 +55,7 @@ async def test_inspect_gives_the_plan_that_an_upload_then_follows(uploader, llam
     repo = uploader.publish(llama)
     assert (await uploader.plan(repo)).gpus is None
     gpu = Device(id="GPU-0", name="L4", memory=20 * GIB, total_memory=24 * GIB, compute_capability=8.9)
-    await uploader.broker.hardware.put(ONLY, Hardware(engine="vllm", devices=[gpu]))
+    await uploader.broker.hardware.put(SINGLE_ROW, Hardware(engine="vllm", devices=[gpu]))
     plan = await uploader.plan(repo)
     assert (plan.gpus, plan.reused, uploader.hub.downloads, uploader.store.sizes()) == (1, False, [], {})
     assert plan.download_bytes == sum(file.stat().st_size for file in llama.glob("*.safetensors"))
@@ -69,7 +69,7 @@ async def test_inspect_gives_the_plan_that_an_upload_then_follows(uploader, llam
 async def test_inspect_renders_the_objects_for_the_artifact_that_an_upload_then_stores(driver, llama):
     cluster = {"runtime": "kserve", "hardware": [HardwareEntry(**entry) for entry in HARDWARE]}
     async with driver.running(**cluster):
-        await driver.broker.hardware.put(ONLY, cluster_hardware(driver.settings.model_copy(update=cluster)))
+        await driver.broker.hardware.put(SINGLE_ROW, cluster_hardware(driver.settings.model_copy(update=cluster)))
         repo = driver.publish(llama)
         asked = json.dumps({"submission": {"model_repo": repo}, "manifest_for": "a"}).encode()
         verdict = Verdict.model_validate_json((await driver.broker.client.request(INSPECT_SUBJECT, asked, 60)).data)

@@ -21,8 +21,8 @@ TEXT = "The capital of France is Paris, and the capital of Italy is"
 
 
 @pytest.fixture
-async def uploader(settings, broker, store, parent, tmp_path):
-    async with Driver(settings, broker, store, None, parent, tmp_path).running() as driver:
+async def uploader(settings, broker, store, fork_server, tmp_path):
+    async with Driver(settings, broker, store, None, fork_server, tmp_path).running() as driver:
         yield driver
 
 

@@ -10,7 +10,7 @@ async def test_a_resubmit_a_readme_commit_and_a_renamed_copy_need_neither_weight
         first = await driver.upload(driver.publish(llama))
     (llama / "README.md").write_text("Now with a model card")
     driver.hub.requests.clear()
-    driver.parent = object()
+    driver.fork_server = object()
     async with driver.running():
         again = [await driver.upload("owner/model")]
         again += [await driver.upload(driver.publish(llama, repo)) for repo in ("owner/model", "other/copy")]

@@ -14,7 +14,7 @@ from modelyard_cli.output import say, show, show_json, show_table
 
 if TYPE_CHECKING:
     from modelyard.domain.arena.battles import Battle
-    from modelyard.parsing.battles import Row
+    from modelyard.parsing.battles import BattleRow
 
 _MAX_FILE = 2**30
 _BAD_ROWS_SHOWN = 100
@@ -85,7 +85,7 @@ def retire(
     return None if plan else show("Nobody is due.")
 
 
-def _rows(source: Path) -> Iterator["Row"]:
+def _rows(source: Path) -> Iterator["BattleRow"]:
     from modelyard.parsing.battles import read_battles
     from modelyard_cli.sources import read_whole
 
@@ -112,8 +112,8 @@ def _rate(
     return {name: standing.as_fields() for name, standing in standings.items()}
 
 
-def _each_once(rows: Iterable["Row"], problems: list[tuple[int, str]]) -> Iterator["Battle"]:
-    seen: dict[str, Row] = {}
+def _each_once(rows: Iterable["BattleRow"], problems: list[tuple[int, str]]) -> Iterator["Battle"]:
+    seen: dict[str, BattleRow] = {}
     for row in rows:
         if row.battle is None:
             problems.append((row.number, str(row.problem)))

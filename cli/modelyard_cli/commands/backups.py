@@ -9,7 +9,7 @@ from modelyard_cli import extras
 from modelyard_cli.output import say, show
 
 if TYPE_CHECKING:
-    from modelyard.broker.backups import Manifest
+    from modelyard.broker.backups import BackupManifest
 
 File = Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, show_default=False)]
 
@@ -20,9 +20,9 @@ def backup(file: File) -> None:
     import asyncio
 
     from modelyard.broker import backups
-    from modelyard_cli.stack.temporary_broker import broker_alone
+    from modelyard_cli.stack.temporary_broker import temporary_broker
 
-    with broker_alone(may_be_new=False) as settings:
+    with temporary_broker(may_be_new=False) as settings:
         show(f"Saved {_contents(asyncio.run(backups.back_up(settings, file)))} to {file}")
     say("It holds any stored Hub tokens. It does not hold the artifacts, or the admin's own key.")
 
@@ -33,14 +33,14 @@ def restore(file: File) -> None:
     import asyncio
 
     from modelyard.broker import backups
-    from modelyard_cli.stack.temporary_broker import broker_alone
+    from modelyard_cli.stack.temporary_broker import temporary_broker
 
-    with broker_alone(may_be_new=True) as settings:
+    with temporary_broker(may_be_new=True) as settings:
         manifest = asyncio.run(backups.restore(settings, file))
     show(f"Restored {_contents(manifest)}, as of {manifest.made:%Y-%m-%d %H:%M:%S} UTC")
 
 
-def _contents(manifest: "Manifest") -> str:
+def _contents(manifest: "BackupManifest") -> str:
     from modelyard.broker.streams import topology
 
     return f"{manifest.messages(topology.EVENTS):,} events and {manifest.messages(topology.BATTLES):,} battles"

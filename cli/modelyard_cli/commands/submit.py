@@ -119,7 +119,7 @@ def run(
 ) -> None:
     """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none runs."""
     from modelyard_cli.progress import follow
-    from modelyard_cli.stack.temporary_stack import borrowed_stack
+    from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(
         source,
@@ -133,7 +133,7 @@ def run(
     # However it is told to stop, it must not leave a model running. A script's background job starts deaf to SIGINT.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    with borrowed_stack() as (client, keep_stack):
+    with temporary_stack() as (client, keep_stack):
         submission_id, reply, kept = client.submit(submission), None, False
         say(f"Submitted {submission_id}")
         try:
@@ -177,12 +177,12 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a model would be accepted, and what it would take. No weights move; exit 1 on a refusal."""
-    from modelyard_cli.stack.temporary_stack import borrowed_stack
+    from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(
         source, sets, send_token, revision=revision, quantization_mode=quantization, formatter=formatter
     )
-    with borrowed_stack() as (client, _):
+    with temporary_stack() as (client, _):
         verdict = client.inspect(submission, manifest=manifest)
     if as_json:
         show_json(verdict)
@@ -197,7 +197,7 @@ def inspect(
 
 
 def _show_plan(plan: PlanSummary) -> None:
-    from modelyard.domain.engines.sizing import in_units
+    from modelyard.domain.engines.sizing import format_bytes
 
     gpus = {None: "unknown until a deployer has run", 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
     rows = [
@@ -207,9 +207,9 @@ def _show_plan(plan: PlanSummary) -> None:
         ("Parameters", f"{plan['parameters']:,}"),
         ("Quantization", plan["quantization"]),
         ("Quantized copy", plan["quantized_copy"]),
-        ("Bytes to move", "none; it is stored already" if plan["reused"] else in_units(plan["download_bytes"])),
-        ("Weights", in_units(plan["weight_bytes"])),
-        ("KV cache", in_units(plan["kv_cache_bytes"])),
+        ("Bytes to move", "none; it is stored already" if plan["reused"] else format_bytes(plan["download_bytes"])),
+        ("Weights", format_bytes(plan["weight_bytes"])),
+        ("KV cache", format_bytes(plan["kv_cache_bytes"])),
         ("GPUs", gpus),
         ("Hardware", plan["hardware"]),
         *(("Note", note) for note in plan["notes"]),

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from modelyard.runtimes.crash_output import telling_lines
+from modelyard.runtimes.crash_output import relevant_lines
 from modelyard_cli.stack.servers import Launch
 
 _STEADY = 30
@@ -54,7 +54,7 @@ class Child:
     def last_output(self) -> str:
         with self.log.open("rb") as log:
             log.seek(self._log_start)
-            return telling_lines(log.read().decode(errors="replace"))
+            return relevant_lines(log.read().decode(errors="replace"))
 
     def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):

@@ -16,7 +16,7 @@ from modelyard.system.file_locks import is_locked, locked
 from modelyard_cli.stack.files import StackFiles
 
 SUPERVISOR = "supervisor"
-_PATIENCE = 120
+_MAX_WAIT = 120
 
 
 def note_processes(files: StackFiles, pids: dict[str, int]) -> None:
@@ -39,7 +39,7 @@ def noted_processes(files: StackFiles) -> dict[str, psutil.Process]:
     return running
 
 
-def end_leftovers(files: StackFiles) -> bool:
+def stop_orphans(files: StackFiles) -> bool:
     """For whoever holds the stack's lock."""
     found = noted_processes(files)
     for number in (signal.SIGTERM, signal.SIGKILL):
@@ -55,7 +55,7 @@ def end_leftovers(files: StackFiles) -> bool:
 
 
 def wait_until_stopped(files: StackFiles) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _MAX_WAIT
     while is_locked(files.stack_lock):
         if time.monotonic() > deadline:
             raise OperatorError("stack_failed", "The stack does not stop.", f"See the logs in {files.logs}.")
@@ -71,6 +71,6 @@ def stop_stack(home: Path) -> bool:
             supervisor.terminate()
     wait_until_stopped(files)
     with locked(files.stack_lock):
-        was_running = end_leftovers(files)
+        was_running = stop_orphans(files)
         stop_every_engine(home)
     return was_running or supervisor is not None

@@ -44,7 +44,7 @@ class Supervisor:
         self._files.root.mkdir(parents=True, exist_ok=True, mode=0o700)
         with ExitStack() as held:
             self._take_the_home(held)
-            orphans.end_leftovers(self._files)
+            orphans.stop_orphans(self._files)
             try:
                 url = self._start()
                 if not self._stopping:

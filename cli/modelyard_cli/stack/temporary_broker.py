@@ -27,7 +27,7 @@ def settings_or_the_stacks() -> Settings:
 
 
 @contextmanager
-def broker_alone(*, may_be_new: bool) -> Iterator[Settings]:
+def temporary_broker(*, may_be_new: bool) -> Iterator[Settings]:
     settings = settings_or_the_stacks()
     if settings.nats_url:
         yield settings
@@ -43,7 +43,7 @@ def broker_alone(*, may_be_new: bool) -> Iterator[Settings]:
             held.enter_context(locked(files.stack_lock, wait=False))
         except BlockingIOError:
             raise OperatorError("stack_running", "The stack is starting or stopping.", "Try again shortly.") from None
-        orphans.end_leftovers(files)
+        orphans.stop_orphans(files)
         launch = nats_launch(programs.obtain(programs.NATS, settings, say), files.root / "nats", free_port())
         server = Child(launch, files.logs)
         held.callback(files.processes_file.unlink, missing_ok=True)

@@ -20,7 +20,7 @@ from modelyard_cli.stack.files import StackFiles
 
 
 @contextmanager
-def borrowed_stack() -> Iterator[tuple[Client, Callable[[], None]]]:
+def temporary_stack() -> Iterator[tuple[Client, Callable[[], None]]]:
     """A client, and a function that makes the stack stay."""
     settings = load_settings()
     if settings.url:

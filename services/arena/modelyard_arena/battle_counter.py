@@ -22,7 +22,7 @@ _ADDED_AT_ONCE = 100_000
 _LOAD_TIMEOUT = 30
 
 
-class Counter:
+class BattleCounter:
     def __init__(self, broker: Broker, settings: Settings) -> None:
         self._broker = broker
         self._replicas = settings.nats_replicas

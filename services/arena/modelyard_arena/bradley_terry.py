@@ -51,7 +51,9 @@ class Fit:
         spread = observed + expected * (share[self._first] + share[self._second])
 
         self.ratings: Floats = strengths * ELO
-        self.doubts: Floats = ELO * np.sqrt(self._by_model(spread)) / np.maximum(self._by_model(expected), 1e-12)
+        self.standard_errors: Floats = (
+            ELO * np.sqrt(self._by_model(spread)) / np.maximum(self._by_model(expected), 1e-12)
+        )
         """Each rating's standard error if all the others were known."""
         self._solve, self._spread = self._solver(expected), self._laplacian(spread, 0)
 

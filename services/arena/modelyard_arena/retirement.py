@@ -24,7 +24,7 @@ class Rules(NamedTuple):
     max_lifetime: float | None = None
 
 
-class Entrant(NamedTuple):
+class RetirementCandidate(NamedTuple):
     submission_id: str
     age: float = 0
     """Seconds since it was checked."""
@@ -48,19 +48,19 @@ def is_clear(leads: Floats, errors: Floats) -> Floats:
     return passes
 
 
-def plan_retirement(entrants: Sequence[Entrant], fit: Fit | None, rules: Rules) -> list[Retirement]:
+def plan_retirement(candidates: Sequence[RetirementCandidate], fit: Fit | None, rules: Rules) -> list[Retirement]:
     """The worst first. Those that are spared are in it too, and say so."""
     index = fit.tally.index if fit else {}
-    contenders = [one.submission_id for one in entrants if one.battles]
+    contenders = [one.submission_id for one in candidates if one.battles]
     rated = [name for name in contenders if fit and name in index and fit.battles[index[name]] >= MIN_BATTLES]
     beaten = dict(_outside_the_top(rated, fit, rules)) if fit and len(rated) > rules.top else {}
 
-    def rank(one: Entrant) -> tuple[bool, float, float]:
+    def rank(one: RetirementCandidate) -> tuple[bool, float, float]:
         rating = fit.ratings[index[one.submission_id]] if fit and one.submission_id in rated else -math.inf
         return one.submission_id not in beaten, rating, -one.age
 
     plan, left = [], len(contenders)
-    for one in sorted(entrants, key=rank):
+    for one in sorted(candidates, key=rank):
         reason = beaten.get(one.submission_id)
         if reason is None and rules.max_lifetime is not None and one.age >= rules.max_lifetime:
             fought = fit.battles[index[one.submission_id]] if fit and one.submission_id in index else 0

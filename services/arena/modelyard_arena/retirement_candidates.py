@@ -7,25 +7,25 @@ from modelyard.domain.submissions.events import Checked, Uploaded
 from modelyard.domain.submissions.scorers import users_of
 from modelyard.domain.submissions.state import State
 from modelyard.settings import Settings
-from modelyard_arena.retirement import Entrant
+from modelyard_arena.retirement import RetirementCandidate
 
 
-async def entrants_of(live: list[State], broker: Broker, settings: Settings) -> list[Entrant]:
-    aliases, entrants = await broker.aliases.targets(), []
+async def retirement_candidates(live: list[State], broker: Broker, settings: Settings) -> list[RetirementCandidate]:
+    aliases, candidates = await broker.aliases.targets(), []
     now = time.time()
     for state in live:
         name, checked = state.submission_id, state.stored(Checked)
         if state.due or not checked:
             continue
-        is_chat, steering = state.require(Uploaded).kind == "chat", await broker.steering.get(name)
+        is_chat, overrides = state.require(Uploaded).kind == "chat", await broker.overrides.get(name)
         endpoints = await broker.endpoints.get(name)
         users = [] if is_chat else users_of(state, live, aliases, settings.operators_scorers)
         holders = [
             *(["the anchor"] if name == settings.anchor_model else []),
-            *(["pinned"] if steering and steering.pinned else []),
+            *(["pinned"] if overrides and overrides.pinned else []),
             *(f"named by the alias {alias}" for alias, target in aliases.items() if target == name),
             *(f"the scorer of {user}" for user in users),
         ]
         age, battles = now - checked.timestamp.timestamp(), is_chat and bool(endpoints and endpoints.urls)
-        entrants.append(Entrant(name, age, battles, next(iter(holders), None)))
-    return entrants
+        candidates.append(RetirementCandidate(name, age, battles, next(iter(holders), None)))
+    return candidates

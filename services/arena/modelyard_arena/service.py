@@ -13,10 +13,10 @@ from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions.events import Deactivated
 from modelyard.workers.logs import log_of
 from modelyard.workers.service import Service
-from modelyard_arena.battle_counter import Counter
+from modelyard_arena.battle_counter import BattleCounter
 from modelyard_arena.bradley_terry import Fit
 from modelyard_arena.retirement import Rules, plan_retirement
-from modelyard_arena.retirement_candidates import entrants_of
+from modelyard_arena.retirement_candidates import retirement_candidates
 from modelyard_arena.standings import Anchor, standings_of
 
 
@@ -25,7 +25,7 @@ class Arena:
 
     def __init__(self, service: Service) -> None:
         self._broker, self._settings = service.broker, service.settings
-        self._counter = Counter(self._broker, self._settings)
+        self._counter = BattleCounter(self._broker, self._settings)
         self._projection = Projection(self._broker.js, self._settings.home / "projections" / "arena.sqlite")
         self._fit: Fit | None = None
         self._standings: dict[str, Standing] = {}
@@ -85,9 +85,9 @@ class Arena:
     async def _plan(self) -> list[Retirement]:
         await self._projection.catch_up()
         settings = self._settings
-        entrants = await entrants_of(self._projection.live(), self._broker, settings)
+        candidates = await retirement_candidates(self._projection.live(), self._broker, settings)
         rules = Rules(settings.keep_top, settings.max_battles, settings.max_lifetime)
-        return await asyncio.to_thread(plan_retirement, entrants, self._fit, rules)
+        return await asyncio.to_thread(plan_retirement, candidates, self._fit, rules)
 
 
 async def setup(service: Service) -> None:

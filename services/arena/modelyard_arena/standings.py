@@ -42,7 +42,9 @@ def standings_of(fit: Fit, anchor: Anchor, live: Collection[str] = ()) -> dict[s
         if lead is not None and abs(lead) <= _FARTHEST:
             rating = anchor.rating + lead
             standing = standing._replace(
-                rating=round(rating, 2), margin=round(margin, 2), doubt=round(float(fit.doubts[model]), 2)
+                rating=round(rating, 2),
+                margin=round(margin, 2),
+                standard_error=round(float(fit.standard_errors[model]), 2),
             )
         else:
             why = "few" if standing.battles < MIN_BATTLES else "unlinked" if fit.groups[model] != group else "unknown"

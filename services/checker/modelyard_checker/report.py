@@ -26,6 +26,6 @@ def report_of(outcomes: list[Outcome], rounds: int) -> Checked:
     )
 
 
-def in_words(report: Checked) -> str:
+def describe(report: Checked) -> str:
     percentiles = ", ".join(f"p{name} {seconds:.2f}" for name, seconds in report.percentiles.items())
     return f"{report.requests} requests, {report.failures} failed; mean {report.mean:.2f} s; {percentiles}"

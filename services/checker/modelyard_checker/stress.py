@@ -12,7 +12,7 @@ from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.conversations import conversations
 from modelyard_checker.engine_wait import live_engine
-from modelyard_checker.report import Outcome, in_words, report_of
+from modelyard_checker.report import Outcome, describe, report_of
 
 
 class Load(NamedTuple):
@@ -44,10 +44,10 @@ class StressCheck:
             report = report_of(outcomes, number)
             if not report.failures:
                 job.report("checking", f"round {number}", len(chats), len(chats), "requests")
-                job.log.info(f"Stress round {number}: {in_words(report)}")
+                job.log.info(f"Stress round {number}: {describe(report)}")
                 return report
             cause = next(outcome.error for outcome in outcomes if outcome.error)
-            job.log.warning(f"Stress round {number}: {in_words(report)}. {cause}")
+            job.log.warning(f"Stress round {number}: {describe(report)}. {cause}")
         raise SubmissionError(
             "stress_failed",
             f"All {number} stress rounds had failures; the last, {report.failures} of {report.requests}. {cause}",

@@ -7,23 +7,23 @@ import aiohttp
 
 from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import Broker
-from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions.events import Deployed, Failed, Submitted, Uploaded
-from modelyard.domain.submissions.overrides import Steering
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard.errors import OperatorError, SubmissionError, TransientError
-from modelyard.runtimes.runtime import Runtime, Sighting
+from modelyard.runtimes.runtime import EngineStatus, Runtime
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.placement import reason_to_wait
 from modelyard_deployer.scorers import awaited_scorer
-from modelyard_deployer.startup_check import Blocked, NoRoom, Readiness
+from modelyard_deployer.startup_check import Blocked, NoCapacity, StartupCheck
 
 _CRASHES = ("engine_crashed", "engine_crash_loop", "out_of_memory", "init_failed")
 
 
-class Engines:
+class Launcher:
     def __init__(
         self, broker: Broker, runtime: Runtime, capacity: Capacity, session: aiohttp.ClientSession, settings: Settings
     ) -> None:
@@ -36,7 +36,7 @@ class Engines:
     async def deploy(self, job: Job) -> Deployed | None:
         """None while there is no room; the reconciler wakes the stage when there is."""
         try:
-            return await self._bring_up(job, *(await self._look(job))[1:])
+            return await self._launch(job, *(await self._observe(job))[1:])
         except Blocked as blocked:
             if not isinstance(blocked.cause, SubmissionError):
                 # A pod that cannot start still holds its GPU, and the next try should not find its old verdict.
@@ -45,8 +45,8 @@ class Engines:
 
     async def restore(self, job: Job) -> Failed | None:
         """Fails a submission only by saying so. Whatever is raised here is tried again, ever more slowly."""
-        steering, replicas, seen = await self._look(job)
-        may_fail = not steering.pinned and not seen.up
+        overrides, replicas, seen = await self._observe(job)
+        may_fail = not overrides.pinned and not seen.up
         if seen.crashes:
             crash = max(seen.crashes, key=lambda crash: crash.at).error
             count = await self._capacity.count_crashes(job.submission_id, seen.crashes)
@@ -55,7 +55,7 @@ class Engines:
                 return Failed.of(job.stage, SubmissionError("engine_crash_loop", message, crash.hint))
             job.log.warning(f"Starting the engine again. {crash.message}")
         try:
-            await self._bring_up(job, replicas, seen)
+            await self._launch(job, replicas, seen)
         except (Blocked, SubmissionError) as failure:
             error = failure.cause if isinstance(failure, Blocked) else failure
             # It has run before, so one bad start does not prove the model wrong. Crashes are counted above.
@@ -64,21 +64,21 @@ class Engines:
             raise TransientError(error.code, error.message, error.hint) from None
         return None
 
-    async def _look(self, job: Job) -> tuple[Steering, int, Sighting]:
-        steering = await self._broker.steering.get(job.submission_id) or Steering()
-        replicas = steering.replicas or job.state.require(Submitted).replicas
-        return steering, replicas, await self._runtime.observe(job.submission_id, replicas)
+    async def _observe(self, job: Job) -> tuple[Overrides, int, EngineStatus]:
+        overrides = await self._broker.overrides.get(job.submission_id) or Overrides()
+        replicas = overrides.replicas or job.state.require(Submitted).replicas
+        return overrides, replicas, await self._runtime.observe(job.submission_id, replicas)
 
-    async def _bring_up(self, job: Job, replicas: int, seen: Sighting) -> Deployed | None:
+    async def _launch(self, job: Job, replicas: int, seen: EngineStatus) -> Deployed | None:
         try:
             if reason := await awaited_scorer(self._broker, job.state, self._settings.default_reward_model):
                 await self._capacity.await_scorer(job.submission_id)
-                raise NoRoom(reason)
+                raise NoCapacity(reason)
             reservation, ledger = await self._capacity.reserve(job.state, replicas, is_running=bool(seen.up))
             if reservation.devices is None:
-                raise NoRoom(reason_to_wait(reservation, ledger, self._capacity.hardware))
+                raise NoCapacity(reason_to_wait(reservation, ledger, self._capacity.hardware))
             return await self._start(job, self._capacity.spec(job.state, reservation))
-        except NoRoom as no_room:
+        except NoCapacity as no_room:
             before = await self._broker.journal.progress(job.submission_id)
             if before is None or before.activity != "waiting":
                 job.log.info(str(no_room))
@@ -96,8 +96,8 @@ class Engines:
             spec, lambda done, total: job.report("deploying", "fetching the artifact", done, total)
         )
         await self._capacity.trim(job.submission_id)
-        readiness = Readiness(self._runtime, self._session, job, spec, job.state.require(Uploaded))
-        ready = await readiness.wait(spec.deadline(self._settings.start_timeout))
+        check = StartupCheck(self._runtime, self._session, job, spec, job.state.require(Uploaded))
+        ready = await check.wait(spec.deadline(self._settings.start_timeout))
         if ready is None:
             return None
         await self._broker.endpoints.put(job.submission_id, Endpoints(urls=list(ready.urls)))
@@ -121,7 +121,9 @@ class Engines:
 def _announce(job: Job, spec: EngineSpec) -> None:
     devices = spec.replicas[0]
     names = ", ".join(sorted({device.name for replica in spec.replicas for device in replica}))
-    share = f"{len(devices)} x {names}" if spec.node and devices[0].is_gpu else f"{in_units(spec.memory)} of {names}"
+    share = (
+        f"{len(devices)} x {names}" if spec.node and devices[0].is_gpu else f"{format_bytes(spec.memory)} of {names}"
+    )
     each = f" for each of {len(spec.replicas)} replicas" if len(spec.replicas) > 1 else ""
     job.log.info(f"Deploying on the {spec.engine} engine, with {share}{each}")
     if spec.engine == "builtin" and devices[0].is_gpu:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from modelyard.domain.engines.ledger import Ledger, Reservation
-from modelyard.domain.engines.sizing import Hardware, Need, in_units
+from modelyard.domain.engines.sizing import Hardware, Need, format_bytes
 from modelyard.errors import SubmissionError
 
 
@@ -56,9 +56,10 @@ def could_ever_fit(need: Need, replicas: int, hardware: Hardware) -> bool:
 
 
 def too_many_replicas(need: Need, replicas: int) -> SubmissionError:
+    each = format_bytes(need.devices * need.memory)
     return SubmissionError(
         "model_too_big",
-        f"{replicas} replicas of {in_units(need.devices * need.memory)} each would not fit even on an empty machine.",
+        f"{replicas} replicas of {each} each would not fit even on an empty machine.",
         "Ask for fewer replicas.",
     )
 
@@ -70,12 +71,14 @@ def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware) -> s
     if ahead and len(_place(waiter.need, missing, free)) == missing:
         return f"Waiting behind {ahead.submission_id}, which needs more room and has waited longer."
     shares = waiter.need.devices * missing
-    wanted = in_units(waiter.need.memory) if shares == 1 else f"{shares} shares of {in_units(waiter.need.memory)}"
+    wanted = (
+        format_bytes(waiter.need.memory) if shares == 1 else f"{shares} shares of {format_bytes(waiter.need.memory)}"
+    )
     where = "GPU memory" if hardware.has_gpus else "main memory"
     holders = [entry.submission_id for entry in ledger.reservations if entry.devices]
     others = f" and {len(holders) - 5} more" if len(holders) > 5 else ""
     return (
-        f"Waiting for {wanted} of {where}; {in_units(max([0, *free.values()]))} is free. "
+        f"Waiting for {wanted} of {where}; {format_bytes(max([0, *free.values()]))} is free. "
         f"In use by {', '.join(holders[:5]) or 'nothing'}{others}."
     )
 

@@ -8,7 +8,7 @@ from modelyard.domain.engines.ledger import Reservation
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import State
 from modelyard.errors import OperatorError
-from modelyard.runtimes.runtime import Sighting
+from modelyard.runtimes.runtime import EngineStatus
 
 Step = Literal["deploy", "restore", "leave_queue"]
 
@@ -17,7 +17,7 @@ Step = Literal["deploy", "restore", "leave_queue"]
 class Situation:
     state: State
     reservation: Reservation
-    seen: Sighting
+    seen: EngineStatus
     replicas: int
     """As last asked for."""
     published: frozenset[str]

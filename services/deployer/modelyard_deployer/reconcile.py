@@ -6,7 +6,7 @@ from modelyard.broker.buckets.rows import Condition, Endpoints
 from modelyard.broker.connection import Broker
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.submissions.events import Submitted
-from modelyard.domain.submissions.overrides import Steering
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard.domain.submissions.record import Activity, Progress
 from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import SubmissionError, with_hint
@@ -29,13 +29,13 @@ class Reconciler:
     async def run(self) -> None:
         ledger = await self._capacity.admit()
         for reservation in ledger.reservations:
-            await self._reconcile(await self._look(reservation, ledger))
+            await self._reconcile(await self._observe(reservation, ledger))
 
-    async def _look(self, reservation: Reservation, ledger: Ledger) -> Situation:
+    async def _observe(self, reservation: Reservation, ledger: Ledger) -> Situation:
         name = reservation.submission_id
         state = await self._broker.events.state(name)
-        steering, submitted = await self._broker.steering.get(name) or Steering(), state.get(Submitted)
-        replicas = steering.replicas or (submitted.replicas if submitted else reservation.replicas)
+        overrides, submitted = await self._broker.overrides.get(name) or Overrides(), state.get(Submitted)
+        replicas = overrides.replicas or (submitted.replicas if submitted else reservation.replicas)
         # Before the engines, so that one that is published in between is not taken for dead.
         endpoints = await self._broker.endpoints.get(name)
         seen = await self._runtime.observe(name, min(replicas, reservation.placed))
@@ -48,11 +48,11 @@ class Reconciler:
             seen=seen,
             replicas=replicas,
             published=frozenset(endpoints.urls if endpoints else []),
-            no_room=await self._held_up(state, reservation, ledger) or seen.waiting,
-            is_crash_loop=crashes > self._settings.max_restarts and not steering.pinned,
+            no_room=await self._reason_to_wait(state, reservation, ledger) or seen.waiting,
+            is_crash_loop=crashes > self._settings.max_restarts and not overrides.pinned,
         )
 
-    async def _held_up(self, state: State, reservation: Reservation, ledger: Ledger) -> str | None:
+    async def _reason_to_wait(self, state: State, reservation: Reservation, ledger: Ledger) -> str | None:
         if reservation.placed < reservation.replicas:
             return reason_to_wait(reservation, ledger, self._capacity.hardware)
         # If its scorer has failed, the stage is woken and says so.

@@ -2,7 +2,7 @@
 
 from modelyard.broker.connection import Broker
 from modelyard.domain.submissions.events import Uploaded
-from modelyard.domain.submissions.scorers import objection_to, scorer_named_by
+from modelyard.domain.submissions.scorers import scorer_error, scorer_named_by
 from modelyard.domain.submissions.state import State
 
 
@@ -13,7 +13,7 @@ async def awaited_scorer(broker: Broker, state: State, default: str | None) -> s
     if name is None or state.due != "deploy" or state.require(Uploaded).kind == "scorer":
         return None
     scorer = await broker.aliases.state(name)
-    objection = objection_to(name, scorer)
+    objection = scorer_error(name, scorer)
     if objection and own:
         raise objection
     is_due = not objection and scorer.status == "pending"

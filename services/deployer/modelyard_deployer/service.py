@@ -4,7 +4,7 @@ from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
 from modelyard_deployer.capacity import Capacity
-from modelyard_deployer.launcher import Engines
+from modelyard_deployer.launcher import Launcher
 from modelyard_deployer.reconcile import Reconciler
 
 # A deployment mostly waits for its engine. What bounds them is the ledger, or the cluster.
@@ -16,8 +16,8 @@ async def setup(service: Service) -> None:
     runtime = open_runtime(settings, service.open_store(write=False))
     service.cleanups.push_async_callback(runtime.close)
     capacity = Capacity(broker, runtime, settings)
-    service.health.probes.append(capacity.survey)
-    engines = Engines(broker, runtime, capacity, await service.open_http(), settings)
-    await service.add_stage(Stage("deploy", engines.deploy, _SLOTS))
-    await service.add_stage(Stage("restore", engines.restore, _SLOTS, gives_up=False))
+    service.health.probes.append(capacity.detect_hardware)
+    launcher = Launcher(broker, runtime, capacity, await service.open_http(), settings)
+    await service.add_stage(Stage("deploy", launcher.deploy, _SLOTS))
+    await service.add_stage(Stage("restore", launcher.restore, _SLOTS, gives_up=False))
     service.every(settings.reconcile_interval, Reconciler(broker, runtime, capacity, settings).run)

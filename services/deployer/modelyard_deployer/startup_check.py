@@ -9,7 +9,7 @@ from modelyard.domain.submissions.events import Uploaded
 from modelyard.errors import ModelyardError, OperatorError, SubmissionError
 from modelyard.inference.engine_client import EngineClient, EngineError
 from modelyard.runtimes.crash_output import with_output
-from modelyard.runtimes.runtime import Runtime, Sighting
+from modelyard.runtimes.runtime import EngineStatus, Runtime
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.workers.stage import Job
 
@@ -24,7 +24,7 @@ class Ready(NamedTuple):
     version: str
 
 
-class NoRoom(Exception):
+class NoCapacity(Exception):
     """Says for what the submission waits."""
 
 
@@ -35,7 +35,7 @@ class Blocked(Exception):
         self.cause = cause
 
 
-class Readiness:
+class StartupCheck:
     def __init__(
         self, runtime: Runtime, session: aiohttp.ClientSession, job: Job, spec: EngineSpec, uploaded: Uploaded
     ) -> None:
@@ -45,7 +45,7 @@ class Readiness:
         self._spec = spec
         params = uploaded.generation_params
         self._params = params.model_copy(update={"max_output_tokens": min(2, params.max_output_tokens)})
-        self._seen = Sighting(intact=True)
+        self._seen = EngineStatus(intact=True)
         self._last_error: EngineError | None = None
 
     async def wait(self, timeout: float) -> Ready | None:
@@ -80,7 +80,7 @@ class Readiness:
             if not seen.intact:
                 raise EngineError("engine_killed", "The engine was stopped while it was starting.")
             if seen.waiting:
-                raise NoRoom(seen.waiting)
+                raise NoCapacity(seen.waiting)
         self._job.report("deploying", seen.doing)
         return seen.urls
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modelyard_engine.decoding.decoder_selection import Trial, choose_decoder
+from modelyard_engine.decoding.decoder_selection import DecoderCheck, choose_decoder
 from modelyard_engine.decoding.decoders import Decoder
 from modelyard_engine.generation.generator import Generator
 from modelyard_engine.generation.scheduler import Scheduler
@@ -42,7 +42,7 @@ def start_scorer(thread: Executor, folder: Path, context_length: int) -> Scorer:
 @torch.no_grad()
 def load_decoder(folder: Path, device: torch.device, context_length: int) -> tuple[Model, Decoder[Any]]:
     model = load_model(folder, device, scorer=False)
-    trial = Trial(model)
+    trial = DecoderCheck(model)
     if can_pack(model):
         pack(model)
         if decoder := choose_decoder(model, context_length, trial):

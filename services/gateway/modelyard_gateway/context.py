@@ -12,7 +12,7 @@ from modelyard.errors import ModelyardError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard_gateway.arena.pairing import Pairing
-from modelyard_gateway.http.rate_limit import Rates
+from modelyard_gateway.http.rate_limit import RateLimiter
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Context:
     broker: Broker
     projection: Projection
     models: ServedModels
-    rates: Rates
+    rate_limiter: RateLimiter
     pairing: Pairing
     admin_key: str
     chats: int = 0

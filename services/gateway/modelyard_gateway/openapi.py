@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
 from modelyard.domain.problem import Problem
-from modelyard_gateway.auth.roles import Admission
+from modelyard_gateway.auth.roles import RequireRole
 
 Json = dict[str, Any]
 _REFERENCE = "#/components/schemas/{model}"
@@ -56,14 +56,16 @@ def install(app: FastAPI, routers: list[APIRouter]) -> None:
             for method in route.methods or ():
                 operation = found["paths"][route.path_format][method.lower()]
                 operation |= {"operationId": route.name, "security": []}
-                for admission in (one.call for one in route.dependant.dependencies if isinstance(one.call, Admission)):
+                for admission in (
+                    one.call for one in route.dependant.dependencies if isinstance(one.call, RequireRole)
+                ):
                     operation |= _admitting(admission, found["components"]["securitySchemes"])
         return found
 
     app.openapi = document  # type: ignore[method-assign]
 
 
-def _admitting(admission: Admission, schemes: Json) -> Json:
+def _admitting(admission: RequireRole, schemes: Json) -> Json:
     security: list[Json] = [{"key": []}]
     if admission.header:
         schemes[admission.header] = {"type": "apiKey", "in": "header", "name": admission.header}

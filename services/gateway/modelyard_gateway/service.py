@@ -26,7 +26,7 @@ from modelyard_gateway.auth import routes as auth_routes
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.context import Context
 from modelyard_gateway.http import errors
-from modelyard_gateway.http.rate_limit import Rates
+from modelyard_gateway.http.rate_limit import RateLimiter
 from modelyard_gateway.http.request_metrics import timed
 from modelyard_gateway.lifecycle import routes as lifecycle_routes
 from modelyard_gateway.records import routes as record_routes
@@ -74,8 +74,8 @@ async def setup(service: Service) -> None:
     key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
     models = await open_models(broker, service.open_store(write=False), await service.open_http(), settings)
-    rates, pairing = await Rates.open(broker.client), Pairing(broker, projection, models.directory)
-    context = Context(settings, broker, projection, models, rates, pairing, key)
+    rate_limiter, pairing = await RateLimiter.open(broker.client), Pairing(broker, projection, models.routing)
+    context = Context(settings, broker, projection, models, rate_limiter, pairing, key)
     app: ASGIApp = build_app(context)
     if settings.health_port:
         app = timed(app)

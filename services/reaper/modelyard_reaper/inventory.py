@@ -6,7 +6,7 @@ import time
 from nats.js.errors import NotFoundError
 
 from modelyard.artifacts.store import OpenUpload
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
 from modelyard.broker.streams import topology
@@ -32,7 +32,7 @@ async def take_inventory(
     except ModelyardError as error:
         problems.append(with_hint(error.message, error.hint))
     engines = {*await runtime.submissions(), *await broker.endpoints.items(), *await broker.conditions.items()}
-    reserved = {entry.submission_id for entry in (await broker.ledger.get(ONLY) or Ledger()).reservations}
+    reserved = {entry.submission_id for entry in (await broker.ledger.get(SINGLE_ROW) or Ledger()).reservations}
     tokens = {request_id: row.stored_at for request_id, row in (await broker.tokens.items()).items()}
     entries = await broker.artifacts.entries()
     abandoned = frozenset(job for job, claim in (await broker.claims.all()).items() if not claim.is_held)
@@ -48,7 +48,7 @@ async def take_inventory(
         reserved=frozenset(reserved),
         stalled=frozenset([name for name, state in states.items() if await _is_stalled(broker, state, delivered)]),
         aliases=await broker.aliases.targets(),
-        pinned=frozenset([name for name in states if (row := await broker.steering.get(name)) and row.pinned]),
+        pinned=frozenset([name for name in states if (row := await broker.overrides.get(name)) and row.pinned]),
         tokens=tokens,
         abandoned=abandoned,
         entries=entries,
@@ -61,12 +61,12 @@ async def take_inventory(
 async def _delivered(broker: Broker) -> dict[str, int]:
     """How far into the log each stage's own consumer has got."""
     positions = {}
-    for feed in (feed for feed in topology.FEEDS if feed.durable == feed.stage):
+    for consumer in (consumer for consumer in topology.CONSUMERS if consumer.durable == consumer.stage):
         try:
-            delivered = (await broker.js.consumer_info(feed.stream, feed.durable)).delivered
+            delivered = (await broker.js.consumer_info(consumer.stream, consumer.durable)).delivered
         except NotFoundError:
             continue
-        positions[feed.durable] = delivered.stream_seq if delivered else 0
+        positions[consumer.durable] = delivered.stream_seq if delivered else 0
     return positions
 
 
@@ -75,12 +75,12 @@ async def _is_stalled(broker: Broker, state: State, delivered: dict[str, int]) -
     stage = state.due or "promote"
     if not state.wants(stage):
         return False
-    feed = next(feed for feed in topology.FEEDS if feed.durable == stage)
-    trigger = next((stored for stored in state.history if stored.name == feed.subject.split(".")[1]), None)
+    consumer = next(consumer for consumer in topology.CONSUMERS if consumer.durable == stage)
+    trigger = next((stored for stored in state.history if stored.name == consumer.subject.split(".")[1]), None)
     if trigger is None or trigger.sequence > delivered.get(stage, 0):
         return False
     claim = await broker.claims.get(stage, state.submission_id)
     if claim and claim.until >= time.time():
         return False
-    steering = await broker.steering.get(state.submission_id) if stage == "promote" else None
-    return not (steering and steering.alias_settled)
+    overrides = await broker.overrides.get(state.submission_id) if stage == "promote" else None
+    return not (overrides and overrides.alias_settled)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from modelyard.artifacts.store import OpenUpload
 from modelyard.broker.buckets.artifacts import ArtifactEntry
 from modelyard.broker.rpc.sweep import Chore, ChoreKind
-from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.scorers import users_of
 from modelyard.domain.submissions.state import StageName, State
@@ -117,7 +117,7 @@ def _for_artifacts(found: Inventory, retention: float) -> Iterator[Task]:
         entry = found.entries.get(ref.address)
         if entry is None or ref.generation > entry.generation:
             if ref in in_store:
-                size = in_units((found.stored or {}).get(ref, 0))
+                size = format_bytes((found.stored or {}).get(ref, 0))
                 yield Task("delete_artifact", ref, f"the log does not account for it ({size})", unknown=True)
             elif found.stored is not None:
                 yield Task("evict", ref, "it is no longer in the store")

@@ -5,7 +5,7 @@ import asyncio
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
 from modelyard.domain.submissions.events import Submitted, TeardownRequested
-from modelyard.domain.submissions.overrides import Steering
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard.domain.submissions.scorers import users_of
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
@@ -23,8 +23,8 @@ class Promotion:
 
     async def run(self, job: Job) -> None:
         await self._promote(job)
-        await self._broker.steering.change(
-            job.submission_id, lambda old: (old or Steering()).model_copy(update={"alias_settled": True})
+        await self._broker.overrides.change(
+            job.submission_id, lambda old: (old or Overrides()).model_copy(update={"alias_settled": True})
         )
 
     async def _promote(self, job: Job) -> None:
@@ -44,11 +44,11 @@ class Promotion:
 
     async def _end(self, job: Job, name: str) -> None:
         old, aliases = await self._broker.events.state(name), await self._broker.aliases.targets()
-        steering = await self._broker.steering.get(name)
+        overrides = await self._broker.overrides.get(name)
         await self._projection.catch_up()
         holders = [
             *(f"the alias {alias}" for alias, target in aliases.items() if target == name),
-            *(["its pin"] if steering and steering.pinned else []),
+            *(["its pin"] if overrides and overrides.pinned else []),
             *users_of(old, self._projection.live(), aliases, self._settings.operators_scorers),
         ]
         if holders:

@@ -3,7 +3,7 @@
 import asyncio
 
 from modelyard.artifacts.store import Store
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.connection import Broker
 from modelyard.domain.submissions.events import ArtifactRef, Submitted
 from modelyard.domain.submissions.state import StageName, State
@@ -33,7 +33,7 @@ class Removal:
         await self._broker.endpoints.delete(submission_id)
         stopped = await self._runtime.stop(submission_id)
         # Only now: the room is not free while the engine runs.
-        await self._broker.ledger.change(ONLY, lambda ledger: ledger and ledger.without(submission_id))
+        await self._broker.ledger.change(SINGLE_ROW, lambda ledger: ledger and ledger.without(submission_id))
         await self._broker.conditions.delete(submission_id)
         return [f"engine {self._runtime.resource_name(submission_id)}"] if stopped else []
 
@@ -54,7 +54,7 @@ class Removal:
                         log_of(submission_id).info(f"The artifact is kept for reuse for {self._retention / 3600:.3g} h")
                 except ModelyardError as error:
                     log_of(submission_id).warning(f"The artifact is left for a later sweep. {error}")
-        await self._broker.steering.delete(submission_id)
+        await self._broker.overrides.delete(submission_id)
         for stage in EARLIER_STAGES:
             await self._broker.claims.forget(stage, submission_id)
         return removed

@@ -6,7 +6,7 @@ from dataclasses import replace
 import structlog
 
 from modelyard.artifacts.store import OpenUpload
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.buckets.rows import Storage
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
@@ -66,7 +66,7 @@ class Sweep:
             used = {address for address, entry in found.entries.items() if entry.users}
             unused = sum(size for ref, size in stored.items() if ref.address not in used)
             storage = Storage(artifacts=len(stored), bytes=sum(stored.values()), unused_bytes=unused)
-            await self._broker.storage.change(ONLY, lambda _: storage)
+            await self._broker.storage.change(SINGLE_ROW, lambda _: storage)
 
     async def _carry_out(self, task: Task, found: Inventory) -> None:
         match task.kind, task.target:

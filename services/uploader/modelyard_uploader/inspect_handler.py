@@ -11,25 +11,25 @@ from modelyard.broker.connection import BrokerError
 from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, PlanSummary, Verdict
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import ArtifactRef, Submitted
-from modelyard.domain.validation_messages import complaint
+from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import SubmissionError, TransientError
 from modelyard.runtimes.kubernetes.kinds import Object
 from modelyard.runtimes.kubernetes.manifests import preview
 from modelyard.runtimes.kubernetes.pod import Site
 from modelyard.system.retry import as_modelyard_error
 from modelyard_uploader.inspector import Inspection, Inspector
-from modelyard_uploader.resources import Workshop
+from modelyard_uploader.resources import Resources
 
 FAULT_HEADER = "Modelyard-Fault"
 # For each slot, this many requests may wait; more are told at once to come back.
 _WAITING = 8
 
 
-class Responder:
-    def __init__(self, shop: Workshop, inspector: Inspector) -> None:
-        slots = shop.settings.inspect_slots
-        self._shop = shop
-        self._broker = shop.broker
+class InspectHandler:
+    def __init__(self, resources: Resources, inspector: Inspector) -> None:
+        slots = resources.settings.inspect_slots
+        self._resources = resources
+        self._broker = resources.broker
         self._inspector = inspector
         self._slots = asyncio.Semaphore(slots)
         self._most = slots * (1 + _WAITING)
@@ -57,19 +57,19 @@ class Responder:
     async def _answer(self, message: Msg) -> None:
         try:
             async with self._slots:
-                verdict = await self._judge(_read(message.data))
+                verdict = await self._inspect(_read(message.data))
         except Exception as failure:
             await self._refuse(message, failure)
         else:
             await self._reply(message, verdict)
 
-    async def _judge(self, request: InspectRequest) -> Verdict:
+    async def _inspect(self, request: InspectRequest) -> Verdict:
         found = await self._inspector.inspect(request.submission, request.hf_auth_token)
         manifest = await self._render(request.manifest_for, request.submission, found) if request.manifest_for else None
         return Verdict(accepted=True, plan=await self._summarize(found), manifest=manifest)
 
     async def _render(self, submission_id: str, submitted: Submitted, found: Inspection) -> list[Object]:
-        store, settings = self._shop.store, self._shop.settings
+        store, settings = self._resources.store, self._resources.settings
         address = await self._inspector.address(found)
         entry = await self._broker.artifacts.get(address)
         ref = ArtifactRef(address=address, generation=entry.generation + (entry.state == "deleting") if entry else 1)
@@ -113,4 +113,4 @@ def _read(body: bytes) -> InspectRequest:
         return InspectRequest.model_validate_json(body)
     except ValidationError as error:
         hint = "docs/reference/submissions.md lists the fields."
-        raise SubmissionError("invalid_submission", complaint(error, InspectRequest), hint) from None
+        raise SubmissionError("invalid_submission", validation_message(error, InspectRequest), hint) from None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import SubmissionError
@@ -13,7 +13,7 @@ from modelyard_uploader.building.uploads import is_whole
 from modelyard_uploader.findings import ChatStyle, ChatTemplate, Contents, Description
 from modelyard_uploader.planning.layout import DESCRIPTION_NAME
 from modelyard_uploader.planning.plan import Plan, address_of, make_plan, possible_schemes, require_quota, require_size
-from modelyard_uploader.resources import Workshop
+from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.access import Access
 from modelyard_uploader.sources.checkpoint import Checkpoint, locate
 from modelyard_uploader.sources.files import File
@@ -60,23 +60,23 @@ class Inspection:
 
 
 class Inspector:
-    def __init__(self, shop: Workshop) -> None:
-        self._shop = shop
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
         self._digests: dict[tuple[str, Stamp], str] = {}
 
     async def inspect(self, submitted: Submitted, token: str | None) -> Inspection:
-        shop, settings = self._shop, self._shop.settings
-        credentials = await shop.broker.credentials.items()
+        resources, settings = self._resources, self._resources.settings
+        credentials = await resources.broker.credentials.items()
         access = Access(
             submitted.developer_uid, token, credentials, settings.local_roots, settings.admin_reads_any_folder
         )
         # Also where a copy will stand in: it is only for those who can read the original.
-        checkpoint = await shop.in_thread(locate, access, submitted.model_repo, submitted.revision)
+        checkpoint = await resources.in_thread(locate, access, submitted.model_repo, submitted.revision)
         copy = copy_name(settings.quantized_copy_pattern, submitted)
         if copy is None:
             return await self._judge(checkpoint, submitted)
         try:
-            found = await self._judge(await shop.in_thread(locate, access, copy), submitted)
+            found = await self._judge(await resources.in_thread(locate, access, copy), submitted)
         except SubmissionError as error:
             why_not = error.message
         else:
@@ -89,8 +89,10 @@ class Inspector:
 
     async def examine(self, checkpoint: Checkpoint) -> tuple[Description, Contents]:
         try:
-            async with self._shop.scratch() as scratch:
-                description, contents, template = await self._shop.parent.run(tasks.examine, checkpoint, scratch)
+            async with self._resources.scratch() as scratch:
+                description, contents, template = await self._resources.fork_server.run(
+                    tasks.examine, checkpoint, scratch
+                )
         except OutOfTime:
             raise SubmissionError(
                 "inspection_too_slow",
@@ -109,7 +111,7 @@ class Inspector:
         files = inspection.checkpoint.files
         digests = dict(zip(files, map(self._digest, files), strict=True))
         if unknown := [file for file in files if isinstance(file, LocalFile) and not digests[file]]:
-            found = await self._shop.parent.run(tasks.hash_files, unknown, self._shop.shards)
+            found = await self._resources.fork_server.run(tasks.hash_files, unknown, self._resources.shards)
             if len(self._digests) > _REMEMBERED_DIGESTS:
                 self._digests.clear()
             for file, digest in zip(unknown, found, strict=True):
@@ -121,35 +123,37 @@ class Inspector:
         """False too for a folder that has not been hashed yet."""
         fingerprint = self._fingerprint(inspection.checkpoint)
         ref = await self._ready(address_of(fingerprint, inspection.plan.scheme)) if fingerprint else None
-        return ref is not None and await self._shop.in_thread(is_whole, self._shop.store, ref)
+        return ref is not None and await self._resources.in_thread(is_whole, self._resources.store, ref)
 
     async def _judge(self, checkpoint: Checkpoint, submitted: Submitted) -> Inspection:
-        require_size(checkpoint.download_bytes, self._shop.settings)
+        require_size(checkpoint.download_bytes, self._resources.settings)
         contents = None
         if (description := await self._stored_description(checkpoint, submitted.quantization_mode)) is None:
             description, contents = await self.examine(checkpoint)
         require_quota(description, submitted.max_parameters)
-        plan = make_plan(description, submitted, await self._shop.broker.hardware.get(ONLY), self._shop.settings)
+        plan = make_plan(
+            description, submitted, await self._resources.broker.hardware.get(SINGLE_ROW), self._resources.settings
+        )
         return Inspection(checkpoint.commit, checkpoint, description, contents, plan, checkpoint.private)
 
     async def _stored_description(self, checkpoint: Checkpoint, mode: QuantizationMode) -> Description | None:
-        """What was found when the same files were stored. With it, reuse needs no child, and so no warm parent."""
+        """What was found when the same files were stored. With it, reuse needs no child, and so no fork server."""
         fingerprint = self._fingerprint(checkpoint)
         for scheme in possible_schemes(mode):
             ref = await self._ready(address_of(fingerprint, scheme)) if fingerprint else None
-            if ref and (body := await self._shop.in_thread(self._shop.store.get, ref, DESCRIPTION_NAME)):
+            if ref and (body := await self._resources.in_thread(self._resources.store.get, ref, DESCRIPTION_NAME)):
                 with suppress(ValidationError):
                     return Description.model_validate_json(body)
         return None
 
     async def _style_of(self, template: ChatTemplate) -> ChatStyle | str:
         try:
-            return await self._shop.parent.run(tasks.read_chat_template, template)
+            return await self._resources.fork_server.run(tasks.read_chat_template, template)
         except OutOfTime:
             return f"rendering it takes more than {tasks.TEMPLATE_SECONDS} s"
 
     async def _ready(self, address: str) -> ArtifactRef | None:
-        entry = await self._shop.broker.artifacts.get(address)
+        entry = await self._resources.broker.artifacts.get(address)
         return ArtifactRef(address=address, generation=entry.generation) if entry and entry.state == "ready" else None
 
     def _fingerprint(self, checkpoint: Checkpoint) -> str | None:

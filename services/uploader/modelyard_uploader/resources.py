@@ -1,4 +1,4 @@
-"""What all of one uploader's jobs share: the store, the warm parent, threads, scratch space and the shard slots."""
+"""What all of one uploader's jobs share: the store, the fork server, threads, scratch space and the shard slots."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.file_locks import locked
 from modelyard_uploader.building.shard_task import Method
-from modelyard_uploader.subprocesses.fork_client import WarmParent
+from modelyard_uploader.subprocesses.fork_client import ForkServer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,12 +41,12 @@ def store_connections(settings: Settings) -> int:
     return 2 * (shards_in_flight(settings) + settings.upload_slots + settings.inspect_slots)
 
 
-class Workshop:
-    def __init__(self, settings: Settings, broker: Broker, store: Store, parent: WarmParent) -> None:
+class Resources:
+    def __init__(self, settings: Settings, broker: Broker, store: Store, fork_server: ForkServer) -> None:
         self.settings = settings
         self.broker = broker
         self.store = store
-        self.parent = parent
+        self.fork_server = fork_server
         self.shards = shards_in_flight(settings)
         self.shard_slots = asyncio.Semaphore(self.shards)
         self._scratch = (settings.scratch_dir or settings.home / "scratch").expanduser().absolute()

@@ -7,56 +7,56 @@ from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
 from modelyard_uploader.building.build_or_reuse import obtain
 from modelyard_uploader.building.builder import Build
-from modelyard_uploader.inspect_handler import Responder
+from modelyard_uploader.inspect_handler import InspectHandler
 from modelyard_uploader.inspector import Inspection, Inspector
-from modelyard_uploader.resources import Workshop, store_connections
+from modelyard_uploader.resources import Resources, store_connections
 from modelyard_uploader.reward_repo import scorer_for
-from modelyard_uploader.subprocesses.fork_client import WarmParent
+from modelyard_uploader.subprocesses.fork_client import ForkServer
 
 _SCRATCH_SWEEP = 60
 
 
-async def setup(service: Service, parent: WarmParent | None = None) -> None:
-    """`parent` is for a caller that keeps one warm across several services."""
+async def setup(service: Service, fork_server: ForkServer | None = None) -> None:
+    """`fork_server` is for a caller that keeps one running across several services."""
     settings = service.settings
-    if parent is None:
-        parent = WarmParent()
-        service.cleanups.callback(parent.close)
+    if fork_server is None:
+        fork_server = ForkServer()
+        service.cleanups.callback(fork_server.close)
     store = service.open_store(write=True, connections=store_connections(settings))
-    shop = Workshop(settings, service.broker, store, parent)
-    service.cleanups.callback(shop.close)
-    service.every(_SCRATCH_SWEEP, shop.clear_scratch, when_ready=False)
+    resources = Resources(settings, service.broker, store, fork_server)
+    service.cleanups.callback(resources.close)
+    service.every(_SCRATCH_SWEEP, resources.clear_scratch, when_ready=False)
 
-    inspector = Inspector(shop)
-    responder = Responder(shop, inspector)
-    await responder.start()
-    service.cleanups.push_async_callback(responder.stop)
-    await service.add_stage(Stage("upload", partial(upload, shop, inspector), slots=settings.upload_slots))
+    inspector = Inspector(resources)
+    inspect_handler = InspectHandler(resources, inspector)
+    await inspect_handler.start()
+    service.cleanups.push_async_callback(inspect_handler.stop)
+    await service.add_stage(Stage("upload", partial(upload, resources, inspector), slots=settings.upload_slots))
 
 
-async def upload(shop: Workshop, inspector: Inspector, job: Job) -> Uploaded:
+async def upload(resources: Resources, inspector: Inspector, job: Job) -> Uploaded:
     submitted = job.state.require(Submitted)
     job.report("inspecting", submitted.model_repo)
-    own = await shop.broker.tokens.get(submitted.request_id) if submitted.request_id else None
+    own = await resources.broker.tokens.get(submitted.request_id) if submitted.request_id else None
     found = await inspector.inspect(submitted, own.token if own else None)
     _announce(job, found)
     # Before the weights move, so that the scorer is prepared meanwhile.
     repo = submitted.reward_repo if found.description.kind == "chat" else None
-    scorer = await scorer_for(shop.broker, job, repo, own.token if own else None) if repo else None
+    scorer = await scorer_for(resources.broker, job, repo, own.token if own else None) if repo else None
 
     if submitted.is_folder:
         job.report("inspecting", "hashing the folder's files")
     address = await inspector.address(found)
-    ref, reused = await obtain(shop, job, address, partial(_build, shop, inspector, job, found))
+    ref, reused = await obtain(resources, job, address, partial(_build, resources, inspector, job, found))
     if reused:
         job.log.info("The same files are stored already, so no weights move")
-    return found.as_event(ref, shop.store.uri(ref), reused).model_copy(update={"reward_model": scorer})
+    return found.as_event(ref, resources.store.uri(ref), reused).model_copy(update={"reward_model": scorer})
 
 
-async def _build(shop: Workshop, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:
+async def _build(resources: Resources, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:
     contents = found.contents or (await inspector.examine(found.checkpoint))[1]
     adapter = found.checkpoint.adapter.weights if found.checkpoint.adapter else None
-    await Build(shop, job, ref, found.plan.scheme, found.description, contents, adapter).run()
+    await Build(resources, job, ref, found.plan.scheme, found.description, contents, adapter).run()
 
 
 def _announce(job: Job, found: Inspection) -> None:

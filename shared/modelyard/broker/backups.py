@@ -20,14 +20,14 @@ from modelyard.settings import Settings
 
 _FORMAT = 1
 _MANIFEST = "backup.json"
-_PATIENCE = 20
+_MAX_WAIT = 20
 _LASTING = ("installation", "artifacts", "tokens", "keys", "credentials", "aliases", "steering", "ratings")
 # The log is first: buckets that are newer than it lose nothing that it needs. It is restored last, so that a restore
 # that was cut off can be run again.
 STREAMS = (topology.EVENTS, topology.BATTLES, topology.LOGS, *(f"KV_modelyard_{name}" for name in _LASTING))
 
 
-class Manifest(BaseModel):
+class BackupManifest(BaseModel):
     format: int
     modelyard: str
     made: datetime
@@ -38,7 +38,7 @@ class Manifest(BaseModel):
         return int(self.streams[stream]["state"]["messages"])
 
 
-async def back_up(settings: Settings, path: Path) -> Manifest:
+async def back_up(settings: Settings, path: Path) -> BackupManifest:
     """Services may run meanwhile. The file has mode 0600, and is whole or absent."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".backup-") as scratch:
@@ -54,10 +54,10 @@ async def back_up(settings: Settings, path: Path) -> Manifest:
     return manifest
 
 
-async def _write(broker: Broker, path: Path) -> Manifest:
-    for table in broker.tables:
-        await table.declare()
-    manifest = Manifest(
+async def _write(broker: Broker, path: Path) -> BackupManifest:
+    for bucket in broker.buckets:
+        await bucket.declare()
+    manifest = BackupManifest(
         format=_FORMAT, modelyard=__version__, made=datetime.now(UTC), installation=broker.installation, streams={}
     )
     with ZipFile(path, "w") as archive:
@@ -68,12 +68,12 @@ async def _write(broker: Broker, path: Path) -> Manifest:
     return manifest
 
 
-def examine(path: Path) -> Manifest:
+def examine(path: Path) -> BackupManifest:
     """Reads the whole file, so that a damaged one is refused before anything is touched."""
     hint = "It should be a file that `modelyard backup` wrote."
     try:
         with ZipFile(path) as archive:
-            manifest = Manifest.model_validate_json(archive.read(_MANIFEST))
+            manifest = BackupManifest.model_validate_json(archive.read(_MANIFEST))
             if damaged := archive.testzip() or next(iter(set(manifest.streams) - set(archive.namelist())), None):
                 raise BadZipFile(f"{damaged} in it is damaged")
     except (OSError, BadZipFile, KeyError, ValidationError, zlib.error, NotImplementedError) as error:
@@ -85,7 +85,7 @@ def examine(path: Path) -> Manifest:
     return manifest
 
 
-async def restore(settings: Settings, path: Path) -> Manifest:
+async def restore(settings: Settings, path: Path) -> BackupManifest:
     manifest = examine(path)
     async with _connected(settings) as broker:
         await _require_empty(broker, manifest)
@@ -100,7 +100,7 @@ async def restore(settings: Settings, path: Path) -> Manifest:
     return manifest
 
 
-async def _require_empty(broker: Broker, manifest: Manifest) -> None:
+async def _require_empty(broker: Broker, manifest: BackupManifest) -> None:
     if services := sorted({worker.service for worker in (await broker.workers.items()).values()}):
         message = f"Services are running on this NATS: {', '.join(services)}."
         raise OperatorError("restore_refused", message, "Stop them first; one that was killed is listed for 15 s more.")
@@ -116,10 +116,10 @@ async def _connected(settings: Settings) -> AsyncIterator[Broker]:
     """Unlike a service, a command gives up on a NATS that is away."""
     faults = [OperatorError("broker_unavailable", "NATS is not answering.", "Check MODELYARD_NATS_URL.")]
     try:
-        async with asyncio.timeout(_PATIENCE) as waiting, connect(settings, faults.append) as broker:
+        async with asyncio.timeout(_MAX_WAIT) as waiting, connect(settings, faults.append) as broker:
             waiting.reschedule(None)
             yield broker
     except BrokerError as error:
-        raise topology.jetstream_fault(error) from None
+        raise topology.jetstream_error(error) from None
     except TimeoutError:
         raise faults[-1] from None

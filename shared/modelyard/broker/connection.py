@@ -14,13 +14,13 @@ from pydantic import BaseModel
 
 from modelyard.broker.buckets import rows
 from modelyard.broker.buckets.aliases import Alias, Aliases
-from modelyard.broker.buckets.artifacts import ArtifactEntry, Registry
-from modelyard.broker.buckets.bucket import ONLY, Table
+from modelyard.broker.buckets.artifacts import ArtifactEntry, ArtifactRegistry
+from modelyard.broker.buckets.bucket import SINGLE_ROW, Bucket
 from modelyard.broker.buckets.claims import Claim, Claims
-from modelyard.broker.buckets.distributed_locks import Lock, Locks
+from modelyard.broker.buckets.distributed_locks import DistributedLocks, Lock
 from modelyard.broker.buckets.keys import Keys, StoredKey
 from modelyard.broker.buckets.ratings import PackedStandings, Ratings
-from modelyard.broker.connection_options import NatsAccess, fault_of
+from modelyard.broker.connection_options import ConnectionOptions, connection_error
 from modelyard.broker.streams import topology
 from modelyard.broker.streams.battle_log import BattleLog
 from modelyard.broker.streams.event_log import EventLog
@@ -53,40 +53,40 @@ class Broker:
         self.js = client.jetstream()
         self._replicas = settings.nats_replicas
         self.installation = ""
-        self.tables: list[Table[Any]] = []
+        self.buckets: list[Bucket[Any]] = []
 
         self.events = EventLog(self.js)
         self.journal = Journal(self.js)
-        self.aliases = Aliases(self._table("aliases", Alias), self.events)
-        self.claims = Claims(self._table("claims", Claim), settings.lease)
-        self.artifacts = Registry(self._table("artifacts", ArtifactEntry))
-        self.ledger = self._table("ledger", Ledger)
-        self.hardware = self._table("hardware", Hardware)
-        self.endpoints = self._table("endpoints", rows.Endpoints)
-        self.steering = self._table("steering", rows.Steering)
-        self.conditions = self._table("conditions", rows.Condition)
-        self.tokens = self._table("tokens", rows.SubmissionToken)
-        self.credentials = self._table("credentials", rows.Credential)
-        self.keys = Keys(self._table("keys", StoredKey))
-        self.sessions = self._table("sessions", rows.Session, ttl=rows.SESSION_TIME)
-        self.storage = self._table("storage", rows.Storage)
-        self.locks = Locks(self._table("locks", Lock), settings.lease)
+        self.aliases = Aliases(self._bucket("aliases", Alias), self.events)
+        self.claims = Claims(self._bucket("claims", Claim), settings.lease)
+        self.artifacts = ArtifactRegistry(self._bucket("artifacts", ArtifactEntry))
+        self.ledger = self._bucket("ledger", Ledger)
+        self.hardware = self._bucket("hardware", Hardware)
+        self.endpoints = self._bucket("endpoints", rows.Endpoints)
+        self.overrides = self._bucket("steering", rows.Overrides)
+        self.conditions = self._bucket("conditions", rows.Condition)
+        self.tokens = self._bucket("tokens", rows.SubmissionToken)
+        self.credentials = self._bucket("credentials", rows.Credential)
+        self.keys = Keys(self._bucket("keys", StoredKey))
+        self.sessions = self._bucket("sessions", rows.Session, ttl=rows.SESSION_TIME)
+        self.storage = self._bucket("storage", rows.Storage)
+        self.locks = DistributedLocks(self._bucket("locks", Lock), settings.lease)
         self.battles = BattleLog(self.js)
-        self.open_battles = self._table("open_battles", rows.OpenBattle, ttl=rows.VOTING_TIME)
-        self.ratings = Ratings(self._table("ratings", PackedStandings))
-        self.workers = self._table("workers", rows.Presence, ttl=rows.PRESENCE_TTL)
-        self._installation = self._table("installation", rows.Installation)
+        self.open_battles = self._bucket("open_battles", rows.OpenBattle, ttl=rows.VOTING_TIME)
+        self.ratings = Ratings(self._bucket("ratings", PackedStandings))
+        self.workers = self._bucket("workers", rows.Presence, ttl=rows.PRESENCE_TTL)
+        self._installation = self._bucket("installation", rows.Installation)
 
     async def declare(self) -> None:
         await topology.declare_streams(self.js, self._replicas)
         fresh = rows.Installation(id=uuid.uuid4().hex[:12])
-        found = await self._installation.change(ONLY, lambda old: old or fresh)
+        found = await self._installation.change(SINGLE_ROW, lambda old: old or fresh)
         self.installation = (found or fresh).id
 
-    def _table(self, name: str, row: type[Row], ttl: float | None = None) -> Table[Row]:
-        table = Table(self.js, name, row, self._replicas, ttl)
-        self.tables.append(table)
-        return table
+    def _bucket(self, name: str, row: type[Row], ttl: float | None = None) -> Bucket[Row]:
+        bucket = Bucket(self.js, name, row, self._replicas, ttl)
+        self.buckets.append(bucket)
+        return bucket
 
 
 @asynccontextmanager
@@ -94,12 +94,12 @@ async def connect(
     settings: Settings, on_fault: Callable[[OperatorError], None] = lambda _: None
 ) -> AsyncIterator[Broker]:
     """Waits for as long as NATS is away or refuses, saying so. `on_fault` hears of each failed attempt."""
-    access = NatsAccess(settings)
+    access = ConnectionOptions(settings)
     log = structlog.get_logger()
     complaints: set[str] = set()
 
     async def complain(error: Exception) -> None:
-        fault = error if isinstance(error, OperatorError) else fault_of(error)
+        fault = error if isinstance(error, OperatorError) else connection_error(error)
         on_fault(fault)
         if fault.message not in complaints:
             complaints.add(fault.message)
@@ -133,10 +133,10 @@ async def connect(
                 await broker.declare()
             except BrokerError as error:
                 if broker.client.is_closed:
-                    raise fault_of(broker.client.last_error or error) from error
+                    raise connection_error(broker.client.last_error or error) from error
                 # While the client reconnects, its own errors say more.
                 if broker.client.is_connected:
-                    await complain(topology.jetstream_fault(error))
+                    await complain(topology.jetstream_error(error))
                 await asyncio.sleep(1)
         yield broker
     finally:

@@ -16,7 +16,7 @@ _TLS_HINT = (
 )
 
 
-class NatsAccess:
+class ConnectionOptions:
     """Raises `invalid_setting` for what no server could accept, as the client would try it for ever."""
 
     def __init__(self, settings: Settings) -> None:
@@ -71,7 +71,7 @@ class NatsAccess:
         return NatsSecurity(ssl_context=tls)
 
 
-def fault_of(error: Exception) -> OperatorError:
+def connection_error(error: Exception) -> OperatorError:
     """What an error of the connection means."""
     cause = str(error).removeprefix("nats: ") or type(error).__name__
     if any(words in cause.lower() for words in _REFUSALS):

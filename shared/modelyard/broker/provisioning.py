@@ -18,11 +18,11 @@ Config = dict[str, Any]
 
 # Whatever else an operator has set, such as placement or compression, stays.
 _OURS = ("subjects", "max_msgs_per_subject", "max_age", "max_bytes", "discard", "discard_new_per_subject")
-_PATIENCE = 300
+_MAX_WAIT = 300
 _NANOSECONDS = 10**9
 
 
-async def provision(settings: Settings, patience: float = _PATIENCE) -> list[str]:
+async def provision(settings: Settings, patience: float = _MAX_WAIT) -> list[str]:
     """What it changed. It waits for a NATS that is starting, but not for one that refuses."""
     changes: list[str] = []
     last_fault = OperatorError("broker_unavailable", "NATS is not answering.", "Check MODELYARD_NATS_URL.")
@@ -42,7 +42,7 @@ async def provision(settings: Settings, patience: float = _PATIENCE) -> list[str
                 try:
                     return await _bring_up_to_date(broker, settings, changes)
                 except BrokerError as error:
-                    fault = topology.jetstream_fault(error)
+                    fault = topology.jetstream_error(error)
                     if fault.message != last_fault.message:
                         structlog.get_logger().warning(f"{fault.message}; trying again", code=fault.code)
                     note(fault)
@@ -67,15 +67,15 @@ async def _bring_up_to_date(broker: Broker, settings: Settings, changes: list[st
         str(stream.name): {key: value for key, value in stream.as_dict().items() if key in _OURS}
         for stream in topology.STREAMS
     }
-    for table in broker.tables:
-        await table.declare()
-        wanted[table.stream] = {"max_age": int((table.ttl or 0) * _NANOSECONDS)}
+    for bucket in broker.buckets:
+        await bucket.declare()
+        wanted[bucket.stream] = {"max_age": int((bucket.ttl or 0) * _NANOSECONDS)}
     # The default of one must not take a cluster's replicas away.
     replicas = {"num_replicas": settings.nats_replicas} if "nats_replicas" in settings.model_fields_set else {}
     for name, config in wanted.items():
         changes += await _update_stream(broker, name, config | replicas)
-    for feed in topology.FEEDS:
-        changes += await _update_consumer(broker, feed, settings.lease)
+    for consumer in topology.CONSUMERS:
+        changes += await _update_consumer(broker, consumer, settings.lease)
 
 
 async def _update_stream(broker: Broker, name: str, wanted: Config) -> list[str]:
@@ -90,10 +90,10 @@ async def _update_stream(broker: Broker, name: str, wanted: Config) -> list[str]
     return [f"Changed the stream {name}: {', '.join(changed)}"]
 
 
-async def _update_consumer(broker: Broker, feed: topology.Feed, lease: float) -> list[str]:
+async def _update_consumer(broker: Broker, consumer: topology.Consumer, lease: float) -> list[str]:
     try:
-        before = (await broker.js.consumer_info(feed.stream, feed.durable)).config
+        before = (await broker.js.consumer_info(consumer.stream, consumer.durable)).config
     except NotFoundError:
         before = None
-    after = await topology.declare_consumer(broker.js, feed, lease)
-    return [] if after == before else [f"{'Changed' if before else 'Created'} the consumer {feed.durable}"]
+    after = await topology.declare_consumer(broker.js, consumer, lease)
+    return [] if after == before else [f"{'Changed' if before else 'Created'} the consumer {consumer.durable}"]

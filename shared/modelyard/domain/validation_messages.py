@@ -17,14 +17,14 @@ _BOUNDS = {
 }
 
 
-def complaint(error: ValidationError, model: type[BaseModel]) -> str:
+def validation_message(error: ValidationError, model: type[BaseModel]) -> str:
     problems = [_describe(details, model) for details in error.errors()[:_SHOWN]]
     if error.error_count() > _SHOWN:
         problems.append(f"There are {error.error_count() - _SHOWN} more problems.")
     return " ".join(problems)
 
 
-def complaints_by_field(error: ValidationError, model: type[BaseModel]) -> list[tuple[list[str], str]]:
+def validation_messages_by_field(error: ValidationError, model: type[BaseModel]) -> list[tuple[list[str], str]]:
     return [([str(part) for part in details["loc"]], _describe(details, model)) for details in error.errors()]
 
 

@@ -13,7 +13,7 @@ from modelyard.domain.submissions.events import ArtifactRef, Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.inference.engine_client import EngineClient, EngineError
 from modelyard.inference.prompt import Prompt, PromptBuilder
-from modelyard.inference.routing_cache import Directory
+from modelyard.inference.routing_cache import RoutingCache
 from modelyard.inference.vocabulary import Vocabulary
 
 _TOKENIZER = "tokenizer.json"
@@ -22,16 +22,16 @@ _VOCABULARIES = 64
 _SMALL_CHAT = 32_000
 
 
-class Engines:
-    def __init__(self, directory: Directory, store: Store, session: aiohttp.ClientSession) -> None:
-        self._directory = directory
+class EngineRouter:
+    def __init__(self, routing: RoutingCache, store: Store, session: aiohttp.ClientSession) -> None:
+        self._routing = routing
         self._store = store
         self._session = session
         self._vocabularies: dict[str, Vocabulary] = {}
         self._loading = threading.Lock()
 
     async def client(self, state: State) -> EngineClient:
-        urls = await self._directory.urls(state.submission_id)
+        urls = await self._routing.urls(state.submission_id)
         if not urls:
             raise EngineError("engine_unreachable", "The model's engine is being started again.", "Try again shortly.")
         return EngineClient(self._session, random.choice(urls), state.submission_id)

@@ -13,10 +13,10 @@ from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference.engine_client import Candidate
-from modelyard.inference.engine_router import Engines
+from modelyard.inference.engine_router import EngineRouter
 from modelyard.inference.prompt import Prompt
-from modelyard.inference.reranking import Judge, Ranking
-from modelyard.inference.routing_cache import Directory
+from modelyard.inference.reranking import Ranking, Reranker
+from modelyard.inference.routing_cache import RoutingCache
 from modelyard.settings import Settings
 
 
@@ -26,12 +26,12 @@ class Answer(NamedTuple):
 
 
 class ServedModels:
-    def __init__(self, directory: Directory, engines: Engines, judge: Judge) -> None:
-        self.directory = directory
-        self.engine = engines.client
-        self.vocabulary = engines.vocabulary
-        self.prepare = engines.prepare
-        self._judge = judge
+    def __init__(self, routing: RoutingCache, router: EngineRouter, reranker: Reranker) -> None:
+        self.routing = routing
+        self.engine = router.client
+        self.vocabulary = router.vocabulary
+        self.prepare = router.prepare
+        self._reranker = reranker
 
     async def reply(self, state: State, chat: Chat, timeout: float) -> Reply:
         prompt, ranking = await self.answer(state, chat, state.require(Uploaded).generation_params, timeout)
@@ -53,7 +53,7 @@ class ServedModels:
         builder, prompt = await self.prepare(state, chat)
         engine, stops = await self.engine(state), builder.stop_tokens(params.stopping_words)
         candidates = await engine.complete(prompt.tokens, params, timeout=timeout, stop_token_ids=stops, seed=seed)
-        return Answer(prompt, await self._judge.rank(state, chat, candidates))
+        return Answer(prompt, await self._reranker.rank(state, chat, candidates))
 
     async def stream(
         self, state: State, chat: Chat, params: GenerationParams, timeout: float, seed: int | None = None
@@ -77,6 +77,6 @@ class ServedModels:
 
 
 async def open_models(broker: Broker, store: Store, session: aiohttp.ClientSession, settings: Settings) -> ServedModels:
-    directory = await Directory.open(broker)
-    engines = Engines(directory, store, session)
-    return ServedModels(directory, engines, Judge(directory, engines, settings))
+    routing = await RoutingCache.open(broker)
+    router = EngineRouter(routing, store, session)
+    return ServedModels(routing, router, Reranker(routing, router, settings))

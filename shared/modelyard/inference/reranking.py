@@ -6,12 +6,12 @@ from typing import NamedTuple
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.chat.messages import Chat, Message
 from modelyard.domain.submissions.events import Submitted
-from modelyard.domain.submissions.scorers import objection_to, reward_of, scorer_named_by
+from modelyard.domain.submissions.scorers import reward_of, scorer_error, scorer_named_by
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, TransientError
 from modelyard.inference.engine_client import Candidate
-from modelyard.inference.engine_router import Engines
-from modelyard.inference.routing_cache import Directory
+from modelyard.inference.engine_router import EngineRouter
+from modelyard.inference.routing_cache import RoutingCache
 from modelyard.settings import Settings
 
 LOGPROB = "logprob"
@@ -33,10 +33,10 @@ def by_logprob(candidates: list[Candidate], degraded: str | None = None) -> Rank
     return Ranking(ranked(candidates, [fmean(one.token_logprobs or [0.0]) for one in candidates]), LOGPROB, degraded)
 
 
-class Judge:
-    def __init__(self, directory: Directory, engines: Engines, settings: Settings) -> None:
-        self._directory = directory
-        self._engines = engines
+class Reranker:
+    def __init__(self, routing: RoutingCache, router: EngineRouter, settings: Settings) -> None:
+        self._routing = routing
+        self._router = router
         self._settings = settings
 
     async def rank(self, state: State, chat: Chat, candidates: list[Candidate]) -> Ranking:
@@ -44,7 +44,7 @@ class Judge:
         for name in filter(
             None, dict.fromkeys((own, self._settings.default_reward_model)) if len(candidates) > 1 else ()
         ):
-            scorer = await self._directory.state(name)
+            scorer = await self._routing.state(name)
             try:
                 # A reward_formatter is written for one scorer, and would puzzle the one that stands in.
                 scores = await self._score(name, scorer, state if name == own or not own else None, chat, candidates)
@@ -57,13 +57,13 @@ class Judge:
     async def _score(
         self, name: str, scorer: State, user: State | None, chat: Chat, candidates: list[Candidate]
     ) -> list[float]:
-        if objection := objection_to(name, scorer):
+        if objection := scorer_error(name, scorer):
             raise objection
         if scorer.status != "deployed":
             raise TransientError("not_serving", "It has not been checked yet.")
         chosen = user.require(Submitted).reward_formatter if user else "auto"
         formatter = PRESETS.get(chosen) if isinstance(chosen, str) else chosen
-        engine, texts = await self._engines.client(scorer), list(dict.fromkeys(one.text.strip() for one in candidates))
+        engine, texts = await self._router.client(scorer), list(dict.fromkeys(one.text.strip() for one in candidates))
         # Not by the bot's name, which may be `user`.
         sender = "bot" if chat.user_name != "bot" else "assistant"
         inputs = []
@@ -71,7 +71,7 @@ class Judge:
             answered = chat.model_copy(
                 update={"chat_history": [*chat.chat_history, Message(sender=sender, message=text)]}
             )
-            inputs.append((await self._engines.prepare(scorer, answered, formatter))[1].tokens)
+            inputs.append((await self._router.prepare(scorer, answered, formatter))[1].tokens)
         rewards = dict(
             zip(
                 texts,

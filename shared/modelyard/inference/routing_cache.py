@@ -25,18 +25,18 @@ class _Reading(NamedTuple):
     result: asyncio.Future[Any]
 
 
-class Directory:
+class RoutingCache:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._readings: dict[tuple[str, str], _Reading] = {}
         self._changed: dict[str, float] = {}
 
     @classmethod
-    async def open(cls, broker: Broker) -> "Directory":
-        directory = cls(broker)
+    async def open(cls, broker: Broker) -> "RoutingCache":
+        routing = cls(broker)
         for subject in _CHANGES:
-            await broker.client.subscribe(subject, cb=directory._on_change)
-        return directory
+            await broker.client.subscribe(subject, cb=routing._on_change)
+        return routing
 
     async def state(self, name: str) -> State:
         """Of the submission with this id, or else with this alias."""

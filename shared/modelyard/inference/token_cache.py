@@ -26,7 +26,7 @@ class _Join(NamedTuple):
     replacement: "array[int]"
 
 
-class Stitched(NamedTuple):
+class CachedTokens(NamedTuple):
     tokens: "array[int]"
     ends: list[int]
     """How many tokens there were after each text; empty where that is not known."""
@@ -57,14 +57,14 @@ _MEMORY = _Memory()
 _SERIALS = count()
 
 
-class Stitcher:
+class TokenCache:
     def __init__(self, tokenizer: Tokenizer, special: re.Pattern[str], longest_special: int) -> None:
         self._tokenizer = tokenizer
         self._special = special
         self._tail = max(_TAIL, longest_special + 1)
         self._serial = next(_SERIALS)
 
-    def encode(self, texts: Sequence[Text]) -> Stitched | None:
+    def encode(self, texts: Sequence[Text]) -> CachedTokens | None:
         """None if a text has other special tokens than it may, or a join leaves doubt."""
         keys, before, size, serial = [], "", self._tail, self._serial
         for text, placed, is_fresh in texts:
@@ -83,7 +83,7 @@ class Stitcher:
             else:
                 return None
             ends.append(len(tokens))
-        return Stitched(tokens, ends)
+        return CachedTokens(tokens, ends)
 
     def _learn(self, keys: list[_Key]) -> dict[_Key, _Join]:
         joins = {key: join for key in keys if (join := _MEMORY.old.get(key))}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from modelyard.domain.chat.formatter import parse_template
-from modelyard.inference.token_cache import Stitched, Stitcher
+from modelyard.inference.token_cache import CachedTokens, TokenCache
 
 
 class Piece(NamedTuple):
@@ -53,7 +53,7 @@ class Vocabulary:
         }
         longest_first = sorted(self.special, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._stitcher = Stitcher(self._tokenizer, self._special_text, max(map(len, self.special), default=0))
+        self._token_cache = TokenCache(self._tokenizer, self._special_text, max(map(len, self.special), default=0))
         self.form = lru_cache(maxsize=256)(self._form)
         sample = self._tokenizer.encode("a")
         own = [position for position, source in enumerate(sample.sequence_ids) if source is not None] or [1]
@@ -71,12 +71,12 @@ class Vocabulary:
         """Where in the text each of its tokens begins."""
         return [start for start, _ in self._tokenizer.encode(text, add_special_tokens=False).offsets]
 
-    def encode_sections(self, sections: Sequence[Section]) -> Stitched:
+    def encode_sections(self, sections: Sequence[Section]) -> CachedTokens:
         """The tokens that `encode` gives for their pieces, but quickly where they have been seen before."""
-        stitched = self._stitcher.encode(
+        cached = self._token_cache.encode(
             [(value.join(around_gaps), placed, is_fresh) for (_, around_gaps, placed, is_fresh), value in sections]
         )
-        return stitched or Stitched(array("i", self.encode(pieces_of(sections))), [])
+        return cached or CachedTokens(array("i", self.encode(pieces_of(sections))), [])
 
     def encode(self, pieces: Sequence[Piece]) -> list[int]:
         """Without the opening and closing tokens."""

@@ -31,7 +31,7 @@ _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d\d")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
-class Row(NamedTuple):
+class BattleRow(NamedTuple):
     number: int
     """Its line, or its place in a JSON array."""
     battle_id: str | None
@@ -39,7 +39,7 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-def read_battles(data: bytes) -> Iterator[Row]:
+def read_battles(data: bytes) -> Iterator[BattleRow]:
     """A row that is wrong says why, and the others are still read. Raises if the file as a whole cannot be."""
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise _unreadable("it is a workbook; save the sheet as CSV")
@@ -48,10 +48,10 @@ def read_battles(data: bytes) -> Iterator[Row]:
     except ValueError as error:
         raise _unreadable(str(error)) from None
     for number, fields in _json(text) if _LIKE_JSON.match(text) else _csv(text):
-        yield Row(number, None, None, fields) if isinstance(fields, str) else row_of(number, fields)
+        yield BattleRow(number, None, None, fields) if isinstance(fields, str) else row_of(number, fields)
 
 
-def row_of(number: int, fields: Mapping[str, object]) -> Row:
+def row_of(number: int, fields: Mapping[str, object]) -> BattleRow:
     battle_id = None
     try:
         if fields.get("battle_id") not in (None, ""):
@@ -66,8 +66,8 @@ def row_of(number: int, fields: Mapping[str, object]) -> Row:
         if winner is None:
             raise ValueError(f"winner is {said!r}, which is not left, right, tie or one of the two models")
     except ValueError as error:
-        return Row(number, battle_id, None, f"{error}.")
-    return Row(number, battle_id, Battle(left, right, winner))
+        return BattleRow(number, battle_id, None, f"{error}.")
+    return BattleRow(number, battle_id, Battle(left, right, winner))
 
 
 def _name(fields: Mapping[str, object], key: str) -> str:

@@ -8,7 +8,7 @@ from modelyard.domain.submissions.events import Past, Submitted
 from modelyard.domain.submissions.ids import ID_PATTERN, is_valid_id
 from modelyard.domain.submissions.record import Record
 from modelyard.domain.submissions.submission import Submission
-from modelyard.domain.validation_messages import complaint
+from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import SubmissionError
 
 _HINT = "A record needs its submission_id and model_repo; docs/reference/submissions.md describes importing."
@@ -42,7 +42,7 @@ def imported_from(fields: dict[str, Any]) -> Imported:
         # As the log will read it: JSON has no NaN, and an id that is spoilt stays so.
         Submitted.model_validate_json(event.encode())
     except ValidationError as error:
-        raise SubmissionError("invalid_submission", complaint(error, Submitted), _HINT) from None
+        raise SubmissionError("invalid_submission", validation_message(error, Submitted), _HINT) from None
     return Imported(submission_id, event, sorted(given.keys() - kept - Record.model_fields.keys()))
 
 

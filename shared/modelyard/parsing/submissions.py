@@ -14,7 +14,7 @@ from pydantic import Field, ValidationError
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.submissions.record import Record
 from modelyard.domain.submissions.submission import MAX_BYTES, GenerationParams, Submission
-from modelyard.domain.validation_messages import complaint
+from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import SubmissionError
 from modelyard.parsing.text import decode, unfenced
 
@@ -41,7 +41,7 @@ def validate(fields: dict[str, Any]) -> SubmitRequest:
     try:
         return SubmitRequest.model_validate(fields)
     except ValidationError as error:
-        raise SubmissionError("invalid_submission", complaint(error, SubmitRequest), _HINT) from None
+        raise SubmissionError("invalid_submission", validation_message(error, SubmitRequest), _HINT) from None
 
 
 def read_fields(data: bytes) -> dict[str, Any]:

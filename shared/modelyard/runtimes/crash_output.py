@@ -11,7 +11,7 @@ _REMARK = re.compile(r"\b(WARNING|INFO)\b")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA (error: )?out of memory|No available memory for the cache blocks")
 
 
-def telling_lines(output: str) -> str:
+def relevant_lines(output: str) -> str:
     """The last lines, after the first error if that has scrolled away: vLLM ends with a traceback about another."""
     plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", output)
     lines = [line.rstrip()[:240] for line in plain.splitlines() if line.strip()]
@@ -23,7 +23,7 @@ def with_output(what_happened: str, output: str) -> str:
     return f"{what_happened}. Its last output:\n{output or '(none)'}"
 
 
-def blame_the_model(message: str, *, out_of_memory: bool = False) -> SubmissionError:
+def model_crash_error(message: str, *, out_of_memory: bool = False) -> SubmissionError:
     if out_of_memory or _OUT_OF_MEMORY.search(message):
         hint = "Resubmit with a smaller quantization_mode, a lower max_input_tokens or larger hardware."
         return SubmissionError("out_of_memory", message, hint)

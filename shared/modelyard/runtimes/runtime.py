@@ -18,7 +18,7 @@ class Crash(NamedTuple):
     """With the engine's last output. The error's type says whose fault it was."""
 
 
-class Sighting(NamedTuple):
+class EngineStatus(NamedTuple):
     """A submission's engines at one moment."""
 
     intact: bool
@@ -51,7 +51,7 @@ class Runtime(Protocol):
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
         """Start the replicas that are missing, adopt the others and end any beyond. Does not wait for an answer."""
 
-    async def observe(self, submission_id: str, replicas: int) -> Sighting: ...
+    async def observe(self, submission_id: str, replicas: int) -> EngineStatus: ...
 
     async def changed(self, timeout: float) -> None:
         """Returns when it is worth observing again."""

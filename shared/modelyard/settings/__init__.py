@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from modelyard.domain.validation_messages import complaint
+from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import OperatorError
 from modelyard.parsing.text import decode
 from modelyard.settings.arena import ArenaSettings
@@ -163,6 +163,6 @@ def load_settings() -> Settings:
     try:
         return Settings()
     except ValidationError as error:
-        raise OperatorError("invalid_setting", complaint(error, Settings), hint) from None
+        raise OperatorError("invalid_setting", validation_message(error, Settings), hint) from None
     except SettingsError as error:
         raise OperatorError("invalid_setting", f"{error}; a list is written as JSON.", hint) from None

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from nats.aio.msg import Msg
 
-from modelyard.broker.buckets.claims import Hold
+from modelyard.broker.buckets.claims import HeldClaim
 from modelyard.broker.connection import Broker, BrokerError
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Event, Failed
@@ -55,17 +55,17 @@ class Attempt:
             await self._broker.claims.forget(self._stage.name, self._id)
             return None
         claim = await self._broker.claims.get(self._stage.name, self._id)
-        if not (claim and claim.is_suspect):
+        if not (claim and claim.may_be_poison):
             return await self._claim_and_run()
         # One suspect at a time, so that the one that kills workers takes no others' last attempts with it.
-        if self._health.on_trial.locked():
+        if self._health.poison_job_lock.locked():
             return _BUSY_DELAY
-        async with self._health.on_trial:
+        async with self._health.poison_job_lock:
             return await self._claim_and_run()
 
     async def _claim_and_run(self) -> Redelivery:
         hold = await self._broker.claims.take(self._stage.name, self._id)
-        if not isinstance(hold, Hold):
+        if not isinstance(hold, HeldClaim):
             return max(min(hold, _BUSY_DELAY), 0.01)
         watch = await self._broker.client.subscribe(f"modelyard.*.{self._id}", cb=self._on_event)
         try:
@@ -74,7 +74,7 @@ class Attempt:
             with suppress(BrokerError):
                 await watch.unsubscribe()
 
-    async def _run_claimed(self, hold: Hold) -> Redelivery:
+    async def _run_claimed(self, hold: HeldClaim) -> Redelivery:
         # Read again: the last holder may have finished between the first reading and the claim.
         state = await self._broker.events.state(self._id)
         if not state.wants(self._stage.name):
@@ -102,7 +102,7 @@ class Attempt:
         self._log.info(f"Stopped {self._stage.name}: it is no longer wanted")
         return await self._finish(hold, None)
 
-    async def _attend(self, work: asyncio.Future[Event | None], hold: Hold) -> None:
+    async def _attend(self, work: asyncio.Future[Event | None], hold: HeldClaim) -> None:
         """Keep the claim until the work has ended, and cancel the work once it is not wanted."""
         work.add_done_callback(lambda _: self._look_again.set())
         stopping: asyncio.Task[None] | None = None
@@ -127,7 +127,7 @@ class Attempt:
     async def _is_wanted(self) -> bool:
         return (await self._broker.events.state(self._id)).wants(self._stage.name)
 
-    async def _after_error(self, hold: Hold, failure: BaseException) -> Redelivery:
+    async def _after_error(self, hold: HeldClaim, failure: BaseException) -> Redelivery:
         if isinstance(failure, BrokerError):
             await hold.hand_back()
             return _PAUSE_DELAY
@@ -166,7 +166,7 @@ class Attempt:
             job.log.warning(reason)
         job.report("waiting", reason)
 
-    async def _finish(self, hold: Hold, event: Event | None) -> Redelivery:
+    async def _finish(self, hold: HeldClaim, event: Event | None) -> Redelivery:
         await hold.renew()
         if event is not None and await self._is_wanted():
             await self._publish(event)

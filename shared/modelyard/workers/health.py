@@ -20,7 +20,7 @@ class Health:
         self.probes: list[Probe] = []
         self.problem: ModelyardError | None = _STARTING
         self.changed = asyncio.Event()
-        self.on_trial = asyncio.Lock()
+        self.poison_job_lock = asyncio.Lock()
         """Held by the one job that this process runs although it may kill it."""
         self._ready = asyncio.Event()
         self._unready = asyncio.Event()

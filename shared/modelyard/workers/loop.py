@@ -41,14 +41,14 @@ class WorkerLoop:
         async def handle(message: NatsMessage) -> None:
             await self._handle(message.raw_message)
 
-        for feed in (feed for feed in topology.FEEDS if feed.stage == self._stage.name):
-            await topology.declare_consumer(self._broker.js, feed, self._settings.lease)
+        for consumer in (consumer for consumer in topology.CONSUMERS if consumer.stage == self._stage.name):
+            await topology.declare_consumer(self._broker.js, consumer, self._settings.lease)
             # A subscriber for each slot. FastStream's `max_workers` would prefetch messages that get no heartbeat.
             for _ in range(self._stage.slots):
                 self._broker.faststream.subscriber(
-                    feed.subject,
-                    stream=JStream(feed.stream, declare=False),
-                    durable=feed.durable,
+                    consumer.subject,
+                    stream=JStream(consumer.stream, declare=False),
+                    durable=consumer.durable,
                     pull_sub=PullSub(batch_size=1, timeout=2),
                     # The automatic policies terminate a message on error, or burn its deliveries at once.
                     ack_policy=AckPolicy.MANUAL,

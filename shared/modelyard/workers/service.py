@@ -15,7 +15,7 @@ from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
 from modelyard.broker.buckets.rows import PRESENCE_TTL, Presence
 from modelyard.broker.connection import Broker, BrokerError, connect
-from modelyard.broker.connection_options import fault_of
+from modelyard.broker.connection_options import connection_error
 from modelyard.domain.problem import Problem
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
@@ -163,5 +163,5 @@ async def serve(name: str, setup: Setup, settings: Settings) -> None:
     except ExceptionGroup as errors:
         first = errors.exceptions[0]
         # NATS went away between connecting and subscribing. Whatever restarts the process will wait for it.
-        raise (fault_of(first) if isinstance(first, BrokerError) else first) from errors
+        raise (connection_error(first) if isinstance(first, BrokerError) else first) from errors
     structlog.get_logger().info("Stopped")

@@ -27,7 +27,7 @@ def _why_none(levels: list[LatencyLevel], target: float, budget: Budget, fault: 
     return f"{so_far}, and the profile's {budget.seconds:g} s and {budget.requests} requests reach no further."
 
 
-def in_words(profile: Profiled) -> str:
+def describe(profile: Profiled) -> str:
     levels = ", ".join(f"{level.latency_mean:.3g} s at {level.batch_size}" for level in profile.latencies or ())
     figure = profile.reason or f"That is {profile.throughput_3p7s} requests a second at {profile.target_latency:g} s."
     return f"Profile: mean latency {levels}. {figure}" if levels else f"No profile. {figure}"

@@ -44,12 +44,12 @@ def next_concurrency(timings: Timings, current: int, target: float, left: Budget
     means = {concurrency: fmean(seconds) for concurrency, seconds in timings.items()}
     counts = {concurrency: len(seconds) for concurrency, seconds in timings.items()}
     spread = _spread(timings, means)
-    doubt = _DOUBT * spread / math.sqrt(counts[current])
+    standard_error = _DOUBT * spread / math.sqrt(counts[current])
     if means[1] >= target:
-        return None if means[1] * (1 - doubt) > target else 1
+        return None if means[1] * (1 - standard_error) > target else 1
     point = crossing(means, target)
     if point is None:
-        return _climb(means, current, target, left, doubt)
+        return _climb(means, current, target, left, standard_error)
     # The flatter the curve, the further an error in latency moves the crossing.
     noise = spread * target / (target - means[1]) * (point - 1) / point
     return _refine(counts, current, point, max(noise, spread), target, left)
@@ -75,7 +75,7 @@ def _affordable(concurrency: int, current: int, latency: float, left: Budget) ->
     return min(left.requests - untimed, concurrency * (rounds - 1.5))
 
 
-def _climb(means: Mapping[int, float], current: int, target: float, left: Budget, doubt: float) -> int | None:
+def _climb(means: Mapping[int, float], current: int, target: float, left: Budget, standard_error: float) -> int | None:
     top = max(means)
     # From a level well below, because between close ones the slope is mostly noise.
     base = max((level for level in means if level <= top / 2), default=top)
@@ -85,12 +85,12 @@ def _climb(means: Mapping[int, float], current: int, target: float, left: Budget
     if_saturated = top * target / means[top]
     reach = max(if_saturated * (_FAR if expected <= if_saturated * _STEEP else _NEAR), _CHEAP)
     wanted = math.ceil(min(expected * _OVERSHOOT, top * _GROWTH, reach, left.concurrency))
-    may_be_over = current == top and means[top] * (1 + doubt) > target
+    may_be_over = current == top and means[top] * (1 + standard_error) > target
     for concurrency in range(wanted, top, -1):
         latency = means[top] + max(slope, 0) * (concurrency - top)
         if (bought := _affordable(concurrency, current, latency, left)) >= _least(concurrency):
             # A move is dear, so a level that may only seem to be under the target gets what the move can spare.
-            can_spare = concurrency == wanted and bought > 2 * _least(concurrency) and doubt > _DOUBT * _KNOWN
+            can_spare = concurrency == wanted and bought > 2 * _least(concurrency) and standard_error > _DOUBT * _KNOWN
             return current if may_be_over and can_spare else concurrency
     return current if may_be_over else None
 

@@ -12,7 +12,7 @@ from modelyard_checker.engine_wait import live_engine
 from modelyard_checker.profiling.curve import Timings
 from modelyard_checker.profiling.load import ClosedLoop
 from modelyard_checker.profiling.requests import Requests
-from modelyard_checker.profiling.result import in_words, profile_of
+from modelyard_checker.profiling.result import describe, profile_of
 from modelyard_checker.profiling.search import Budget, next_concurrency
 
 # Not the worker loop's attempts: a load that crashes the engine that often would fail the submission.
@@ -61,5 +61,5 @@ class Profiler:
                 fault = None
                 break
         profile = profile_of(load.timings, target, budget, fault)
-        job.log.info(in_words(profile))
+        job.log.info(describe(profile))
         return profile

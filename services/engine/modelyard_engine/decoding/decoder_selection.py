@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
-class Trial:
+class DecoderCheck:
     """Two requests at once, one of them with two candidates, of which the first ends early."""
 
     def __init__(self, model: Model) -> None:
@@ -32,7 +32,7 @@ class Trial:
         if not self._expected.isfinite().all():
             raise CheckpointError("the model's output is not finite, so its weights hold NaN or overflow")
 
-    def objection_to(self, decoder: Decoder[Any]) -> str | None:
+    def scorer_error(self, decoder: Decoder[Any]) -> str | None:
         try:
             logits = self._run(decoder)
         except Exception as error:
@@ -53,7 +53,7 @@ class Trial:
         return torch.cat(logits).float()
 
 
-def choose_decoder(model: Model, context_length: int, trial: Trial) -> Decoder[Any] | None:
+def choose_decoder(model: Model, context_length: int, trial: DecoderCheck) -> Decoder[Any] | None:
     """None when the model no longer gives the logits that it gave when the trial was made."""
     makers: dict[str, Callable[[], Decoder[Any]]] = {
         SharedDecoder.description: lambda: SharedDecoder(model, context_length),
@@ -66,7 +66,7 @@ def choose_decoder(model: Model, context_length: int, trial: Trial) -> Decoder[A
         except Exception as error:
             objection: str | None = _reason(error)
         else:
-            if (objection := trial.objection_to(decoder)) is None:
+            if (objection := trial.scorer_error(decoder)) is None:
                 return decoder
             if isinstance(decoder, SharedDecoder):
                 decoder.release()

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from modelyard.broker.buckets.bucket import ONLY
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.buckets.rows import Presence, Storage
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.engines.sizing import Hardware
@@ -54,7 +54,7 @@ class Overview:
 async def overview_of(context: Context) -> Overview:
     broker = context.broker
     workers = list((await broker.workers.items()).values())
-    ledger, hardware = await broker.ledger.get(ONLY) or Ledger(), await broker.hardware.get(ONLY)
+    ledger, hardware = await broker.ledger.get(SINGLE_ROW) or Ledger(), await broker.hardware.get(SINGLE_ROW)
     devices = _devices(ledger, hardware) if hardware and not hardware.nodes else []
     with_gpus = {node.name for node in hardware.nodes if node.has_gpus} if hardware else set()
     replicas: Counter[str] = Counter()
@@ -72,7 +72,7 @@ async def overview_of(context: Context) -> Overview:
             one.submission_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer
         ],
         alerts={name: one.alert for name, one in (await broker.conditions.items()).items() if one.alert},
-        storage=await broker.storage.get(ONLY),
+        storage=await broker.storage.get(SINGLE_ROW),
     )
 
 

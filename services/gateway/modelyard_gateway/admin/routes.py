@@ -12,7 +12,7 @@ from modelyard.errors import OperatorError
 from modelyard_gateway.auth.roles import Admin
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import read_json
-from modelyard_gateway.http.errors import Refusal, broker_away
+from modelyard_gateway.http.errors import Refusal, broker_unavailable
 from modelyard_gateway.openapi import takes
 
 router = APIRouter(tags=["Operating"])
@@ -51,7 +51,7 @@ async def ready(request: Request) -> Probe:
     """NATS answers, and the gateway has read the log."""
     context: Context = request.app.state.context
     if not context.broker.client.is_connected:
-        raise broker_away()
+        raise broker_unavailable()
     await context.broker.js.account_info()
     if not context.projection.has_caught_up:
         raise OperatorError("starting", "The gateway is reading the event log.", "With a new home that takes a while.")

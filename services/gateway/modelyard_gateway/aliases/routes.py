@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from modelyard.domain.submissions.ids import checked_alias
-from modelyard_gateway.auth.roles import Admin, Author
+from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
 from modelyard_gateway.http.bodies import read_json
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.openapi import takes
@@ -26,7 +26,7 @@ class RemovedAlias(BaseModel):
 
 
 @router.get("")
-async def list_aliases(caller: Author) -> dict[str, str]:
+async def list_aliases(caller: AdminOrDeveloper) -> dict[str, str]:
     """Each alias with the id that it names."""
     projection, targets = caller.context.projection, await caller.context.broker.aliases.targets()
     await projection.catch_up()

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, RootModel
 
 from modelyard.domain.arena.battles import MAX_NAME, MAX_ROWS, Battle, Winner
 from modelyard.domain.submissions.events import Uploaded
-from modelyard.parsing.battles import Row, read_battles
+from modelyard.parsing.battles import BattleRow, read_battles
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.errors import Refusal
 
@@ -57,7 +57,7 @@ async def store_battles(context: Context, body: bytes) -> BattlesReport:
             ids[name] = state.submission_id
         return ids[name]
 
-    async def store_row(row: Row) -> None:
+    async def store_row(row: BattleRow) -> None:
         try:
             if row.battle is None or row.battle_id is None:
                 raise ValueError(row.problem or "battle_id is missing; it is what makes importing again harmless.")

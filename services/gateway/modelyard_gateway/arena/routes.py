@@ -16,7 +16,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
 from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.import_battles import MAX_BYTES, BattlesReport, Results, store_battles
-from modelyard_gateway.auth.roles import Admin, Admission, Anyone, Caller, Operator
+from modelyard_gateway.auth.roles import Admin, AdminOrApp, Anyone, Caller, RequireRole
 from modelyard_gateway.chat.guards import in_flight, while_connected
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import read_bytes, read_json
@@ -27,7 +27,7 @@ router = APIRouter(tags=["Arena"])
 _RETIRE_TIMEOUT = 300
 BattleId = Annotated[str, Path(max_length=MAX_NAME)]
 # The old system's client sends its key to the leaderboard in a header of its own.
-Reader = Annotated[Caller, Depends(Admission("admin", "developer", "app", header="developer_key"))]
+Reader = Annotated[Caller, Depends(RequireRole("admin", "developer", "app", header="developer_key"))]
 
 
 class BlindReplies(BaseModel):
@@ -72,7 +72,7 @@ async def _both_reply(context: Context, pair: tuple[State, State], chat: Chat) -
         try:
             return (await context.models.reply(state, chat, context.settings.chat_timeout)).model_output
         except ModelyardError as error:
-            context.pairing.bench(state)
+            context.pairing.exclude(state)
             cause = with_hint(error.message, error.hint)
             context.broker.journal.write(state.submission_id, "WARNING", f"It gave no reply in a battle. {cause}")
             # Not the cause, which may name the model.
@@ -105,7 +105,7 @@ async def vote(caller: Anyone, battle_id: BattleId, request: Request) -> Outcome
 
 
 @router.post("/arena/battles", openapi_extra=takes(Results, "application/jsonl", "text/csv"))
-async def import_battles(caller: Operator, request: Request) -> BattlesReport:
+async def import_battles(caller: AdminOrApp, request: Request) -> BattlesReport:
     """Store results from your own app, each once. Rows that are wrong are named, and the others are stored."""
     return await store_battles(caller.context, await read_bytes(request, MAX_BYTES))
 

@@ -9,7 +9,7 @@ from fastapi import Depends, Request
 from modelyard.domain.keys import ROOT, Key, Role
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.context import Context
-from modelyard_gateway.http.errors import Refusal, broker_away, no_such_submission
+from modelyard_gateway.http.errors import Refusal, broker_unavailable, no_such_submission
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ async def key_of(context: Context, secret: str) -> Key:
     if hmac.compare_digest(secret.encode(errors="replace"), context.admin_key.encode()):
         return ROOT
     if secret.startswith("my_") and not context.broker.client.is_connected:
-        raise broker_away()
-    return in_force(await context.broker.keys.of_secret(secret))
+        raise broker_unavailable()
+    return require_valid(await context.broker.keys.of_secret(secret))
 
 
-def in_force(key: Key | None) -> Key:
+def require_valid(key: Key | None) -> Key:
     if key is None:
         hint = "Send `Authorization: Bearer KEY`; the CLI reads MODELYARD_API_KEY."
         raise Refusal("unauthorized", "The API key is missing or wrong.", hint)
@@ -53,7 +53,7 @@ def in_force(key: Key | None) -> Key:
     return key
 
 
-class Admission:
+class RequireRole:
     def __init__(self, *roles: Role, header: str | None = None) -> None:
         self.roles = roles
         self.header = header
@@ -66,13 +66,13 @@ class Admission:
             secret = request.headers.get(self.header, "") if self.header else ""
         caller = Caller(context, await key_of(context, secret.strip()))
         if not context.broker.client.is_connected:
-            raise broker_away()
-        await context.rates.spend(caller.key)
+            raise broker_unavailable()
+        await context.rate_limiter.spend(caller.key)
         caller.require(*self.roles)
         return caller
 
 
-Admin = Annotated[Caller, Depends(Admission("admin"))]
-Author = Annotated[Caller, Depends(Admission("admin", "developer"))]
-Operator = Annotated[Caller, Depends(Admission("admin", "app"))]
-Anyone = Annotated[Caller, Depends(Admission("admin", "developer", "app"))]
+Admin = Annotated[Caller, Depends(RequireRole("admin"))]
+AdminOrDeveloper = Annotated[Caller, Depends(RequireRole("admin", "developer"))]
+AdminOrApp = Annotated[Caller, Depends(RequireRole("admin", "app"))]
+Anyone = Annotated[Caller, Depends(RequireRole("admin", "developer", "app"))]

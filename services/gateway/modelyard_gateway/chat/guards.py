@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 async def chat_model(caller: Caller, name: str) -> State:
-    state = await caller.context.models.directory.state(name)
+    state = await caller.context.models.routing.state(name)
     if not (state.exists and caller.key.talks_to(state)):
         raise no_such_submission(name)
     if state.status != "deployed" or not state.wants("restore"):

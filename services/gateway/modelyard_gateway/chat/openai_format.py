@@ -10,7 +10,7 @@ from modelyard.domain.chat.messages import MAX_MESSAGES, Chat, Message
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import GenerationParams
-from modelyard.domain.validation_messages import complaint
+from modelyard.domain.validation_messages import validation_message
 from modelyard.inference.engine_client import Candidate
 from modelyard.inference.models import Answer
 from modelyard.inference.prompt import Prompt
@@ -92,7 +92,9 @@ class CompletionRequest(BaseModel, extra="forbid"):
         try:
             return GenerationParams(**own.model_dump() | changes)
         except ValidationError as error:
-            raise Refusal("invalid_request", complaint(error, GenerationParams), "See docs/how-to/chat.md.") from None
+            raise Refusal(
+                "invalid_request", validation_message(error, GenerationParams), "See docs/how-to/chat.md."
+            ) from None
 
 
 class AssistantMessage(BaseModel):

@@ -6,7 +6,7 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from modelyard.domain.validation_messages import complaint
+from modelyard.domain.validation_messages import validation_message
 from modelyard_gateway.http.errors import Refusal
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -38,4 +38,6 @@ async def read_json(request: Request, model: type[Body]) -> Body:
     try:
         return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
     except ValidationError as error:
-        raise Refusal("invalid_request", complaint(error, model), "docs/reference/api.md describes the body.") from None
+        raise Refusal(
+            "invalid_request", validation_message(error, model), "docs/reference/api.md describes the body."
+        ) from None

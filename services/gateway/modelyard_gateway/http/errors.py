@@ -62,7 +62,7 @@ def no_such_submission(name: str) -> Refusal:
     return Refusal("not_found", f"There is no submission {name[:80]!r}.", "See `modelyard list`.")
 
 
-def broker_away() -> ModelyardError:
+def broker_unavailable() -> ModelyardError:
     return ModelyardError("broker_unavailable", "NATS is not answering.", "Try again shortly.")
 
 
@@ -70,7 +70,7 @@ def _explained(request: Request, error: Exception) -> ModelyardError:
     if isinstance(error, ModelyardError):
         return error
     if isinstance(error, BrokerError):
-        return broker_away()
+        return broker_unavailable()
     if isinstance(error, RequestValidationError):
         causes = " ".join(f"{details['loc'][-1]}: {details['msg']}." for details in error.errors())
         return Refusal("invalid_request", causes, "docs/reference/api.md lists the parameters.")

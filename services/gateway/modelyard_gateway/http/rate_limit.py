@@ -14,7 +14,7 @@ _SUBJECT = "modelyard_admitted"
 _MINUTE = 60
 
 
-class Rates:
+class RateLimiter:
     """A bucket for each key, which holds a minute's requests and fills evenly."""
 
     def __init__(self, client: Client) -> None:
@@ -23,10 +23,10 @@ class Rates:
         self._full_at: dict[str, float] = {}
 
     @classmethod
-    async def open(cls, client: Client) -> "Rates":
-        rates = cls(client)
-        await client.subscribe(_SUBJECT, cb=rates._hear)
-        return rates
+    async def open(cls, client: Client) -> "RateLimiter":
+        rate_limiter = cls(client)
+        await client.subscribe(_SUBJECT, cb=rate_limiter._hear)
+        return rate_limiter
 
     async def spend(self, key: Key) -> None:
         if (limit := key.quota.requests_per_minute) is None:

@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel
 
-from modelyard.domain.submissions.overrides import Steering
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard.domain.submissions.record import Status
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import Replicas
-from modelyard_gateway.auth.roles import Admin, Author, Caller
+from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper, Caller
 from modelyard_gateway.http.bodies import read_json
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
@@ -44,12 +44,12 @@ class Ended(BaseModel):
 
 
 @router.post("/{submission_id}/scale", openapi_extra=takes(Scale))
-async def scale(caller: Author, submission_id: str, request: Request) -> Scaled:
+async def scale(caller: AdminOrDeveloper, submission_id: str, request: Request) -> Scaled:
     """Change a live submission's replicas."""
     change, state = await read_json(request, Scale), await _live(caller, submission_id)
-    async with quotas.turn_of(caller):
-        await quotas.require_room(caller, change.replicas, of=state.submission_id)
-        await _steer(caller, state, change)
+    async with quotas.quota_lock(caller):
+        await quotas.require_quota(caller, change.replicas, of=state.submission_id)
+        await _override(caller, state, change)
     return Scaled(submission_id=state.submission_id, replicas=change.replicas)
 
 
@@ -57,7 +57,7 @@ async def scale(caller: Author, submission_id: str, request: Request) -> Scaled:
 async def pin(caller: Admin, submission_id: str, request: Request) -> Pinned:
     """Keep a live submission from failing and from being retired."""
     change, state = await read_json(request, Pin), await _live(caller, submission_id)
-    await _steer(caller, state, change)
+    await _override(caller, state, change)
     return Pinned(submission_id=state.submission_id, pinned=change.pinned)
 
 
@@ -68,22 +68,22 @@ async def _live(caller: Caller, name: str) -> State:
     return state
 
 
-async def _steer(caller: Caller, state: State, change: Scale | Pin) -> None:
+async def _override(caller: Caller, state: State, change: Scale | Pin) -> None:
     broker, fields = caller.context.broker, change.model_dump()
-    await broker.steering.change(state.submission_id, lambda old: (old or Steering()).model_copy(update=fields))
+    await broker.overrides.change(state.submission_id, lambda old: (old or Overrides()).model_copy(update=fields))
     broker.journal.write(state.submission_id, "INFO", ", ".join(f"Set {key} to {fields[key]}" for key in fields))
 
 
 @router.post("/{submission_id}/deactivate")
 @router.get("/{submission_id}/deactivate", name="deactivate_by_get")
-async def deactivate(caller: Author, submission_id: str, reason: str = "", force: Force = False) -> Ended:
+async def deactivate(caller: AdminOrDeveloper, submission_id: str, reason: str = "", force: Force = False) -> Ended:
     """Refuse its chats and cancel unfinished stages. It is torn down after a grace period."""
     return await _status(caller, await request_deactivation(caller, submission_id, reason, force))
 
 
 @router.post("/{submission_id}/teardown")
 @router.get("/{submission_id}/teardown", name="teardown_by_get")
-async def teardown(caller: Author, submission_id: str, reason: str = "", force: Force = False) -> Ended:
+async def teardown(caller: AdminOrDeveloper, submission_id: str, reason: str = "", force: Force = False) -> Ended:
     """Remove its engines and all else that it holds. This is final."""
     return await _status(caller, await request_teardown(caller, submission_id, reason, force))
 

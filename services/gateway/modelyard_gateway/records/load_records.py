@@ -28,8 +28,8 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
         record.aliases = [alias for alias, target in aliases.items() if target == name] or None
         if scorer := scorer_named_by(state):
             record.scorer = aliases.get(scorer, scorer)
-        if state.live and (steering := await broker.steering.get(name)):
-            record.replicas, record.pinned = steering.replicas or record.replicas, steering.pinned
+        if state.live and (overrides := await broker.overrides.get(name)):
+            record.replicas, record.pinned = overrides.replicas or record.replicas, overrides.pinned
         if state.wants("restore") and (condition := await broker.conditions.get(name)):
             record.ready_replicas, record.alert = condition.ready, condition.alert
         return record

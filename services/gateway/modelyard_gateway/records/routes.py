@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
-from modelyard.broker.projection.database import Selection
+from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.submissions.events import FlaggedReply, Scored
 from modelyard.domain.submissions.record import Record, Status
-from modelyard_gateway.auth.roles import Author
+from modelyard_gateway.auth.roles import AdminOrDeveloper
 from modelyard_gateway.records.load_records import record_with_logs, records_of
 
 router = APIRouter(prefix="/models", tags=["Submissions"])
@@ -23,7 +23,7 @@ class LoggedEvent(BaseModel):
 
 @router.get("/")
 async def list_submissions(
-    caller: Author,
+    caller: AdminOrDeveloper,
     request: Request,
     response: Response,
     status: Status | None = None,
@@ -44,7 +44,7 @@ async def list_submissions(
     since, until = (moment and moment.replace(tzinfo=moment.tzinfo or UTC) for moment in (since, until))
     owner = developer_uid or (None if everyones else viewer)
     await context.projection.catch_up()
-    selection = Selection(status, error_code, model_repo, since, until, replayed, before, owner, viewer, search)
+    selection = SubmissionFilter(status, error_code, model_repo, since, until, replayed, before, owner, viewer, search)
     states, last = context.projection.page(selection, limit)
     if last is not None:
         response.headers["Link"] = f'<{request.url.include_query_params(before=last)}>; rel="next"'
@@ -55,7 +55,7 @@ async def list_submissions(
 
 @router.get("/{submission_id}")
 async def read_record(
-    caller: Author,
+    caller: AdminOrDeveloper,
     submission_id: str,
     logs_after: Annotated[int, Query(ge=0, lt=2**62, description="Leave out log lines up to this sequence.")] = 0,
 ) -> Record:
@@ -64,14 +64,14 @@ async def read_record(
 
 
 @router.get("/{submission_id}/flagged")
-async def read_flagged(caller: Author, submission_id: str) -> list[FlaggedReply]:
+async def read_flagged(caller: AdminOrDeveloper, submission_id: str) -> list[FlaggedReply]:
     """The replies that lowered its family-friendly score."""
     scored = (await caller.own(submission_id)).get(Scored)
     return scored.flagged if scored else []
 
 
 @router.get("/{submission_id}/events")
-async def read_events(caller: Author, submission_id: str) -> list[LoggedEvent]:
+async def read_events(caller: AdminOrDeveloper, submission_id: str) -> list[LoggedEvent]:
     """Its events. One that cannot be read has a null body, because a refused `submitted` may hold a token."""
     state = await caller.own(submission_id)
     return [

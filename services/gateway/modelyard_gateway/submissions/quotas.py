@@ -9,7 +9,7 @@ from modelyard_gateway.http.errors import Refusal
 
 
 @asynccontextmanager
-async def turn_of(caller: Caller) -> AsyncIterator[None]:
+async def quota_lock(caller: Caller) -> AsyncIterator[None]:
     """Between counting and adding, no other gateway adds for this developer."""
     if caller.key.quota.max_live is None:
         yield
@@ -18,7 +18,7 @@ async def turn_of(caller: Caller) -> AsyncIterator[None]:
             yield
 
 
-async def require_room(caller: Caller, replicas: int, of: str | None = None, reward_repo: str | None = None) -> None:
+async def require_quota(caller: Caller, replicas: int, of: str | None = None, reward_repo: str | None = None) -> None:
     """For a new submission, or for the one named. Counted by developer, so a second key gives no more."""
     context, limit = caller.context, caller.key.quota.max_live
     if limit is None:
@@ -29,8 +29,8 @@ async def require_room(caller: Caller, replicas: int, of: str | None = None, rew
     # A deactivated one keeps its engines until its teardown.
     for state in (state for state in map(context.projection.state, context.projection.unsettled()) if not state.ended):
         if (submitted := state.get(Submitted)) and submitted.developer_uid == caller.key.developer_uid:
-            steering = await context.broker.steering.get(state.submission_id)
-            held[state.submission_id] = (steering and steering.replicas) or submitted.replicas
+            overrides = await context.broker.overrides.get(state.submission_id)
+            held[state.submission_id] = (overrides and overrides.replicas) or submitted.replicas
             repos |= {submitted.model_repo} if state.live and submitted.revision == "main" else set()
             scorers |= {submitted.reward_repo} if submitted.reward_repo and state.due == "upload" else set()
     held |= {f"a scorer of {repo}": 1 for repo in scorers - repos}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, RootModel
 from modelyard.broker.rpc.inspect import Verdict
 from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.parsing.submissions import SubmitRequest, read_document, read_fields, validate
-from modelyard_gateway.auth.roles import Admin, Author
+from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
 from modelyard_gateway.http.bodies import read_bytes
 from modelyard_gateway.openapi import takes
 from modelyard_gateway.submissions.import_history import ImportReport, import_history
@@ -48,7 +48,7 @@ async def _fields(request: Request) -> dict[str, object]:
 
 
 @router.post("/submit", openapi_extra=takes(SubmitRequest, *_AS_TEXT))
-async def submit(caller: Author, request: Request, idempotency_key: IdempotencyKey = None) -> Accepted:
+async def submit(caller: AdminOrDeveloper, request: Request, idempotency_key: IdempotencyKey = None) -> Accepted:
     """Start a model through the pipeline."""
     asked = validate(await _fields(request))
     return Accepted(submission_id=await submit_model(caller, asked, idempotency_key=idempotency_key))
@@ -56,7 +56,7 @@ async def submit(caller: Author, request: Request, idempotency_key: IdempotencyK
 
 @router.post("/inspect", openapi_extra=takes(SubmitRequest, *_AS_TEXT))
 async def inspect(
-    caller: Author,
+    caller: AdminOrDeveloper,
     request: Request,
     manifest: Annotated[bool, Query(description="For an admin: also its Kubernetes objects.")] = False,
 ) -> Verdict:
@@ -75,7 +75,7 @@ async def import_record(caller: Admin, request: Request) -> ImportReport:
 
 @router.post("/{submission_id}/resubmit", openapi_extra=takes(Changes, *_AS_TEXT))
 async def resubmit(
-    caller: Author,
+    caller: AdminOrDeveloper,
     submission_id: str,
     request: Request,
     same_revision: Annotated[bool, Query(description="The very commit that it used.")] = False,

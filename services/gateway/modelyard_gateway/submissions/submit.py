@@ -10,7 +10,7 @@ import nats.errors
 from modelyard.broker.buckets.rows import SubmissionToken
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.ids import submission_id
-from modelyard.domain.submissions.scorers import objection_to
+from modelyard.domain.submissions.scorers import scorer_error
 from modelyard.domain.submissions.state import State, fold
 from modelyard.domain.submissions.submission import ADMIN_FIELDS, DEFAULT_REWARD, MAX_BYTES
 from modelyard.parsing.submissions import SubmitRequest
@@ -30,11 +30,11 @@ async def submit_model(
         request_id = hashlib.sha256(json.dumps([caller.key.developer_uid, idempotency_key]).encode()).hexdigest()
     event = submitted_event(caller, request, replayed).model_copy(update={"request_id": request_id})
     require_within_size(event)
-    async with quotas.turn_of(caller):
+    async with quotas.quota_lock(caller):
         version = await next_version(context, event.model_repo)
         if earlier := context.projection.with_request_id(request_id):
             return _repeated(earlier, event)
-        await quotas.require_room(caller, request.replicas, reward_repo=request.reward_repo)
+        await quotas.require_quota(caller, request.replicas, reward_repo=request.reward_repo)
         await _require_scorer(caller, request.reward_model)
         if request.hf_auth_token:
             is_lent = event.developer_uid != caller.key.developer_uid
@@ -70,7 +70,7 @@ def require_within_size(event: Submitted) -> None:
 async def _require_scorer(caller: Caller, name: str) -> None:
     if name != DEFAULT_REWARD:
         scorer = await caller.context.broker.aliases.state(name)
-        if objection := objection_to(name, scorer if caller.key.sees(scorer) else fold(name, [])):
+        if objection := scorer_error(name, scorer if caller.key.sees(scorer) else fold(name, [])):
             raise objection
 
 

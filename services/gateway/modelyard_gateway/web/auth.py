@@ -13,7 +13,7 @@ from modelyard_gateway.auth import sessions
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import MAX_BODY, read_bytes
-from modelyard_gateway.http.errors import Refusal, broker_away
+from modelyard_gateway.http.errors import Refusal, broker_unavailable
 
 _MAX_FIELDS = 100
 
@@ -49,14 +49,14 @@ async def read_form(request: Request) -> dict[str, str]:
         raise Refusal("too_large", f"A form may have {_MAX_FIELDS} fields.") from None
 
 
-class _Door:
+class RequireSession:
     def __init__(self, *roles: Role) -> None:
         self._roles = roles
 
     async def __call__(self, request: Request) -> Visitor:
         context: Context = request.app.state.context
         if not context.broker.client.is_connected:
-            raise broker_away()
+            raise broker_unavailable()
         token = request.cookies.get(cookie_name(context), "")
         if (key := await sessions.key_of(context, token) if token else None) is None:
             raise Refusal(
@@ -67,11 +67,11 @@ class _Door:
         sent = request.headers.get("X-CSRF-Token") or form.get("csrf", "")
         if request.method == "POST" and not hmac.compare_digest(sent.encode(errors="replace"), visitor.csrf.encode()):
             raise Refusal("forbidden", "This page is from an earlier sign-in.", "Load it again.")
-        await context.rates.spend(key)
+        await context.rate_limiter.spend(key)
         visitor.require(*self._roles, to="open this page")
         return visitor
 
 
-Admin = Annotated[Visitor, Depends(_Door("admin"))]
-Author = Annotated[Visitor, Depends(_Door("admin", "developer"))]
-Anyone = Annotated[Visitor, Depends(_Door("admin", "developer", "app"))]
+Admin = Annotated[Visitor, Depends(RequireSession("admin"))]
+AdminOrDeveloper = Annotated[Visitor, Depends(RequireSession("admin", "developer"))]
+Anyone = Annotated[Visitor, Depends(RequireSession("admin", "developer", "app"))]

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from modelyard.domain.chat.formatter import PLACEHOLDERS, PRESETS, Formatter, parse_template
 from modelyard.domain.submissions.submission import GenerationParams, Submission
-from modelyard.domain.validation_messages import complaints_by_field
+from modelyard.domain.validation_messages import validation_messages_by_field
 from modelyard.parsing.submissions import SubmitRequest, read_value
 
 Values = dict[str, str]
@@ -124,7 +124,7 @@ def _unescaped(text: str) -> str:
 
 def _form_error(error: ValidationError) -> FormError:
     problems: Values = {}
-    for path, message in complaints_by_field(error, SubmitRequest):
+    for path, message in validation_messages_by_field(error, SubmitRequest):
         # A complaint about several fields starts with one of them.
         candidates = (*reversed(path), *re.findall(r"\w+", message)[:1])
         problems.setdefault(next((name for name in candidates if name in DEFAULTS), ""), message)

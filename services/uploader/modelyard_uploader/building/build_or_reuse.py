@@ -6,26 +6,26 @@ from collections.abc import Awaitable, Callable
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.workers.stage import Job
 from modelyard_uploader.building import uploads
-from modelyard_uploader.resources import Workshop
+from modelyard_uploader.resources import Resources
 
 _LOOK_AGAIN = 0.1
 
 
 async def obtain(
-    shop: Workshop, job: Job, address: str, build: Callable[[ArtifactRef], Awaitable[None]]
+    resources: Resources, job: Job, address: str, build: Callable[[ArtifactRef], Awaitable[None]]
 ) -> tuple[ArtifactRef, bool]:
     """The ready artifact, and whether it was there without this submission building it."""
-    registry, waiting_for = shop.broker.artifacts, None
+    registry, waiting_for = resources.broker.artifacts, None
     while True:
         # Joining comes first: from then on the reaper leaves this generation alone.
         entry = await registry.join(address, job.submission_id)
         ref = ArtifactRef(address=address, generation=entry.generation)
         building, ours = entry.state == "building", entry.builder == job.submission_id
-        if not building and await shop.in_store(uploads.is_whole, shop.store, ref):
+        if not building and await resources.in_store(uploads.is_whole, resources.store, ref):
             return ref, not ours
         if building and ours:
             break
-        if building and entry.builder and await shop.broker.claims.is_held("upload", entry.builder):
+        if building and entry.builder and await resources.broker.claims.is_held("upload", entry.builder):
             if waiting_for != entry.builder:
                 waiting_for = entry.builder
                 job.log.info("Another submission is storing the same files; waiting to reuse them")
@@ -34,8 +34,8 @@ async def obtain(
         elif await registry.take_over(address, job.submission_id, entry):
             break
     # A builder may have died between its manifest and the registry.
-    if await shop.in_store(uploads.is_whole, shop.store, ref):
-        await shop.in_store(uploads.drop_markers, shop.store, ref)
+    if await resources.in_store(uploads.is_whole, resources.store, ref):
+        await resources.in_store(uploads.drop_markers, resources.store, ref)
     else:
         await build(ref)
     await registry.mark_ready(ref)

@@ -7,18 +7,18 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelyard.domain.engines.sizing import in_units
+from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import ModelyardError
 from modelyard.system.metrics import BYTES
 from modelyard.workers.stage import Job
-from modelyard_uploader.building.shard_task import FinishedShard, ShardOrder
+from modelyard_uploader.building.shard_task import FinishedShard, ShardTask
 from modelyard_uploader.building.uploads import Uploads
 from modelyard_uploader.findings import Contents, Description
 from modelyard_uploader.planning import layout as layouts
 from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.planning.schemes import Scheme
-from modelyard_uploader.resources import Workshop
+from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.files import File
 from modelyard_uploader.subprocesses import tasks
 from modelyard_uploader.subprocesses.fork_client import Child
@@ -26,7 +26,7 @@ from modelyard_uploader.subprocesses.fork_client import Child
 
 @dataclass
 class Build:
-    shop: Workshop
+    resources: Resources
     job: Job
     ref: ArtifactRef
     scheme: Scheme | None
@@ -37,14 +37,14 @@ class Build:
     _done: int = 0
 
     def __post_init__(self) -> None:
-        self._uploads = Uploads(self.shop.store, self.ref)
+        self._uploads = Uploads(self.resources.store, self.ref)
         sources = [shard.file for shard in self.contents.shards if shard.file != self.adapter]
         self._total = sum(file.size for file in sources) + (self.adapter.size if self.adapter else 0)
 
     async def run(self) -> None:
         started = time.monotonic()
-        shards = await self.shop.in_thread(layouts.lay_out, self.contents.shards, self.scheme)
-        self._finished = await self.shop.in_store(self._uploads.resume, shards)
+        shards = await self.resources.in_thread(layouts.lay_out, self.contents.shards, self.scheme)
+        self._finished = await self.resources.in_store(self._uploads.resume, shards)
         if self._finished:
             self.job.log.info(f"{len(self._finished)} of {len(shards)} shards are stored from an earlier attempt")
         kept = [shard.shard.file for shard in shards if shard.name in self._finished]
@@ -54,24 +54,24 @@ class Build:
         finally:
             # What cannot be aborted now, the reaper aborts later.
             with suppress(ModelyardError):
-                await self.shop.in_store(self._uploads.abort)
+                await self.resources.in_store(self._uploads.abort)
         await self._seal(shards)
         stored, seconds = sum(shard.size for shard in shards), time.monotonic() - started
         self.job.log.info(
-            f"Stored {in_units(stored)} of weights, made from {in_units(self._total)}, in {seconds:.1f} s"
+            f"Stored {format_bytes(stored)} of weights, made from {format_bytes(self._total)}, in {seconds:.1f} s"
         )
 
     async def _move(self, shards: list[ShardLayout]) -> None:
         # The largest first, so that none is left to run alone at the end.
         waiting = deque(sorted(shards, key=lambda shard: -shard.shard.file.size))
-        async with self.shop.scratch() as scratch:
+        async with self.resources.scratch() as scratch:
             adapter = scratch / "adapter" if self.adapter else None
             if self.adapter and adapter:
-                async with self.shop.parent.child(self._advance) as child:
+                async with self.resources.fork_server.child(self._advance) as child:
                     await child.call(tasks.fetch_adapter, self.adapter, adapter)
             try:
                 async with asyncio.TaskGroup() as lanes:
-                    for _ in range(min(self.shop.shards, len(waiting))):
+                    for _ in range(min(self.resources.shards, len(waiting))):
                         lanes.create_task(self._lane(waiting, scratch, adapter, len(shards)))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
@@ -83,13 +83,13 @@ class Build:
             while waiting:
                 shard = waiting.popleft()
                 # Taken anew for each shard, so that a small model is not kept waiting behind the whole of a large one.
-                async with self.shop.shard_slots:
-                    child = child or await stack.enter_async_context(self.shop.parent.child(self._advance))
-                    destination = await self.shop.in_store(self._uploads.begin, shard.name)
-                    method, is_adapter = self.shop.method(count), shard.shard.file == self.adapter
-                    order = ShardOrder(shard, self.scheme, method, destination, scratch, adapter, is_adapter)
+                async with self.resources.shard_slots:
+                    child = child or await stack.enter_async_context(self.resources.fork_server.child(self._advance))
+                    destination = await self.resources.in_store(self._uploads.begin, shard.name)
+                    method, is_adapter = self.resources.method(count), shard.shard.file == self.adapter
+                    order = ShardTask(shard, self.scheme, method, destination, scratch, adapter, is_adapter)
                     finished = await child.call(tasks.convert_shard, order)
-                await self.shop.in_store(self._uploads.complete, finished)
+                await self.resources.in_store(self._uploads.complete, finished)
                 BYTES.labels("read").inc(shard.shard.file.size)
                 BYTES.labels("stored").inc(shard.size)
                 self._finished[shard.name] = finished
@@ -98,7 +98,7 @@ class Build:
     async def _seal(self, shards: list[ShardLayout]) -> None:
         finished = list(self._finished.values())
         quantized = sum(
-            await asyncio.gather(*(self.shop.in_store(self._uploads.verify, s, self.scheme) for s in shards))
+            await asyncio.gather(*(self.resources.in_store(self._uploads.verify, s, self.scheme) for s in shards))
         )
         if self.scheme:
             expected = sum(kind.count for kind in self.description.matrices)
@@ -109,10 +109,10 @@ class Build:
         untie = len({digest for shard in finished for digest in shard.tied_digests}) > 1
         if untie:
             self.job.log.info("The head differs from the embeddings, so tie_word_embeddings is stored as false")
-        documents = await self.shop.in_thread(
+        documents = await self.resources.in_thread(
             layouts.documents, self.description, self.contents, shards, self.scheme, untie=untie
         )
-        await self.shop.in_store(self._uploads.seal, [shard.file for shard in finished], documents)
+        await self.resources.in_store(self._uploads.seal, [shard.file for shard in finished], documents)
 
     def _advance(self, count: int) -> None:
         self._done += count

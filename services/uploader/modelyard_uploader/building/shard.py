@@ -9,7 +9,7 @@ import torch
 from modelyard.artifacts.manifest import StoredFile
 from modelyard.errors import SubmissionError
 from modelyard_uploader.building import lora, quantize, readers
-from modelyard_uploader.building.shard_task import FinishedShard, ShardOrder
+from modelyard_uploader.building.shard_task import FinishedShard, ShardTask
 from modelyard_uploader.building.writers import PartWriter, TensorWriter
 from modelyard_uploader.findings import DTYPE_BITS, Step, Tensor
 from modelyard_uploader.inspection.pickles import DTYPES
@@ -21,7 +21,7 @@ _PIECE = 4 * 2**20
 _NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F64": 0x7FF0 << 48, "F8_E4M3": 0x7F, "F8_E5M2": 0x7C}
 
 
-def convert(order: ShardOrder, report: readers.Report) -> FinishedShard:
+def convert(order: ShardTask, report: readers.Report) -> FinishedShard:
     torch.set_num_threads(order.method.threads)
     layout, shard = order.layout, order.layout.shard
     on_gpu = order.scheme is not None and order.method.may_use_gpu
@@ -68,7 +68,7 @@ def is_finite(data: torch.Tensor, dtype: str) -> bool:
     return int(signed.max()) < least and int(unsigned.max()) < least | 1 << (8 * width - 1)
 
 
-def _open(order: ShardOrder, adapter: dict[str, torch.Tensor], report: readers.Report) -> readers.Reader:
+def _open(order: ShardTask, adapter: dict[str, torch.Tensor], report: readers.Report) -> readers.Reader:
     shard = order.layout.shard
     if order.is_adapter:
         return readers.LoadedReader(adapter)
@@ -97,9 +97,7 @@ def _merged(step: Step, piece: torch.Tensor, offset: int, adapter: dict[str, tor
     return _as_bytes(lora.merge(_as_rows(piece, step.source), first_row, step.delta, adapter))
 
 
-def _write_quantized(
-    writer: TensorWriter, order: ShardOrder, step: Step, rows: torch.Tensor, *, is_first: bool
-) -> None:
+def _write_quantized(writer: TensorWriter, order: ShardTask, step: Step, rows: torch.Tensor, *, is_first: bool) -> None:
     assert order.scheme is not None
     fast = order.scheme.name == "fp8" and order.method.fast_fp8
     made = (quantize.fast_fp8 if fast else quantize.through_llmcompressor(order.scheme))(rows)

@@ -32,7 +32,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class ShardOrder:
+class ShardTask:
     layout: ShardLayout
     scheme: Scheme | None
     method: Method

@@ -4,7 +4,15 @@ import hashlib
 from dataclasses import dataclass
 
 from modelyard.domain.chat.formatter import PRESETS, Formatter
-from modelyard.domain.engines.sizing import EngineName, Hardware, choices, fit_of, in_units, kv_cache_for, lacks_kernels
+from modelyard.domain.engines.sizing import (
+    EngineName,
+    Hardware,
+    choices,
+    fit_of,
+    format_bytes,
+    kv_cache_for,
+    lacks_kernels,
+)
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams, QuantizationMode, Submission
 from modelyard.errors import SubmissionError
@@ -44,8 +52,8 @@ def possible_schemes(mode: QuantizationMode) -> list[Scheme | None]:
 
 def require_size(weight_bytes: int, settings: Settings) -> None:
     if settings.max_model_size is not None and weight_bytes > settings.max_model_size:
-        limit = in_units(settings.max_model_size)
-        raise _over_limit(f"The weights take {in_units(weight_bytes)}, and MODELYARD_MAX_MODEL_SIZE is {limit}.")
+        limit = format_bytes(settings.max_model_size)
+        raise _over_limit(f"The weights take {format_bytes(weight_bytes)}, and MODELYARD_MAX_MODEL_SIZE is {limit}.")
 
 
 def require_quota(model: Description, max_parameters: int | None) -> None:

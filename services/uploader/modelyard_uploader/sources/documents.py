@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from modelyard.domain.engines.sizing import MIB, in_units
+from modelyard.domain.engines.sizing import MIB, format_bytes
 from modelyard.errors import SubmissionError
 from modelyard.parsing.text import decode
 from modelyard_uploader.sources.files import File, verified_chunks
@@ -16,7 +16,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def read_bytes(file: File, limit: int = MAX_DOCUMENT) -> bytes:
     if file.size > limit:
-        message = f"{file.name} has {in_units(file.size)}; the limit is {in_units(limit)}."
+        message = f"{file.name} has {format_bytes(file.size)}; the limit is {format_bytes(limit)}."
         raise SubmissionError("file_too_large", message, "Check that it is the file that its name says.")
     content = b"".join(verified_chunks(file))
     refuse_lfs_pointer(file, content)

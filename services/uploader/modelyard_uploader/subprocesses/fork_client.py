@@ -1,4 +1,4 @@
-"""The service's side: starting the warm parent, getting a child from it, and learning why a child died."""
+"""The service's side: starting the fork server, getting a child from it, and learning why a child died."""
 
 import asyncio
 import os
@@ -44,9 +44,9 @@ class OutOfTime(Exception):
 
 
 class Child:
-    def __init__(self, calls: socket.socket, leash: socket.socket, on_progress: Callable[[int], None]) -> None:
+    def __init__(self, calls: socket.socket, lifeline: socket.socket, on_progress: Callable[[int], None]) -> None:
         self._calls = calls
-        self._leash = leash
+        self._leash = lifeline
         self._on_progress = on_progress
 
     async def call(self, task: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -89,7 +89,7 @@ class Child:
         return None
 
 
-class WarmParent:
+class ForkServer:
     """Starts warming at once, and again if it dies. It belongs to no event loop."""
 
     def __init__(self) -> None:
@@ -104,16 +104,16 @@ class WarmParent:
         if self._process.poll() is not None:
             self._control.close()
             self._start()
-        (calls, their_calls), (leash, their_leash) = socket.socketpair(), socket.socketpair()
-        with calls, leash:
+        (calls, their_calls), (lifeline, their_leash) = socket.socketpair(), socket.socketpair()
+        with calls, lifeline:
             calls.setblocking(False)
-            leash.setblocking(False)
+            lifeline.setblocking(False)
             # Our copies stay open until the parent has its own: macOS drops a descriptor that is closed on its way.
             with their_calls, their_leash:
                 with suppress(ConnectionError):
                     socket.send_fds(self._control, [b"f"], [their_calls.fileno(), their_leash.fileno()])
-                await _forked(self._process, leash)
-            child = Child(calls, leash, on_progress)
+                await _forked(self._process, lifeline)
+            child = Child(calls, lifeline, on_progress)
             try:
                 yield child
             finally:
@@ -142,11 +142,11 @@ class WarmParent:
             )
 
 
-async def _forked(parent: "subprocess.Popen[bytes]", leash: socket.socket) -> None:
-    answer = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(leash, 1))
+async def _forked(fork_server: "subprocess.Popen[bytes]", lifeline: socket.socket) -> None:
+    answer = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(lifeline, 1))
     try:
         while not (await asyncio.wait([answer], timeout=0.2))[0]:
-            if (exit_code := parent.poll()) is not None and exit_code > 0:
+            if (exit_code := fork_server.poll()) is not None and exit_code > 0:
                 raise OperatorError(
                     "uploader_broken",
                     "The uploader cannot load torch and transformers; its own log has the traceback.",

@@ -1,4 +1,4 @@
-"""The warm parent: it imports torch and transformers once, and forks a child for whoever asks.
+"""The fork server: it imports torch and transformers once, and forks a child for whoever asks.
 
 Each request brings two sockets. The child serves calls on the first. The second is its leash: one byte on it says that
 the child is there; when the service lets go of it the child is killed; and however it ends, its exit code follows.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from modelyard_uploader.building.shard_task import FinishedShard, ShardOrder
+from modelyard_uploader.building.shard_task import FinishedShard, ShardTask
 from modelyard_uploader.findings import ChatStyle, ChatTemplate, Findings
 from modelyard_uploader.sources.checkpoint import Checkpoint
 from modelyard_uploader.sources.files import File, digest_of
@@ -56,7 +56,7 @@ def fetch_adapter(file: File, to: Path) -> None:
     readers.download(file, to, channel.report)
 
 
-def convert_shard(order: ShardOrder) -> FinishedShard:
+def convert_shard(order: ShardTask) -> FinishedShard:
     from modelyard_uploader.building import shard
 
     return shard.convert(order, channel.report)

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.bucket import Bucket
 from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.ids import is_valid_id
@@ -19,15 +19,15 @@ class Alias(BaseModel, frozen=True):
 
 
 class Aliases:
-    def __init__(self, table: Table[Alias], events: EventLog) -> None:
-        self._table = table
+    def __init__(self, bucket: Bucket[Alias], events: EventLog) -> None:
+        self._bucket = bucket
         self._events = events
 
     async def targets(self) -> dict[str, str]:
-        return {name: row.submission_id for name, row in (await self._table.items()).items()}
+        return {name: row.submission_id for name, row in (await self._bucket.items()).items()}
 
     async def target(self, name: str) -> str | None:
-        row = await self._table.get(name) if is_valid_id(name) else None
+        row = await self._bucket.get(name) if is_valid_id(name) else None
         return row.submission_id if row else None
 
     async def state(self, name: str) -> State:
@@ -38,7 +38,7 @@ class Aliases:
 
     async def move(self, name: str, state: State) -> None:
         await self._require_free(name, state)
-        await self._table.change(
+        await self._bucket.change(
             name, lambda old: Alias(submission_id=state.submission_id, promoted=old.promoted if old else 0)
         )
 
@@ -53,12 +53,12 @@ class Aliases:
             before = old.submission_id if old and old.submission_id != state.submission_id else None
             return Alias(submission_id=state.submission_id, replaced=before, promoted=position)
 
-        row = await self._table.change(name, promote)
+        row = await self._bucket.change(name, promote)
         assert row is not None
         return row
 
     async def remove(self, name: str) -> bool:
-        return await self._table.delete(name)
+        return await self._bucket.delete(name)
 
     async def _require_free(self, name: str, state: State) -> None:
         holder = await self.state(name)

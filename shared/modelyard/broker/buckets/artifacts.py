@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.bucket import Bucket
 from modelyard.domain.submissions.events import ArtifactRef
 
 
@@ -32,15 +32,15 @@ class ArtifactEntry(BaseModel, frozen=True):
         return generation < self.generation or (generation == self.generation and self.state == "deleting")
 
 
-class Registry:
-    def __init__(self, table: Table[ArtifactEntry]) -> None:
-        self._table = table
+class ArtifactRegistry:
+    def __init__(self, bucket: Bucket[ArtifactEntry]) -> None:
+        self._bucket = bucket
 
     async def get(self, address: str) -> ArtifactEntry | None:
-        return await self._table.get(address)
+        return await self._bucket.get(address)
 
     async def entries(self) -> dict[str, ArtifactEntry]:
-        return await self._table.items()
+        return await self._bucket.items()
 
     async def join(self, address: str, submission_id: str) -> ArtifactEntry:
         """Become a user, and the builder too if there is nothing to reuse. Safe to repeat."""
@@ -53,7 +53,7 @@ class Registry:
                 )
             return old.model_copy(update={"users": sorted({*old.users, submission_id}), "idle_since": None})
 
-        entry = await self._table.change(address, join)
+        entry = await self._bucket.change(address, join)
         assert entry is not None
         return entry
 
@@ -67,7 +67,7 @@ class Registry:
                 return old
             return old.model_copy(update={"state": "building", "builder": submission_id})
 
-        entry = await self._table.change(address, take_over)
+        entry = await self._bucket.change(address, take_over)
         return entry is not None and entry.state == "building" and entry.builder == submission_id
 
     async def mark_ready(self, ref: ArtifactRef) -> None:
@@ -78,7 +78,7 @@ class Registry:
                 return old
             return old.model_copy(update={"state": "ready"})
 
-        await self._table.change(ref.address, mark)
+        await self._bucket.change(ref.address, mark)
 
     async def leave(self, address: str, submission_id: str) -> None:
         def leave(old: ArtifactEntry | None) -> ArtifactEntry | None:
@@ -87,7 +87,7 @@ class Registry:
             users = [user for user in old.users if user != submission_id]
             return old.model_copy(update={"users": users, "idle_since": None if users else time.time()})
 
-        await self._table.change(address, leave)
+        await self._bucket.change(address, leave)
 
     async def condemn_if_expired(self, address: str, retention: float) -> ArtifactEntry | None:
         def condemn(old: ArtifactEntry | None) -> ArtifactEntry | None:
@@ -95,13 +95,13 @@ class Registry:
                 return old
             return old.model_copy(update={"state": "deleting", "idle_since": time.time()})
 
-        return await self._table.change(address, condemn)
+        return await self._bucket.change(address, condemn)
 
     async def condemn_unknown(self, ref: ArtifactRef) -> None:
         """For files that no row accounts for: whoever joins from now on builds beside them."""
         condemned = ArtifactEntry(generation=ref.generation, state="deleting", users=[], idle_since=time.time())
-        await self._table.change(ref.address, lambda old: old or condemned)
+        await self._bucket.change(ref.address, lambda old: old or condemned)
 
     async def forget(self, address: str, seen: ArtifactEntry) -> None:
         """Drop the row of a deleted artifact, unless it has changed since."""
-        await self._table.change(address, lambda old: None if old == seen else old)
+        await self._bucket.change(address, lambda old: None if old == seen else old)

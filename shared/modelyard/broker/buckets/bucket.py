@@ -12,7 +12,7 @@ from nats.js.kv import KeyValue
 from pydantic import BaseModel
 
 Row = TypeVar("Row", bound=BaseModel)
-ONLY = "only"
+SINGLE_ROW = "only"
 """The key in a bucket that has one row."""
 
 
@@ -25,13 +25,13 @@ def _decode(key: str) -> str:
     return re.sub(r"(?:=[0-9a-f]{2})+", lambda match: bytes.fromhex(match[0].replace("=", "")).decode(), key)
 
 
-class Table(Generic[Row]):
+class Bucket(Generic[Row]):
     def __init__(
         self, js: JetStreamContext, name: str, row: type[Row], replicas: int, ttl: float | None = None
     ) -> None:
         self._js = js
-        self._bucket = f"modelyard_{name}"
-        self.stream = f"KV_{self._bucket}"
+        self._name = f"modelyard_{name}"
+        self.stream = f"KV_{self._name}"
         self.ttl = ttl
         self._row = row
         self._replicas = replicas
@@ -81,7 +81,7 @@ class Table(Generic[Row]):
     async def items(self) -> dict[str, Row]:
         # From the stream's subjects, not a watch: a watch stalls for some 12 s after a server restart.
         await self._open()
-        prefix = f"$KV.{self._bucket}."
+        prefix = f"$KV.{self._name}."
         info = await self._js.stream_info(self.stream, subjects_filter=f"{prefix}>")
         keys = sorted(_decode(subject.removeprefix(prefix)) for subject in info.state.subjects or {})
         rows: dict[str, Row] = {}
@@ -99,7 +99,7 @@ class Table(Generic[Row]):
         return self._row.model_validate_json(entry.value or b""), entry.revision or 0
 
     async def _remove(self, key: str, revision: int) -> None:
-        subject = f"$KV.{self._bucket}.{_encode(key)}"
+        subject = f"$KV.{self._name}.{_encode(key)}"
         headers = {"KV-Operation": "DEL", "Nats-Expected-Last-Subject-Sequence": str(revision)}
         marker = await self._js.publish(subject, headers=headers)
         # Without its marker too, a listing costs what the present rows cost. A newer row is past `seq` and stays.
@@ -108,10 +108,10 @@ class Table(Generic[Row]):
     async def _open(self) -> KeyValue:
         if self._kv is None:
             try:
-                self._kv = await self._js.key_value(self._bucket)
+                self._kv = await self._js.key_value(self._name)
             except BucketNotFoundError:
                 # Not `direct`: only the leader's answer is sure to include the latest write.
                 self._kv = await self._js.create_key_value(
-                    bucket=self._bucket, replicas=self._replicas, ttl=self.ttl, direct=False
+                    bucket=self._name, replicas=self._replicas, ttl=self.ttl, direct=False
                 )
         return self._kv

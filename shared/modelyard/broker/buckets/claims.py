@@ -12,7 +12,7 @@ from typing import cast
 
 from pydantic import BaseModel
 
-from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.bucket import Bucket
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import StageName
 
@@ -37,7 +37,7 @@ class Claim(BaseModel, frozen=True):
         return self.holder is not None and self.until > time.time()
 
     @property
-    def is_suspect(self) -> bool:
+    def may_be_poison(self) -> bool:
         """Whoever takes it follows two workers that died with it, so it may be what kills them.
 
         The holder counts even while its lease lasts, since that may end between reading the claim and taking it.
@@ -50,12 +50,12 @@ class ClaimLost(Exception):
 
 
 class Claims:
-    def __init__(self, table: Table[Claim], lease: float) -> None:
-        self._table = table
+    def __init__(self, bucket: Bucket[Claim], lease: float) -> None:
+        self._bucket = bucket
         self._lease = lease
 
     async def get(self, stage: StageName, submission_id: str) -> Claim | None:
-        return await self._table.get(f"{stage}/{submission_id}")
+        return await self._bucket.get(f"{stage}/{submission_id}")
 
     async def is_held(self, stage: StageName, submission_id: str) -> bool:
         claim = await self.get(stage, submission_id)
@@ -63,10 +63,10 @@ class Claims:
 
     async def all(self) -> dict[tuple[StageName, str], Claim]:
         """By stage and submission."""
-        rows = ((key.partition("/"), claim) for key, claim in (await self._table.items()).items())
+        rows = ((key.partition("/"), claim) for key, claim in (await self._bucket.items()).items())
         return {(cast(StageName, stage), submission_id): claim for (stage, _, submission_id), claim in rows}
 
-    async def take(self, stage: StageName, submission_id: str) -> "Hold | float":
+    async def take(self, stage: StageName, submission_id: str) -> "HeldClaim | float":
         """The claim, or the seconds until it can be had."""
         key, holder = f"{stage}/{submission_id}", uuid.uuid4().hex
 
@@ -80,20 +80,20 @@ class Claims:
             attempts, deaths = old.attempts + 1, old.deaths + bool(old.holder)
             return Claim(holder=holder, until=now + self._lease, attempts=attempts, last_cause=cause, deaths=deaths)
 
-        claim = await self._table.change(key, take)
+        claim = await self._bucket.change(key, take)
         assert claim is not None
-        return Hold(self._table, key, claim, self._lease) if claim.holder == holder else claim.until - time.time()
+        return HeldClaim(self._bucket, key, claim, self._lease) if claim.holder == holder else claim.until - time.time()
 
     async def forget(self, stage: StageName, submission_id: str) -> None:
         """Drop the claim of a stage that is no longer due, unless someone still holds it."""
-        await self._table.change(f"{stage}/{submission_id}", lambda old: old if old and old.is_held else None)
+        await self._bucket.change(f"{stage}/{submission_id}", lambda old: old if old and old.is_held else None)
 
 
-class Hold:
+class HeldClaim:
     """A claim in its holder's hands. Each method raises ClaimLost if it has passed to another."""
 
-    def __init__(self, table: Table[Claim], key: str, claim: Claim, lease: float) -> None:
-        self._table = table
+    def __init__(self, bucket: Bucket[Claim], key: str, claim: Claim, lease: float) -> None:
+        self._bucket = bucket
         self._key = key
         self._lease = lease
         self.claim = claim
@@ -119,4 +119,4 @@ class Hold:
                 raise ClaimLost(self._key)
             return new()
 
-        await self._table.change(self._key, if_still_ours)
+        await self._bucket.change(self._key, if_still_ours)

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import nats.errors
 from pydantic import BaseModel
 
-from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.bucket import Bucket
 
 
 class Lock(BaseModel, frozen=True):
@@ -18,9 +18,9 @@ class Lock(BaseModel, frozen=True):
     until: float
 
 
-class Locks:
-    def __init__(self, table: Table[Lock], lease: float) -> None:
-        self._table = table
+class DistributedLocks:
+    def __init__(self, bucket: Bucket[Lock], lease: float) -> None:
+        self._bucket = bucket
         self._lease = lease
 
     @asynccontextmanager
@@ -30,10 +30,10 @@ class Locks:
         def take(old: Lock | None) -> Lock:
             return old if old and old.until > time.time() else Lock(holder=holder, until=time.time() + self._lease)
 
-        while (lock := await self._table.change(name, take)) and lock.holder != holder:
+        while (lock := await self._bucket.change(name, take)) and lock.holder != holder:
             await asyncio.sleep(random.uniform(0.005, 0.05))
         try:
             yield
         finally:
             with suppress(nats.errors.Error):
-                await self._table.change(name, lambda old: None if old and old.holder == holder else old)
+                await self._bucket.change(name, lambda old: None if old and old.holder == holder else old)

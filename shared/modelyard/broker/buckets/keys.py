@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from pydantic import BaseModel
 
-from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.bucket import Bucket
 from modelyard.domain.keys import Key, NewKey, Quota
 from modelyard.domain.submissions.events import ADMIN
 
@@ -27,8 +27,8 @@ def digest_of(secret: str) -> str:
 
 
 class Keys:
-    def __init__(self, table: Table[StoredKey]) -> None:
-        self._table = table
+    def __init__(self, bucket: Bucket[StoredKey]) -> None:
+        self._bucket = bucket
 
     async def create(self, wanted: NewKey) -> tuple[Key, str]:
         """The key and its secret, which is not kept."""
@@ -36,19 +36,19 @@ class Keys:
         secret, developer = f"my_{key_id}_{secrets.token_urlsafe(32)}", ADMIN if wanted.role == "admin" else name
         now = datetime.now(UTC)
         key = Key(key_id=key_id, name=name, role=wanted.role, developer_uid=developer, quota=wanted.quota, created=now)
-        await self._table.put(key_id, StoredKey(key=key, sha256=digest_of(secret)))
+        await self._bucket.put(key_id, StoredKey(key=key, sha256=digest_of(secret)))
         return key, secret
 
     async def of_secret(self, secret: str) -> Key | None:
-        row = await self._table.get(match[1]) if (match := _SECRET.fullmatch(secret)) else None
+        row = await self._bucket.get(match[1]) if (match := _SECRET.fullmatch(secret)) else None
         return row.key if row and hmac.compare_digest(row.sha256, digest_of(secret)) else None
 
     async def get(self, key_id: str) -> Key | None:
-        row = await self._table.get(key_id)
+        row = await self._bucket.get(key_id)
         return row.key if row else None
 
     async def all(self) -> list[Key]:
-        return sorted((row.key for row in (await self._table.items()).values()), key=lambda key: str(key.created))
+        return sorted((row.key for row in (await self._bucket.items()).values()), key=lambda key: str(key.created))
 
     async def revoke(self, key_id: str) -> Key | None:
         """Its row stays, to say whose it was."""
@@ -59,7 +59,7 @@ class Keys:
         return await self._update(key_id, quota=quota) if re.fullmatch(_ID, key_id) else None
 
     async def _update(self, key_id: str, **fields: object) -> Key | None:
-        row = await self._table.change(
+        row = await self._bucket.change(
             key_id, lambda old: old and StoredKey(key=old.key.model_copy(update=fields), sha256=old.sha256)
         )
         return row.key if row else None

@@ -6,7 +6,7 @@ import zlib
 
 from pydantic import BaseModel
 
-from modelyard.broker.buckets.bucket import Table
+from modelyard.broker.buckets.bucket import Bucket
 from modelyard.domain.arena.standings import Standing
 
 _KEY = "standings"
@@ -20,8 +20,8 @@ class PackedStandings(BaseModel, frozen=True):
 
 
 class Ratings:
-    def __init__(self, table: Table[PackedStandings]) -> None:
-        self._table = table
+    def __init__(self, bucket: Bucket[PackedStandings]) -> None:
+        self._bucket = bucket
         self._standings: dict[str, Standing] = {}
         self._version: object = None
 
@@ -30,12 +30,12 @@ class Ratings:
         if standings != await self.standings():
             packed = base64.b64encode(zlib.compress(json.dumps(standings).encode())).decode()
             row = PackedStandings(position=position, packed=packed)
-            await self._table.change(_KEY, lambda old: old if old and position < old.position <= log_end else row)
+            await self._bucket.change(_KEY, lambda old: old if old and position < old.position <= log_end else row)
 
     async def standings(self) -> dict[str, Standing]:
         """The best first, and the unrated last."""
-        if (version := await self._table.version()) != self._version:
-            row = await self._table.get(_KEY)
+        if (version := await self._bucket.version()) != self._version:
+            row = await self._bucket.get(_KEY)
             found = json.loads(zlib.decompress(base64.b64decode(row.packed))) if row else {}
             self._version, self._standings = version, {name: Standing(*fields) for name, fields in found.items()}
         return self._standings

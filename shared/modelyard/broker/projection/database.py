@@ -25,7 +25,7 @@ _NEWEST = "submitted_at DESC, sequence DESC"
 
 
 @dataclass(frozen=True)
-class Selection:
+class SubmissionFilter:
     status: str | None = None
     error_code: str | None = None
     model_repo: str | None = None
@@ -70,7 +70,7 @@ class Projection:
                 self._apply([message for message in batch if message])
             self.has_caught_up = True
 
-    def select(self, selection: Selection, limit: int) -> list[State]:
+    def select(self, selection: SubmissionFilter, limit: int) -> list[State]:
         """Newest first."""
         conditions = {
             "status = ?": selection.status,
@@ -88,7 +88,7 @@ class Projection:
         query = f"SELECT id FROM submissions WHERE {' AND '.join(given) or 1} ORDER BY {_NEWEST} LIMIT ?"
         return [self.state(row[0]) for row in self._db.execute(query, [*given.values(), limit]).fetchall()]
 
-    def page(self, selection: Selection, limit: int) -> tuple[list[State], int | None]:
+    def page(self, selection: SubmissionFilter, limit: int) -> tuple[list[State], int | None]:
         """With the `before` of the next page, if there is one."""
         states = self.select(selection, limit + 1)
         last = states[limit - 1].stored(Submitted) if len(states) > limit else None

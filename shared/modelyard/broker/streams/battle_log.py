@@ -13,11 +13,11 @@ from nats.js.errors import NotFoundError
 from modelyard.broker.streams import topology
 from modelyard.broker.streams.event_log import publish_once
 from modelyard.domain.arena.battles import Battle
-from modelyard.parsing.battles import Row, row_of
+from modelyard.parsing.battles import BattleRow, row_of
 
 
 class StoredBattle(NamedTuple):
-    row: Row
+    row: BattleRow
     """Its number is its position in the log."""
     stored_at: str
 
@@ -36,7 +36,7 @@ def _read(message: RawStreamMsg) -> StoredBattle:
     if isinstance(fields, dict):
         row = row_of(position, fields | {"battle_id": None})._replace(battle_id=battle_id)
     else:
-        row = Row(position, battle_id, None, "it is no JSON object.")
+        row = BattleRow(position, battle_id, None, "it is no JSON object.")
     return StoredBattle(row, str(message.time))
 
 

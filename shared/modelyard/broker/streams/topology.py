@@ -44,7 +44,7 @@ STREAMS = (
 )
 
 
-class Feed(NamedTuple):
+class Consumer(NamedTuple):
     """A durable consumer that brings work to a stage."""
 
     stage: StageName
@@ -53,13 +53,13 @@ class Feed(NamedTuple):
     subject: str
 
 
-def _on(stage: StageName, event: type[ev.Event], durable: str | None = None) -> Feed:
-    return Feed(stage, durable or stage, EVENTS, f"modelyard.{event.event_name}.*")
+def _on(stage: StageName, event: type[ev.Event], durable: str | None = None) -> Consumer:
+    return Consumer(stage, durable or stage, EVENTS, f"modelyard.{event.event_name}.*")
 
 
 # One subject each, because NATS 2.9 silently drops a consumer's list of filters.
 # The Helm chart lists them too, in consumers.yaml.
-FEEDS = (
+CONSUMERS = (
     _on("upload", ev.Submitted),
     _on("deploy", ev.Uploaded),
     _on("check", ev.Deployed),
@@ -68,7 +68,7 @@ FEEDS = (
     _on("promote", ev.Scored),
     _on("reap", ev.TeardownRequested),
     _on("reap", ev.Failed, "reap-failed"),
-    *(Feed(stage, f"{stage}-wake", WORK, f"modelyard_work.{stage}.*") for stage in get_args(StageName)),
+    *(Consumer(stage, f"{stage}-wake", WORK, f"modelyard_work.{stage}.*") for stage in get_args(StageName)),
 )
 
 
@@ -87,7 +87,7 @@ async def declare_streams(js: JetStreamContext, replicas: int) -> None:
             )
 
 
-def jetstream_fault(error: Exception) -> OperatorError:
+def jetstream_error(error: Exception) -> OperatorError:
     """What it means that a server which answers would not make a stream, a bucket or a consumer."""
     if isinstance(error, APIError) and error.err_code == _NOT_CLUSTERED:
         hint = "Set MODELYARD_NATS_REPLICAS to 1, or use a cluster."
@@ -97,13 +97,13 @@ def jetstream_fault(error: Exception) -> OperatorError:
     return OperatorError("broker_unavailable", f"JetStream is not ready: {cause}", hint)
 
 
-async def declare_consumer(js: JetStreamContext, feed: Feed, lease: float) -> ConsumerConfig:
+async def declare_consumer(js: JetStreamContext, consumer: Consumer, lease: float) -> ConsumerConfig:
     """Creates or updates it: subscribing to an existing durable would ignore a changed configuration."""
     info = await js.add_consumer(
-        feed.stream,
+        consumer.stream,
         ConsumerConfig(
-            durable_name=feed.durable,
-            filter_subject=feed.subject,
+            durable_name=consumer.durable,
+            filter_subject=consumer.subject,
             ack_policy=AckPolicy.EXPLICIT,
             # No `backoff` list: it would silently replace this.
             ack_wait=lease,

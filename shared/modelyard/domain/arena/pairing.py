@@ -4,18 +4,18 @@ import random
 from collections.abc import Mapping
 
 # That of a model with some 50 battles. A newcomer gets no more of the traffic than such a one does.
-_MOST_DOUBT = 50.0
+_MAX_STANDARD_ERROR = 50.0
 
 
-def pairing_weights(doubt: float | None) -> tuple[float, float]:
+def pairing_weights(standard_error: float | None) -> tuple[float, float]:
     """As the first of a pair, and as its opponent. Opponents are spread more evenly, which links newcomers in."""
-    doubt = min(doubt or _MOST_DOUBT, _MOST_DOUBT)
-    return doubt**2, doubt
+    standard_error = min(standard_error or _MAX_STANDARD_ERROR, _MAX_STANDARD_ERROR)
+    return standard_error**2, standard_error
 
 
-def choose_pair(doubts: Mapping[str, float | None], chance: random.Random) -> tuple[str, str]:
+def choose_pair(standard_errors: Mapping[str, float | None], chance: random.Random) -> tuple[str, str]:
     """Two of at least two models, in random order."""
-    weights = {name: pairing_weights(doubt) for name, doubt in doubts.items()}
+    weights = {name: pairing_weights(standard_error) for name, standard_error in standard_errors.items()}
     pair = chance.choices(list(weights), [first for first, _ in weights.values()])
     del weights[pair[0]]
     pair += chance.choices(list(weights), [second for _, second in weights.values()])

@@ -17,7 +17,7 @@ class Standing(NamedTuple):
     rating: float | None = None
     margin: float | None = None
     """Half of the 95% interval."""
-    doubt: float | None = None
+    standard_error: float | None = None
     """Its standard error if all other ratings were known, which is what its own battles can reduce."""
     unrated: str | None = None
 

@@ -135,13 +135,13 @@ def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware) -> Ne
         if spare >= least:
             kv_cache = min(wanted, spare)
             return Need(count, fixed + kv_cache, kv_cache)
-    cards = Counter(f"{device.name} ({in_units(device.memory)})" for device in hardware.devices)
+    cards = Counter(f"{device.name} ({format_bytes(device.memory)})" for device in hardware.devices)
     offered = ", ".join(f"{count} x {card}" for card, count in cards.items()) or "no device"
     where = "a replica lives on one node, which has" if hardware.name else "the deployer has"
     raise SubmissionError(
         "model_too_big",
-        f"The model needs {in_units(fixed + least)} on each device even when spread as far as it can be "
-        f"(its weights take {in_units(weights)}), and {where} {offered}.",
+        f"The model needs {format_bytes(fixed + least)} on each device even when spread as far as it can be "
+        f"(its weights take {format_bytes(weights)}), and {where} {offered}.",
         "Choose a smaller quantization_mode or a lower max_input_tokens, or deploy on larger hardware.",
     )
 
@@ -157,7 +157,7 @@ def _parallel_sizes(size: ModelSize, hardware: Hardware) -> list[int]:
     ]
 
 
-def in_units(count: float) -> str:
+def format_bytes(count: float) -> str:
     for unit, scale in (("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 
-class Steering(BaseModel, frozen=True):
+class Overrides(BaseModel, frozen=True):
     """What has been asked of a submission since it was made."""
 
     replicas: int | None = None

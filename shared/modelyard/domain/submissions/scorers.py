@@ -32,7 +32,7 @@ def users_of(scorer: State, others: Iterable[State], aliases: Mapping[str, str],
     return users + (["the operator's settings"] if names.intersection(operators) else [])
 
 
-def objection_to(name: str, scorer: State) -> SubmissionError | None:
+def scorer_error(name: str, scorer: State) -> SubmissionError | None:
     """Why it will never pick a reply. One that is still on its way raises no objection."""
     hint = "Resubmit with another reward_model."
     if not scorer.exists:

@@ -11,7 +11,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.ids import ID_PATTERN, is_valid_id
 from modelyard.domain.submissions.record import Status
 from modelyard.domain.submissions.submission import MAX_BYTES
-from modelyard.domain.validation_messages import complaint
+from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import SubmissionError
 
 StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
@@ -155,7 +155,7 @@ def _read(submission_id: str, kind: type[ev.Event], body: bytes) -> ev.Event:
     except ValidationError as error:
         if kind in _ENDINGS:
             return kind()
-        message = f"The {kind.event_name} event cannot be read: {complaint(error, kind)}"
+        message = f"The {kind.event_name} event cannot be read: {validation_message(error, kind)}"
         if kind in (ev.Profiled, ev.Scored):
             # No measurement fails a submission.
             return kind.model_validate({"reason": message})
@@ -171,4 +171,4 @@ def _read_submitted(submission_id: str, body: bytes) -> ev.Submitted:
     try:
         return ev.Submitted.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
-        raise SubmissionError("invalid_submission", complaint(error, ev.Submitted), hint) from None
+        raise SubmissionError("invalid_submission", validation_message(error, ev.Submitted), hint) from None

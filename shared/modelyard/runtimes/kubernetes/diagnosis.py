@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from modelyard.artifacts.fetch import OPERATORS_FAULT, PASSING_FAULT
 from modelyard.errors import ModelyardError, OperatorError, SubmissionError, TransientError
-from modelyard.runtimes.crash_output import blame_the_model, with_output
+from modelyard.runtimes.crash_output import model_crash_error, with_output
 from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import KSERVE_CONTAINER
 from modelyard.runtimes.kubernetes.pod import ENGINE, FETCH
@@ -50,7 +50,7 @@ def is_ready(pod: Object) -> bool:
     return _condition(pod, "Ready").get("status") == "True"
 
 
-def engine_status(pod: Object) -> Object | None:
+def engine_container(pod: Object) -> Object | None:
     """None until the engine's program has been started."""
     statuses = (one for one in dig(pod, "status", "containerStatuses") or [] if one["name"] in _ENGINES)
     return next((one for one in statuses if not dig(one, "state", "waiting") or one.get("restartCount")), None)
@@ -96,10 +96,10 @@ def cause_of(ending: Ending, output: str) -> ModelyardError:
         return TransientError("store_busy", message, "If it lasts, see the store's own log.")
     if ending.is_init:
         return SubmissionError("init_failed", message, "The output says what the init container could not do.")
-    return blame_the_model(message, out_of_memory=ending.reason == "OOMKilled")
+    return model_crash_error(message, out_of_memory=ending.reason == "OOMKilled")
 
 
-def verdict_on(ending: Ending, cause: ModelyardError) -> ModelyardError | None:
+def blocker_of(ending: Ending, cause: ModelyardError) -> ModelyardError | None:
     """The kubelet starts a container again at once, so what may be chance gets that second try."""
     if cause.code not in ("engine_crashed", "init_failed", "store_busy"):
         return cause
@@ -124,7 +124,7 @@ def cannot_start(pod: Object) -> ModelyardError | None:
 def is_being_made(pod: Object) -> bool:
     """It has a node but no container yet. Only events say what holds it up then."""
     states = [status.get("state", {}) for _, status in _containers(pod)]
-    return bool(states) and all("waiting" in state for state in states) and engine_status(pod) is None
+    return bool(states) and all("waiting" in state for state in states) and engine_container(pod) is None
 
 
 def cannot_mount(warnings: list[Object]) -> ModelyardError | None:
@@ -165,7 +165,7 @@ def doing(pods: list[Object]) -> str:
     # The node controller turns the pod unready; the containers keep the status that the kubelet last sent.
     if not is_ready(pod) and _condition(pod, "ContainersReady").get("status") == "True":
         return f"waiting for node {dig(pod, 'spec', 'nodeName')}, which does not answer"
-    if engine_status(pod):
+    if engine_container(pod):
         return "starting the engine"
     fetching = any(status["name"] == FETCH and dig(status, "state", "running") for _, status in _containers(pod))
     return "fetching the artifact" if fetching else "pulling the image and making the pod"

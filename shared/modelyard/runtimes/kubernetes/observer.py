@@ -4,27 +4,27 @@ import asyncio
 from contextlib import suppress
 
 from modelyard.domain.submissions.ids import resource_name
-from modelyard.runtimes.crash_output import telling_lines
+from modelyard.runtimes.crash_output import relevant_lines
 from modelyard.runtimes.kubernetes import diagnosis, kinds
 from modelyard.runtimes.kubernetes.api import Api
 from modelyard.runtimes.kubernetes.diagnosis import Ending
 from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import has_fields, replica_fields
-from modelyard.runtimes.kubernetes.watch_cache import Mirror
-from modelyard.runtimes.runtime import Crash, Sighting
+from modelyard.runtimes.kubernetes.watch_cache import WatchCache
+from modelyard.runtimes.runtime import Crash, EngineStatus
 from modelyard.settings import Settings
 
 _REMEMBERED_OUTPUTS = 1000
 
 
-class Lookout:
+class Observer:
     def __init__(self, api: Api, settings: Settings, installation: str) -> None:
         self._api = api
         self._settings = settings
         self._owned = kinds.owned_kinds(settings.runtime, settings.autoscaler)
         self.kinds = tuple(dict.fromkeys((*self._owned, kinds.DEPLOYMENT, kinds.SERVICE, kinds.POD)))
         selector = kinds.selector({kinds.INSTALLATION_LABEL: installation})
-        self._mirrors = {kind: Mirror(api, kind, selector, self._announce) for kind in self.kinds}
+        self._mirrors = {kind: WatchCache(api, kind, selector, self._announce) for kind in self.kinds}
         self._watches: list[asyncio.Task[None]] = []
         self._change = asyncio.Event()
         self._outputs: dict[tuple[str, str, float], str] = {}
@@ -44,7 +44,7 @@ class Lookout:
         self._watches = self._watches or [asyncio.create_task(mirror.run()) for mirror in self._mirrors.values()]
         return await self._mirrors[kind].of(resource_name(submission_id))
 
-    async def observe(self, submission_id: str, replicas: int) -> Sighting:
+    async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
         found = {
             kind: [one for one in await self.objects(kind, submission_id) if not is_leaving(one)] for kind in self.kinds
         }
@@ -56,17 +56,17 @@ class Lookout:
         blockers = (
             *map(diagnosis.refused_pods, found[kinds.DEPLOYMENT] + found.get(kinds.INFERENCE_SERVICE, [])),
             *map(diagnosis.cannot_start, pods),
-            *(diagnosis.verdict_on(ending, cause) for ending, cause in causes.items()),
+            *(diagnosis.blocker_of(ending, cause) for ending, cause in causes.items()),
             diagnosis.cannot_mount(await self._warnings(list(filter(diagnosis.is_being_made, pods))[:1])),
         )
-        return Sighting(
+        return EngineStatus(
             intact=all(
                 any(has_fields(one, replica_fields(kind, replicas, self._settings)) for one in found[kind])
                 for kind in self._owned
             ),
             urls=tuple(map(_url_of, found[kinds.SERVICE][:1])) if up else (),
             up=up,
-            launched=any(map(diagnosis.engine_status, pods)),
+            launched=any(map(diagnosis.engine_container, pods)),
             crashes=tuple(Crash(ending.at, cause) for ending, cause in causes.items()),
             blocker=next(filter(None, blockers), None),
             waiting=diagnosis.no_room(pods, found[kinds.DEPLOYMENT]),
@@ -76,9 +76,9 @@ class Lookout:
     async def last_output(self, submission_id: str) -> str:
         pods = diagnosis.living(await self.objects(kinds.POD, submission_id))
         for pod in pods:
-            if status := diagnosis.engine_status(pod):
-                return telling_lines(await self._api.log(pod["metadata"]["name"], status["name"], previous=False))
-        return telling_lines("\n".join(event.get("message", "") for event in await self._warnings(pods[:1])))
+            if status := diagnosis.engine_container(pod):
+                return relevant_lines(await self._api.log(pod["metadata"]["name"], status["name"], previous=False))
+        return relevant_lines("\n".join(event.get("message", "") for event in await self._warnings(pods[:1])))
 
     async def _output(self, ending: Ending) -> str:
         """The status holds only the last 2 KB, and vLLM's cause comes earlier than that."""
@@ -87,7 +87,7 @@ class Lookout:
             log = await self._api.log(ending.pod, ending.container, previous=ending.is_previous)
             if len(self._outputs) >= _REMEMBERED_OUTPUTS:
                 self._outputs.clear()
-            self._outputs[key] = telling_lines(log or ending.message)
+            self._outputs[key] = relevant_lines(log or ending.message)
         return self._outputs[key]
 
     async def _warnings(self, pods: list[Object]) -> list[Object]:

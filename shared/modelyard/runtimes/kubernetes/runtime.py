@@ -13,9 +13,9 @@ from modelyard.runtimes.kubernetes.api import ROLE_HINT, Api
 from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import KSERVE_NAME_AND_NAMESPACE, manifests, object_name, replica_fields
 from modelyard.runtimes.kubernetes.nodes import cluster_hardware
-from modelyard.runtimes.kubernetes.observer import Lookout
+from modelyard.runtimes.kubernetes.observer import Observer
 from modelyard.runtimes.kubernetes.pod import Site, require_fetch_image
-from modelyard.runtimes.runtime import OnBytes, Sighting
+from modelyard.runtimes.runtime import EngineStatus, OnBytes
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 
@@ -31,7 +31,7 @@ class ClusterRuntime:
         self._store = store
         self._owned = kinds.owned_kinds(settings.runtime, settings.autoscaler)
         self._api = Api(settings)
-        self._lookout = Lookout(self._api, settings, store.installation)
+        self._lookout = Observer(self._api, settings, store.installation)
 
     async def hardware(self) -> Hardware:
         require_fetch_image(self._settings)
@@ -64,7 +64,7 @@ class ClusterRuntime:
                 continue
             await self._until_seen(kind, spec.submission_id, await self._api.apply(kind, body))
 
-    async def observe(self, submission_id: str, replicas: int) -> Sighting:
+    async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
         return await self._lookout.observe(submission_id, replicas)
 
     async def changed(self, timeout: float) -> None:

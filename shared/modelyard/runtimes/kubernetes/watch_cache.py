@@ -12,7 +12,7 @@ _EXPIRED = 410
 _PAUSE = 1
 
 
-class Mirror:
+class WatchCache:
     def __init__(self, api: Api, kind: Kind, selector: str, on_change: Callable[[], None]) -> None:
         self._api = api
         self._kind = kind

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.runtimes.commands import Command
-from modelyard.runtimes.crash_output import blame_the_model, telling_lines, with_output
+from modelyard.runtimes.crash_output import model_crash_error, relevant_lines, with_output
 from modelyard.runtimes.runtime import Crash
 from modelyard.system.file_locks import is_locked, locked
 
@@ -70,7 +70,7 @@ class EngineProcess:
         try:
             with (self.folder / "output.log").open("rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - 2**17))
-                return telling_lines(log.read().decode(errors="replace"))
+                return relevant_lines(log.read().decode(errors="replace"))
         except FileNotFoundError:
             return ""
 
@@ -99,4 +99,4 @@ def crash_of(status: int, output: str) -> ModelyardError:
     if -status in (signal.SIGKILL, signal.SIGTERM) or _NOT_ITS_FAULT.search(output):
         hint = "Something else may be using the memory; MODELYARD_ENGINE_MEMORY says how much engines may have."
         return TransientError("engine_killed", message, hint)
-    return blame_the_model(message)
+    return model_crash_error(message)

@@ -14,7 +14,7 @@ from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.commands import engine_command
 from modelyard.runtimes.local.devices import local_hardware
 from modelyard.runtimes.local.engine_process import EngineProcess
-from modelyard.runtimes.runtime import Crash, OnBytes, Sighting
+from modelyard.runtimes.runtime import Crash, EngineStatus, OnBytes
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 from modelyard.system.file_locks import locked
@@ -53,11 +53,11 @@ class ProcessRuntime:
             # A thread cannot be cancelled, and whoever undoes this start must find all that it made.
             await asyncio.wait([starting])
 
-    async def observe(self, submission_id: str, replicas: int) -> Sighting:
+    async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
         found = [self._replica(submission_id, number).observe() for number in range(replicas)]
         urls = tuple(one for one in found if isinstance(one, str))
         crashes = tuple(one for one in found if isinstance(one, Crash))
-        return Sighting(
+        return EngineStatus(
             intact=len(urls) == replicas and not self._beyond(submission_id, replicas),
             urls=urls,
             up=len(urls),

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from modelyard.broker.projection.database import Selection
+from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.submissions.record import Status
 from modelyard_gateway.records.load_records import records_of
 from modelyard_gateway.web.auth import Anyone
@@ -29,7 +29,7 @@ async def show(
         return RedirectResponse("/ui/arena", 303)
     context, viewer = visitor.context, None if visitor.key.role == "admin" else visitor.key.developer_uid
     await context.projection.catch_up()
-    selection = Selection(
+    selection = SubmissionFilter(
         status or None, before=before, developer_uid=owner.strip() or None, viewer=viewer, search=search.strip()
     )
     states, last = context.projection.page(selection, _PAGE)

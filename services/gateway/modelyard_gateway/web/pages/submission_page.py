@@ -6,13 +6,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from modelyard.broker.projection.database import Selection
+from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
 from modelyard_gateway.records.load_records import logs_of, records_of
-from modelyard_gateway.web.auth import Author, Visitor
+from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
 from modelyard_gateway.web.charts import Scale, charts_of, score_interval
 from modelyard_gateway.web.history import changes_in, timeline_of
 from modelyard_gateway.web.rendering import page_of, render
@@ -22,7 +22,7 @@ _VERSIONS = 12
 
 
 @router.get("")
-async def show(visitor: Author, request: Request, submission_id: str) -> Response:
+async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
     context, state = visitor.context, await visitor.readable(submission_id)
     await context.projection.catch_up()
     versions = _versions(visitor, state)
@@ -55,16 +55,16 @@ def _versions(visitor: Visitor, state: State) -> list[State]:
         return []
     viewer = None if visitor.key.role == "admin" else visitor.key.developer_uid
     projection, stored = visitor.context.projection, state.stored(Submitted)
-    versions = projection.select(Selection(model_repo=submitted.model_repo, viewer=viewer), _VERSIONS + 1)
+    versions = projection.select(SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer), _VERSIONS + 1)
     if stored and all(one.submission_id != state.submission_id for one in versions[:_VERSIONS]):
-        earlier = Selection(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence)
+        earlier = SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence)
         return [state, *projection.select(earlier, _VERSIONS)]
     return versions
 
 
 @router.get("/log")
 async def show_log(
-    visitor: Author, request: Request, submission_id: str, after: Annotated[int, Query(ge=0, lt=2**62)] = 0
+    visitor: AdminOrDeveloper, request: Request, submission_id: str, after: Annotated[int, Query(ge=0, lt=2**62)] = 0
 ) -> Response:
     """Apart from the page, which need not wait for a thousand lines."""
     state = await visitor.own(submission_id)
@@ -72,23 +72,23 @@ async def show_log(
 
 
 @router.post("/chat")
-async def chat(visitor: Author, request: Request, submission_id: str) -> Response:
+async def chat(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
     return await chat_routes.chat(visitor, submission_id, request)
 
 
 @router.post("/deactivate")
-async def deactivate(visitor: Author, submission_id: str) -> Response:
+async def deactivate(visitor: AdminOrDeveloper, submission_id: str) -> Response:
     name = await request_deactivation(visitor, submission_id, f"{visitor.key.name} deactivated it.", force=False)
     return RedirectResponse(page_of(name), 303)
 
 
 @router.get("/teardown")
-async def confirm_teardown(visitor: Author, request: Request, submission_id: str) -> Response:
+async def confirm_teardown(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
     [record] = await records_of(visitor.context, [await visitor.own(submission_id)])
     return render(request, "teardown.html", record=record, retention=visitor.context.settings.artifact_retention)
 
 
 @router.post("/teardown")
-async def tear_down(visitor: Author, submission_id: str) -> Response:
+async def tear_down(visitor: AdminOrDeveloper, submission_id: str) -> Response:
     name = await request_teardown(visitor, submission_id, visitor.form.get("reason", ""), "force" in visitor.form)
     return RedirectResponse(page_of(name), 303)

@@ -17,7 +17,7 @@ from modelyard_gateway.submissions.inspect import inspect_model
 from modelyard_gateway.submissions.resubmit import resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 from modelyard_gateway.web import form
-from modelyard_gateway.web.auth import Author, Visitor
+from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
 from modelyard_gateway.web.rendering import page_of, render
 
 router = APIRouter(prefix="/ui")
@@ -25,28 +25,28 @@ _AT_FIELD = dict.fromkeys(("scorer_not_found", "not_a_scorer", "scorer_failed"),
 
 
 @router.get("/submit")
-async def show_new(visitor: Author, request: Request) -> Response:
+async def show_new(visitor: AdminOrDeveloper, request: Request) -> Response:
     return _form(request, form.DEFAULTS, None)
 
 
 @router.get("/models/{submission_id}/resubmit")
-async def show_again(visitor: Author, request: Request, submission_id: str) -> Response:
+async def show_again(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
     state = await visitor.own(submission_id)
     return _form(request, form.values_of(await resubmit_request(visitor, state, {}, same_revision=False)), state)
 
 
 @router.post("/submit")
-async def send_new(visitor: Author, request: Request) -> Response:
+async def send_new(visitor: AdminOrDeveloper, request: Request) -> Response:
     return await _act(visitor, request, None)
 
 
 @router.post("/models/{submission_id}/resubmit")
-async def send_again(visitor: Author, request: Request, submission_id: str) -> Response:
+async def send_again(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
     return await _act(visitor, request, await visitor.own(submission_id))
 
 
 @router.post("/preview")
-async def preview(visitor: Author, request: Request) -> Response:
+async def preview(visitor: AdminOrDeveloper, request: Request) -> Response:
     return render(request, "preview.html", **_preview(form.DEFAULTS | visitor.form, None))
 
 
