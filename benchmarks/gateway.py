@@ -32,6 +32,7 @@ from modelyard.inference.vocabulary import Piece, Vocabulary
 from modelyard.settings import Settings
 from modelyard.system.ports import free_port
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.servers import minio_server, nats_server
 from tests.support.waiting import eventually
 
@@ -143,14 +144,14 @@ async def main(folder, nats, minio, engine_port):
                 ev.Scored(),
             ):
                 await broker.events.append(name, event)
-            await broker.endpoints.put(name, Endpoints(urls=[engine]))
+            await Buckets(broker).endpoints.put(name, Endpoints(urls=[engine]))
         own = {"MODELYARD_HOME": str(folder), "MODELYARD_PORT": str(port), "MODELYARD_ADMIN_KEY": KEY}
         command = [sys.executable, "-m", "modelyard_cli", "serve", "gateway"]
         with subprocess.Popen(
             command, env=os.environ | nats.variables | minio.variables | own, stderr=subprocess.DEVNULL
         ) as gateway:
             try:
-                await eventually(broker.workers.items)
+                await eventually(Buckets(broker).workers.items)
                 print(
                     "| Formatter | Tokens | Direct | Added, continuing | Added, unseen | Chats/s | Direct/s | Memory |"
                 )

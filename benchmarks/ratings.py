@@ -21,6 +21,7 @@ from modelyard_arena.bradley_terry import ELO, Fit
 from modelyard_arena.standings import Anchor, standings_of
 from modelyard_arena.tally import Tally
 from tests.arena.simulation import simulated
+from tests.support.buckets import Buckets
 from tests.support.servers import nats_server
 
 
@@ -65,7 +66,7 @@ async def compare_starts(battles, folder):
             print(f"Stored {len(battles) / (time.perf_counter() - started):,.0f} battles a second")
             times = []
             for _ in range(2):
-                started, counter = time.perf_counter(), BattleCounter(broker, settings)
+                started, counter = time.perf_counter(), BattleCounter(broker, Buckets(broker).locks, settings)
                 await counter.catch_up()
                 times.append(time.perf_counter() - started)
                 assert counter.tally.counts.sum() == len(battles)

@@ -79,7 +79,7 @@ def main():
     parser.add_argument("--processes", type=int)
     given = parser.parse_args()
     with ProcessPoolExecutor(given.processes) as pool:
-        table = np.array(list(pool.map(partial(compare, candidates=given.candidates), range(given.seeds))))
+        table = np.array(list(pool.map(partial(compare, candidates=given.entrants), range(given.seeds))))
 
     def mean(values, digits):
         return f"{values.mean():.{digits}f} ± {values.std(ddof=1) / len(values) ** 0.5:.{digits}f}"

@@ -27,6 +27,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard.settings import Settings
 from modelyard.system.ports import free_port
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.servers import minio_server, nats_server
 from tests.support.waiting import eventually
 
@@ -55,7 +56,7 @@ async def grow(broker, old, new):
         for event in (asked, *samples.serving()[1:4], *measured, *(_ENDING if number >= LIVE else ())):
             await broker.events.append(name, event)
         if number < LIVE:
-            await broker.endpoints.put(name, Endpoints(urls=["http://127.0.0.1:1"]))
+            await Buckets(broker).endpoints.put(name, Endpoints(urls=["http://127.0.0.1:1"]))
         for line in range(LOG_LINES if number % 10 == 0 else 0):
             await broker.js.publish(f"modelyard_logs.{name}", b'{"level": "INFO", "entry": "line %d"}' % line)
 
@@ -64,11 +65,11 @@ async def grow(broker, old, new):
     for consumer in (consumer for consumer in topology.CONSUMERS if consumer.stream == topology.EVENTS):
         await consume(broker, consumer)
     room = {"need": Need(1, 1, 1), "replicas": 1, "since": 0, "devices": [["cpu"]]}
-    await broker.ledger.put(
+    await Buckets(broker).ledger.put(
         SINGLE_ROW, Ledger(reservations=[Reservation(submission_id=f"m{n}", **room) for n in range(LIVE)])
     )
     standings = {f"m{n}": Standing(500, 250, 9, 1200 - n * 400 / new, 30, 15) for n in range(0, new, 10)}
-    await broker.ratings.publish(standings, new, new)
+    await Buckets(broker).ratings.publish(standings, new, new)
 
 
 async def consume(broker, consumer):

@@ -11,6 +11,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard_arena import battle_counter
 from tests.arena.simulation import results
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.waiting import eventually
 
 QUICK = {"rating_interval": 0.05}
@@ -22,7 +23,7 @@ async def publish(broker, name, battles):
 
 async def battles_of(broker, name, count):
     async def counted():
-        standing = (await broker.ratings.standings()).get(name)
+        standing = (await Buckets(broker).ratings.standings()).get(name)
         return standing if standing and standing.battles == count else None
 
     return await eventually(counted, what=f"{count} battles of {name}")
@@ -31,7 +32,7 @@ async def battles_of(broker, name, count):
 async def serving(broker, name, asked=None, **found):
     for event in (samples.submitted(**asked or {}), samples.uploaded(**found), *samples.serving()[2:]):
         await broker.events.append(name, event)
-    await broker.endpoints.put(name, Endpoints(urls=["http://127.0.0.1:1"]))
+    await Buckets(broker).endpoints.put(name, Endpoints(urls=["http://127.0.0.1:1"]))
 
 
 async def retire(broker, dry_run):
@@ -70,7 +71,7 @@ async def test_a_restart_reads_only_the_battles_since_the_checkpoint(installatio
     await publish(broker, "other", results("a", "z", 65, 65))
     async with installation.services("arena", **QUICK):
         await battles_of(broker, "z", 130)
-    assert list(await broker.ratings.standings()) == ["a", "z"]
+    assert list(await Buckets(broker).ratings.standings()) == ["a", "z"]
 
 
 async def test_losers_are_retired_but_for_the_spared_and_stay_in_the_fit(installation, broker):
@@ -78,7 +79,7 @@ async def test_losers_are_retired_but_for_the_spared_and_stay_in_the_fit(install
     for name in ("first", "second", *losers):
         await serving(broker, name)
     await installation.override("pinned", pinned=True)
-    await broker.aliases.move("prod", await broker.events.state("aliased"))
+    await Buckets(broker).aliases.move("prod", await broker.events.state("aliased"))
     await publish(broker, "top", results("first", "second", 60, 60))
     for name in losers:
         await publish(broker, name, results(name, "second", 5, 95))
@@ -98,7 +99,7 @@ async def test_losers_are_retired_but_for_the_spared_and_stay_in_the_fit(install
             "clearly outside the top 2 after 100 battles" in (await installation.event("loser", ev.Deactivated)).reason
         )
         assert await retire(broker, dry_run=False) == {name: expected[name] for name in losers[1:]}
-    standings = await broker.ratings.standings()
+    standings = await Buckets(broker).ratings.standings()
     assert (standings["anchor"].rating, standings["loser"].rating) == (500, 500)
     assert [(await broker.events.state(name)).live for name in ("first", "second", *losers[1:])] == [True] * 5
 

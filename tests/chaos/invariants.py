@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 
 from modelyard import ModelyardError
+from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.connection import BrokerError
 from modelyard.broker.streams import topology
@@ -16,6 +17,7 @@ from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.commands import Command
 from modelyard.runtimes.local.engine_process import EngineProcess
 from tests.chaos import repos
+from tests.support.buckets import Buckets
 
 _STRAY = ev.ArtifactRef(address="f" * 40, generation=1)
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
@@ -119,16 +121,20 @@ async def _remains(world, live):
     scratches = [world.scratch_of(worker) for worker in world.workers if worker.service == "uploader"]
     things += [f"the scratch folder {job.name}" for folder in scratches for job in folder.glob("job-*") if job.is_dir()]
 
-    ledger = await broker.ledger.get(SINGLE_ROW)
+    ledger = await Buckets(broker).ledger.get(SINGLE_ROW)
     owners = [("the engine", name) for name in _engines(world)]
     owners += [("the folder", file.read_text()) for file in world.home.glob("engines/*/*/submission")]
     owners += [("the room", entry.submission_id) for entry in (ledger.reservations if ledger else [])]
-    owners += [("a use", user) for entry in (await broker.artifacts.entries()).values() for user in entry.users]
-    owners += [(f"the {stage} claim", name) for stage, name in await broker.claims.all()]
-    for bucket in (broker.endpoints, broker.conditions, broker.overrides):
-        owners += [(f"a row in {bucket.stream}", name) for name in await bucket.items()]
+    owners += [
+        ("a use", user) for entry in (await Buckets(broker).artifacts.entries()).values() for user in entry.users
+    ]
+    owners += [(f"the {stage} claim", name) for stage, name in await Buckets(broker).claims.all()]
+    for spec in (catalog.ENDPOINTS, catalog.CONDITIONS, catalog.OVERRIDES):
+        owners += [(f"a row in {spec.name}", name) for name in await broker.bucket(spec).items()]
     things += [f"{thing} of {name}" for thing, name in owners if name not in live and name != "stranger"]
-    tokens = set(await broker.tokens.items()) - {state.require(ev.Submitted).request_id for state in live.values()}
+    tokens = set(await Buckets(broker).tokens.items()) - {
+        state.require(ev.Submitted).request_id for state in live.values()
+    }
     return things + [f"the Hub token {request_id}" for request_id in tokens]
 
 

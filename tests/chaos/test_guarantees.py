@@ -9,6 +9,7 @@ from modelyard.domain.submissions import events as ev
 from tests.chaos import repos
 from tests.chaos.run import run
 from tests.chaos.world import LEASE, open_world
+from tests.support.buckets import Buckets
 from tests.support.cluster import tools
 from tests.support.models import tiny_llama
 from tests.support.waiting import eventually
@@ -60,7 +61,7 @@ async def test_a_job_that_kills_every_worker_fails_and_takes_no_other_with_it(tm
         leases = set()
 
         async def outlives_a_lease():
-            claim = await world.broker.claims.get("check", beside)
+            claim = await Buckets(world.broker).claims.get("check", beside)
             leases.update([claim.until] if claim and claim.deaths == 2 else [])
             return leases and max(leases) > min(leases) + LEASE
 

@@ -14,6 +14,7 @@ from modelyard.domain.submissions.submission import GenerationParams
 from modelyard_checker.profiling.curve import throughput_at
 from modelyard_checker.scoring.conversations import CONVERSATIONS
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.installation import KEY
 from tests.support.stack import Shell
 from tests.support.waiting import eventually
@@ -104,14 +105,14 @@ async def test_a_profile_outlasts_its_engine_and_a_teardown_ends_one(installatio
         async with installation.services("checker", **PROFILE):
             await eventually(lambda: len(orders.requests("b")) == 2)
             await installation.tear_down("b")
-            assert await installation.broker.claims.get("profile", "b") is None
+            assert await Buckets(installation.broker).claims.get("profile", "b") is None
     assert (await installation.broker.events.state("b")).get(ev.Profiled) is None
 
 
 async def test_workers_that_keep_dying_on_a_measurement_do_not_fail_the_submission(installation):
     broker = installation.broker
     for stage in ("profile", "score"):
-        await broker.claims._bucket.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=5))
+        await Buckets(broker).claims._bucket.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=5))
     for event in samples.serving()[:4]:
         await broker.events.append("a", event)
     async with installation.services("checker", **PROFILE | SCORE):

@@ -10,6 +10,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard.runtimes.kubernetes import runtime as cluster_runtime
 from modelyard.runtimes.kubernetes.api import Api
 from modelyard.settings import Settings
+from tests.support.buckets import Buckets
 from tests.support.chart import install_accounts
 from tests.support.engine_pods import EnginePods, backing_off, container, ended, pod_status, unschedulable
 from tests.support.samples import HARDWARE, manifest_of, weighing
@@ -89,7 +90,7 @@ async def test_a_model_is_deployed_by_a_real_answer_scaled_restored_and_torn_dow
         assert (deployed.runtime, deployed.gpu_counts) == (runtime, {"L4": 2})
         assert deployed.resource_name == first["metadata"]["name"]
         assert [request["model"] for request in installation.orders.requests(name)] == [name]
-        assert (await installation.broker.endpoints.get(name)).urls == [url]
+        assert (await Buckets(installation.broker).endpoints.get(name)).urls == [url]
 
     # A deployer with other settings leaves the template of a model that serves alone.
     async with cluster.services(engine_image="other:1"):
@@ -123,7 +124,7 @@ async def test_a_deleted_service_is_restored_and_its_new_address_published(clust
         url = await cluster.serve("a")
 
         async def published():
-            return (await installation.broker.endpoints.get("a")).urls == [url]
+            return (await Buckets(installation.broker).endpoints.get("a")).urls == [url]
 
         await eventually(published)
 
@@ -196,7 +197,7 @@ async def test_without_quota_or_a_free_gpu_it_waits_visibly_and_holds_no_worker(
         await cluster.progress("a", "waiting", "3 Insufficient nvidia.com/gpu")
 
         async def is_let_go():
-            return await installation.broker.claims.get("deploy", "a") is None
+            return await Buckets(installation.broker).claims.get("deploy", "a") is None
 
         await eventually(is_let_go)
         await cluster.serve("a")
@@ -208,7 +209,7 @@ async def test_one_that_keeps_crashing_fails_unless_pinned_and_one_that_lost_its
         await cluster.deploy("a")
         await cluster.set_status("a", pod_status(container(ready=True, running={}), ready=True, node_answers=False))
         assert "does not answer" in (await installation.condition("a", 0, "engine_down")).alert.message
-        assert (await installation.broker.endpoints.get("a")).urls == []
+        assert (await Buckets(installation.broker).endpoints.get("a")).urls == []
         await cluster.set_status("a", unschedulable())
         await installation.condition("a", 0, "no_room")
         await cluster.serve("a")

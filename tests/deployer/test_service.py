@@ -6,6 +6,7 @@ import pytest
 from modelyard.artifacts.manifest import MANIFEST_NAME
 from modelyard.domain.submissions import events as ev
 from modelyard.runtimes.local.runtime import stop_every_engine
+from tests.support.buckets import Buckets
 from tests.support.samples import weighing
 from tests.support.waiting import eventually
 
@@ -29,7 +30,7 @@ def flag(start, name):
 
 async def serves_from_start(installation, name, number):
     async def published():
-        starts, endpoints = installation.orders.starts(name), await installation.broker.endpoints.get(name)
+        starts, endpoints = installation.orders.starts(name), await Buckets(installation.broker).endpoints.get(name)
         return len(starts) == number and endpoints.urls == [f"http://127.0.0.1:{flag(starts[-1], '--port')}"]
 
     await eventually(published)

@@ -12,6 +12,7 @@ from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from tests.formats.record import seen_through
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.installation import KEY
 from tests.support.waiting import eventually
 
@@ -39,7 +40,7 @@ async def test_a_recorded_installation_opens_whole(installation, recording):
     await installation.broker.js.purge_stream("KV_modelyard_ratings")
     url = f"http://127.0.0.1:{installation.settings.port}"
     async with installation.services("gateway", "arena"):
-        await eventually(installation.broker.ratings.standings)
+        await eventually(Buckets(installation.broker).ratings.standings)
         assert within(expected, await asyncio.to_thread(seen_through, Client(url, KEY))) == expected
         assert (await asyncio.to_thread(Client(url, secrets["in force"]).own_key))["name"] == "team"
         with pytest.raises(ModelyardError, match="revoked"):
@@ -66,7 +67,7 @@ async def test_a_restore_touches_nothing_unless_the_file_is_whole_and_nats_is_em
         assert refusal.value.code == "backup_unreadable"
 
     async with installation.services("reaper"):
-        await eventually(installation.broker.workers.items)
+        await eventually(Buckets(installation.broker).workers.items)
         with pytest.raises(ModelyardError, match="running on this NATS: reaper"):
             await backups.restore(settings, RECORDINGS[0])
     await installation.broker.events.append("a", samples.submitted())

@@ -1,4 +1,5 @@
 from modelyard.domain.submissions import events as ev
+from tests.support.buckets import Buckets
 from tests.support.waiting import eventually
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
@@ -51,7 +52,7 @@ async def test_a_submission_takes_its_alias_once_serving_and_replaces_what_nothi
         for name in ("slow", "second"):
             await installation.upload(name, asked=asked)
             await installation.event(name, ev.Deployed)
-        assert await broker.aliases.targets() == {"prod": "first"}
+        assert await Buckets(broker).aliases.targets() == {"prod": "first"}
 
         await installation.pass_checks("second")
         await installation.event("first", ev.TornDown)

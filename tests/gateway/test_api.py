@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard_gateway.records.build_record import model_size, record_of
+from tests.support.buckets import Buckets
 from tests.support.samples import serving, state_of, submitted, uploaded
 from tests.support.waiting import eventually
 
@@ -114,7 +115,7 @@ async def test_a_token_is_kept_out_of_events_and_answers(api, installation):
     await api.ok("POST", f"/models/{first}/resubmit")
     await api.ok("POST", f"/models/{first}/resubmit", {"model_repo": "strangers/model"})
     await api.ok("PUT", "/credentials/team", {"token": "hf_secret", "organizations": ["owner"]})
-    assert [row.token for row in (await broker.tokens.items()).values()] == ["hf_secret"] * 2
+    assert [row.token for row in (await Buckets(broker).tokens.items()).values()] == ["hf_secret"] * 2
     assert all([b"hf_secret" not in (await broker.js.get_msg(topology.EVENTS, seq)).data for seq in (1, 2, 3)])
     await broker.js.publish("modelyard.submitted.bare", b'{"model_repo": "a/b", "hf_auth_token": "hf_secret"}')
     paths = [f"/models/{first}", f"/models/{first}/events", "/models/bare", "/models/bare/events", "/credentials"]

@@ -4,6 +4,7 @@ import json
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.waiting import eventually
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
@@ -65,11 +66,11 @@ async def test_a_battle_with_a_failed_side_counts_for_nobody_and_that_model_sits
             return status == 502 and answer["error"]
 
         error = await eventually(failure)
-        opened = len(await installation.broker.open_battles.items())
+        opened = len(await Buckets(installation.broker).open_battles.items())
         assert (error["code"], "faulty" in json.dumps(error)) == ("battle_failed", False)
         for _ in range(15):
             await api.ok("POST", "/arena/chat", HI)
-    battles = list((await installation.broker.open_battles.items()).values())
+    battles = list((await Buckets(installation.broker).open_battles.items()).values())
     assert (len(battles), {name for one in battles for name in (one.left, one.right)}) == (
         opened + 15,
         {"one", "other"},
@@ -82,7 +83,7 @@ async def test_results_are_imported_once_and_each_bad_row_is_named(api, installa
     for name, kind in (("a", "chat"), ("b", "chat"), ("scorer", "scorer")):
         for event in (samples.submitted(), samples.uploaded(kind=kind)):
             await broker.events.append(name, event)
-    await broker.aliases.move("prod", await broker.events.state("a"))
+    await Buckets(broker).aliases.move("prod", await broker.events.state("a"))
     odd_ids = ["x.y", "x=2ey", "*", "> z", "ü" * 128]
     rows = [{"battle_id": one, "left": "prod", "right": "b", "winner": "left"} for one in odd_ids]
     assert await api.ok("POST", "/arena/battles", rows) == {"imported": 5, "repeated": 0, "rejected": []}

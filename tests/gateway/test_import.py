@@ -2,6 +2,7 @@
 
 from modelyard.domain.submissions import events as ev
 from modelyard.parsing.submissions import read_document
+from tests.support.buckets import Buckets
 
 RECORD = b"""team-model
 
@@ -50,7 +51,7 @@ async def test_a_record_spoils_no_id_and_hides_no_alias(api, installation):
     assert await api.refused("POST", "/models/import", record | {"latencies": [level]}) == (422, "invalid_submission")
     assert (await api.ok("POST", "/models/import", record))["imported"]
     await installation.upload("a")
-    await installation.broker.aliases.move("prod", await installation.broker.events.state("a"))
+    await Buckets(installation.broker).aliases.move("prod", await installation.broker.events.state("a"))
     assert await api.refused("POST", "/models/import", record | {"submission_id": "prod"}) == (409, "id_taken")
 
 

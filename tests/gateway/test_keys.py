@@ -11,6 +11,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard.system.ports import free_port
 from tests.gateway.conftest import Api
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.installation import KEY
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
@@ -187,7 +188,7 @@ async def test_a_resubmit_passes_on_neither_an_admins_token_nor_another_repos_pu
         return (
             again,
             state.is_private,
-            bool(await installation.broker.tokens.get(state.require(ev.Submitted).request_id)),
+            bool(await Buckets(installation.broker).tokens.get(state.require(ev.Submitted).request_id)),
         )
 
     owner = await key_for("owner")

@@ -20,6 +20,7 @@ from modelyard_gateway.web import form
 from modelyard_gateway.web.history import timeline_of
 from modelyard_gateway.web.pages.leaderboard_page import as_csv
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.installation import KEY
 from tests.support.waiting import eventually
 
@@ -129,7 +130,7 @@ async def test_the_system_page_has_faults_in_words_and_the_oldest_waiting_job(ap
     first, _ = await api.submit(), await api.submit()
     await installation.upload("stored")
     async with installation.services("reaper", sweep_interval=0.05), signed_in(api) as browser:
-        await eventually(lambda: installation.broker.storage.get(SINGLE_ROW))
+        await eventually(lambda: Buckets(installation.broker).storage.get(SINGLE_ROW))
         async with installation.services("checker", s3_secret_key=SecretStr("wrong")):
 
             async def says_why():

@@ -6,6 +6,7 @@ from modelyard.domain.submissions.scorers import reward_of
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
 from modelyard.inference.vocabulary import Vocabulary
+from tests.support.buckets import Buckets
 from tests.support.waiting import eventually
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
@@ -84,7 +85,7 @@ async def test_a_submission_waits_for_its_scorer_holding_no_room_and_fails_if_th
             await installation.event(scorer, ev.Deployed)
             await installation.upload(user, asked={"reward_model": scorer})
             await eventually(lambda user=user: waiting(user))
-        held = (await installation.broker.ledger.get(SINGLE_ROW)).reservations
+        held = (await Buckets(installation.broker).ledger.get(SINGLE_ROW)).reservations
         assert [entry.submission_id for entry in held if entry.devices] == ["good", "bad"]
 
         await installation.pass_checks("good")

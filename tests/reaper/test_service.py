@@ -10,6 +10,7 @@ from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.runtimes.local.runtime import ProcessRuntime
 from modelyard.system.ports import free_port
+from tests.support.buckets import Buckets
 from tests.support.samples import REF, submitted
 from tests.support.waiting import eventually
 
@@ -47,7 +48,7 @@ async def test_a_deployer_that_starts_an_engine_after_the_teardown_undoes_it(ins
         await installation.upload("a")
         await entered.wait()
         # As if its lease had run out while it was stalled.
-        await installation.broker.claims._bucket.delete("deploy/a")
+        await Buckets(installation.broker).claims._bucket.delete("deploy/a")
         await installation.tear_down("a")
         resume.set()
         await eventually(lambda: list(installation.settings.home.glob("engines/*/lock")))
@@ -56,9 +57,9 @@ async def test_a_deployer_that_starts_an_engine_after_the_teardown_undoes_it(ins
 
 async def test_a_failed_submission_is_cleaned_but_stays_failed_until_its_teardown(installation):
     broker = installation.broker
-    await broker.tokens.put("r", SubmissionToken(token="hf_secret", stored_at=2**40))
+    await Buckets(broker).tokens.put("r", SubmissionToken(token="hf_secret", stored_at=2**40))
     await broker.events.append("a", submitted(request_id="r"))
-    await broker.artifacts.join(REF.address, "a")
+    await Buckets(broker).artifacts.join(REF.address, "a")
     installation.store.put(REF, "half", b"x")
     installation.store.client.create_multipart_upload(
         Bucket=installation.store.access.bucket, Key=installation.store.prefix(REF) + "b"
@@ -140,19 +141,21 @@ async def test_the_sweep_makes_up_for_a_lost_promotion_once(installation):
     broker = installation.broker
 
     async def is_promoted():
-        return await broker.aliases.targets() == {"prod": "a"} and not await broker.claims.get("promote", "a")
+        return await Buckets(broker).aliases.targets() == {"prod": "a"} and not await Buckets(broker).claims.get(
+            "promote", "a"
+        )
 
     async with installation.services("deployer"):
         await installation.serve("a", asked={"alias": "prod"})
         await lose_message(broker, "promote")
         async with installation.services("reaper"):
             await eventually(is_promoted)
-            await broker.aliases.remove("prod")
+            await Buckets(broker).aliases.remove("prod")
             assert (await sweep(installation)).chores == []
 
 
 async def test_the_sweep_drops_a_dead_workers_claim_once_its_stage_is_over(installation):
-    claims = installation.broker.claims
+    claims = Buckets(installation.broker).claims
     await installation.upload("a")
     for stage in ("upload", "deploy"):
         await claims._bucket.put(f"{stage}/a", Claim(holder="dead", until=0, attempts=1))

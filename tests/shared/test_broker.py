@@ -12,6 +12,7 @@ from modelyard.broker.projection.database import Projection, SubmissionFilter
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError
+from tests.support.buckets import Buckets
 from tests.support.samples import REF, submitted
 
 
@@ -40,13 +41,13 @@ async def test_concurrent_changes_to_a_row_are_all_kept(broker):
     def add(url):
         return lambda old: Endpoints(urls=[*(old.urls if old else []), url])
 
-    await asyncio.gather(*(broker.endpoints.change("é $.*", add(str(n))) for n in range(20)))
-    assert {key: len(set(row.urls)) for key, row in (await broker.endpoints.items()).items()} == {"é $.*": 20}
+    await asyncio.gather(*(Buckets(broker).endpoints.change("é $.*", add(str(n))) for n in range(20)))
+    assert {key: len(set(row.urls)) for key, row in (await Buckets(broker).endpoints.items()).items()} == {"é $.*": 20}
 
 
 async def test_a_deleted_row_leaves_nothing_in_its_bucket(broker):
-    await broker.endpoints.put("a", Endpoints(urls=[]))
-    assert (await broker.endpoints.delete("a"), await broker.endpoints.delete("a")) == (True, False)
+    await Buckets(broker).endpoints.put("a", Endpoints(urls=[]))
+    assert (await Buckets(broker).endpoints.delete("a"), await Buckets(broker).endpoints.delete("a")) == (True, False)
     assert (await broker.js.stream_info("KV_modelyard_endpoints")).state.messages == 0
 
 
@@ -76,7 +77,7 @@ async def test_a_log_says_when_a_line_was_shortened_or_the_stream_has_dropped_it
 
 
 async def test_reuse_and_deletion_of_an_artifact_never_both_win(broker):
-    registry, outcomes = broker.artifacts, set()
+    registry, outcomes = Buckets(broker).artifacts, set()
 
     async def after(turns, step):
         for _ in range(turns):
@@ -97,8 +98,8 @@ async def test_reuse_and_deletion_of_an_artifact_never_both_win(broker):
 
 async def test_only_one_of_two_waiters_takes_over_a_build(broker):
     for name in ("dead", "b", "c"):
-        seen = await broker.artifacts.join(REF.address, name)
-    took = await asyncio.gather(*(broker.artifacts.take_over(REF.address, name, seen) for name in "bc"))
+        seen = await Buckets(broker).artifacts.join(REF.address, name)
+    took = await asyncio.gather(*(Buckets(broker).artifacts.take_over(REF.address, name, seen) for name in "bc"))
     assert sorted(took) == [False, True]
 
 

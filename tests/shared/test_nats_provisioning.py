@@ -5,6 +5,7 @@ import nats as nats_py
 import pytest
 from structlog.testing import capture_logs
 
+from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.rows import PRESENCE_TTL
 from modelyard.broker.connection import connect
 from modelyard.broker.provisioning import provision
@@ -26,7 +27,7 @@ async def test_work_is_counted_before_any_worker_has_run(settings):
     assert changes == [f"Created the consumer {consumer.durable}" for consumer in topology.CONSUMERS]
     async with connect(settings) as broker:
         streams = {stream.config.name for stream in await broker.js.streams_info()}
-        assert streams == {stream.name for stream in topology.STREAMS} | {bucket.stream for bucket in broker.buckets}
+        assert streams == {stream.name for stream in topology.STREAMS} | {spec.stream for spec in catalog.ALL}
         await broker.events.append("a_v1", samples.submitted())
         assert (await broker.js.consumer_info(topology.EVENTS, "upload")).num_pending == 1
     assert await provision(settings) == []
@@ -40,7 +41,7 @@ async def test_an_update_keeps_events_positions_and_the_operators_own_options(se
     await message.ack_sync()
     await alter(broker, topology.EVENTS, max_age=3600, description="ours")
     await alter(broker, topology.LOGS, max_msgs_per_subject=5)
-    await alter(broker, broker.workers.stream, max_age=600, duplicate_window=120)
+    await alter(broker, catalog.WORKERS.stream, max_age=600, duplicate_window=120)
 
     changes = await provision(settings.model_copy(update={"lease": 7}))
 
@@ -53,7 +54,7 @@ async def test_an_update_keeps_events_positions_and_the_operators_own_options(se
     events, upload = await broker.js.stream_info("MODELYARD"), await broker.js.consumer_info("MODELYARD", "upload")
     assert (events.state.messages, events.config.max_age, events.config.description) == (2, 0, "ours")
     assert (upload.config.ack_wait, upload.num_pending) == (7, 1)
-    assert (await broker.js.stream_info(broker.workers.stream)).config.max_age == PRESENCE_TTL
+    assert (await broker.js.stream_info(catalog.WORKERS.stream)).config.max_age == PRESENCE_TTL
 
 
 async def test_a_log_that_would_lose_events_to_the_limits_is_left_alone(settings):

@@ -12,6 +12,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.workers.service import running
 from modelyard.workers.stage import Stage
+from tests.support.buckets import Buckets
 from tests.support.samples import submitted, uploaded
 from tests.support.waiting import eventually
 
@@ -78,7 +79,7 @@ async def test_a_stage_runs_once_and_its_log_belongs_to_its_submission(settings,
         await settled(broker)
     assert sorted(stage.calls) == ["a", "b"]
     assert [line.entry for line in await broker.journal.lines("a")] == ["done with a"]
-    assert await broker.claims.get("upload", "a") is None
+    assert await Buckets(broker).claims.get("upload", "a") is None
 
 
 async def test_a_submissions_error_fails_at_once(settings, broker):
@@ -126,7 +127,9 @@ async def test_an_operators_fault_stops_the_worker_and_costs_no_attempt(settings
 
     async def announced():
         return [
-            row for row in (await broker.workers.items()).values() if row.problem and row.problem.code != "starting"
+            row
+            for row in (await Buckets(broker).workers.items()).values()
+            if row.problem and row.problem.code != "starting"
         ]
 
     async with worker(settings, run, probe=probe, max_attempts=1):
@@ -182,16 +185,16 @@ async def test_a_worker_that_loses_its_claim_stops_without_event_or_ack(settings
         await broker.events.append("a", submitted())
         await eventually(stage.started.is_set)
         theirs = Claim(holder="another", until=2**40, attempts=2)
-        await broker.claims._bucket.put("upload/a", theirs)
+        await Buckets(broker).claims._bucket.put("upload/a", theirs)
         await eventually(stage.cancelled.is_set)
     assert (await broker.js.consumer_info(topology.EVENTS, "upload")).num_ack_pending == 1
     assert (await broker.events.state("a")).due == "upload"
-    assert await broker.claims.get("upload", "a") == theirs
+    assert await Buckets(broker).claims.get("upload", "a") == theirs
 
 
 async def test_a_job_that_keeps_killing_its_worker_fails(settings, broker):
     stage = Script()
-    await broker.claims._bucket.put("upload/a", Claim(holder="dead", until=0, attempts=settings.max_attempts))
+    await Buckets(broker).claims._bucket.put("upload/a", Claim(holder="dead", until=0, attempts=settings.max_attempts))
     async with worker(settings, stage):
         await broker.events.append("a", submitted())
         assert (await event_of(broker, "a", ev.Failed)).code == "worker_died"
@@ -290,7 +293,9 @@ async def test_suspects_run_one_at_a_time_if_a_lease_ends_between_reading_and_ta
     async with worker(settings, run, slots=2):
         until = time.time() + 1
         for name in "ab":
-            await broker.claims._bucket.put(f"upload/{name}", Claim(holder="dead", until=until, attempts=2, deaths=1))
+            await Buckets(broker).claims._bucket.put(
+                f"upload/{name}", Claim(holder="dead", until=until, attempts=2, deaths=1)
+            )
             await broker.events.append(name, submitted())
         for name in "ab":
             await event_of(broker, name, ev.Uploaded)

@@ -15,6 +15,7 @@ from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.system.ports import free_port
 from modelyard.workers.service import running
 from tests.support import samples
+from tests.support.buckets import Buckets
 from tests.support.models import save_tokenizer
 from tests.support.scripted_engine import Orders
 from tests.support.waiting import eventually
@@ -54,10 +55,12 @@ class Installation:
         """As an uploader would leave it."""
         address = hashlib.sha256((artifact or name).encode()).hexdigest()[:32]
         await self.broker.events.append(name, samples.submitted(replicas=replicas, **asked or {}))
-        ref = ev.ArtifactRef(address=address, generation=(await self.broker.artifacts.join(address, name)).generation)
+        ref = ev.ArtifactRef(
+            address=address, generation=(await Buckets(self.broker).artifacts.join(address, name)).generation
+        )
         file = await asyncio.to_thread(self.store.put, ref, "tokenizer.json", self.tokenizer)
         await asyncio.to_thread(self.store.put_manifest, ref, Manifest(files=[file]))
-        await self.broker.artifacts.mark_ready(ref)
+        await Buckets(self.broker).artifacts.mark_ready(ref)
         await self.broker.events.append(name, samples.uploaded(artifact=ref, **fields))
         return ref
 
@@ -83,14 +86,14 @@ class Installation:
         """Waits for that many ready replicas, and an alert of that code or none."""
 
         async def reached():
-            found = await self.broker.conditions.get(name)
+            found = await Buckets(self.broker).conditions.get(name)
             assert not (await self.broker.events.state(name)).get(ev.Failed)
             return found and (found.ready, found.alert and found.alert.code) == (ready, alert) and found
 
         return await eventually(reached, what=f"{ready} ready replicas of {name}, and the alert {alert}")
 
     async def override(self, name, **fields):
-        await self.broker.overrides.put(name, Overrides(**fields))
+        await Buckets(self.broker).overrides.put(name, Overrides(**fields))
 
     async def tear_down(self, name):
         await self.broker.events.append(name, ev.TeardownRequested())
@@ -98,13 +101,13 @@ class Installation:
 
     async def remains(self):
         """Everything that exists for any submission."""
-        ledger, home = await self.broker.ledger.get(SINGLE_ROW), self.settings.home
+        ledger, home = await Buckets(self.broker).ledger.get(SINGLE_ROW), self.settings.home
         return [
             *(pid for file in self.orders.folder.glob("*.starts") for pid in self.orders.running(file.stem)),
             *(ledger.reservations if ledger else []),
-            *await self.broker.endpoints.items(),
-            *await self.broker.conditions.items(),
-            *await self.broker.tokens.items(),
+            *await Buckets(self.broker).endpoints.items(),
+            *await Buckets(self.broker).conditions.items(),
+            *await Buckets(self.broker).tokens.items(),
             *await asyncio.to_thread(self.store.sizes),
             *await asyncio.to_thread(self.store.open_uploads),
             *home.glob("cache/*/*"),

@@ -11,6 +11,7 @@ from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, Verdic
 from modelyard.domain.submissions import events as ev
 from modelyard.workers.service import running
 from modelyard_uploader.service import setup
+from tests.support.buckets import Buckets
 from tests.support.waiting import eventually
 
 
@@ -38,7 +39,7 @@ class Driver:
     async def submit(self, repo, token=None, **fields):
         submission_id = f"model_v{next(self._numbers)}"
         if token:
-            await self.broker.tokens.put(submission_id, SubmissionToken(token=token, stored_at=time.time()))
+            await Buckets(self.broker).tokens.put(submission_id, SubmissionToken(token=token, stored_at=time.time()))
         submitted = ev.Submitted(model_repo=str(repo), request_id=submission_id, **fields)
         await self.broker.events.append(submission_id, submitted)
         self.last = submission_id

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from modelyard.broker.buckets.rows import Credential
+from tests.support.buckets import Buckets
 from tests.support.models import load_weights, save_weights
 
 SECRET = "hf_ThisIsTheSecret"
@@ -46,7 +47,7 @@ async def test_reuse_gives_nobody_a_model_that_they_cannot_read(uploader, llama,
 
 async def test_a_stored_credential_serves_only_its_organizations_and_developers(uploader, llama):
     credential = Credential(token=SECRET, organizations=["ACME"], developers=["ann"])
-    await uploader.broker.credentials.put("acme", credential)
+    await Buckets(uploader.broker).credentials.put("acme", credential)
     for repo, developer in (("acme/model", "bob"), ("acme-labs/model", "ann")):
         failed = await uploader.refusal(uploader.publish(llama, repo, token=SECRET), developer_uid=developer)
         assert (failed.code, tokens_sent(uploader.hub)) == ("repo_not_found", {None})

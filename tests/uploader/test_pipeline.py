@@ -15,6 +15,7 @@ from modelyard.domain.engines.sizing import GIB, Device, Hardware
 from modelyard.domain.submissions import events as ev
 from modelyard.runtimes.kubernetes.nodes import cluster_hardware
 from modelyard.settings.cluster import HardwareEntry
+from tests.support.buckets import Buckets
 from tests.support.models import load_weights
 from tests.support.samples import HARDWARE
 from tests.support.waiting import eventually
@@ -39,7 +40,7 @@ async def test_a_repo_becomes_an_fp8_artifact_that_holds_nothing_else(uploader, 
         "modelyard-manifest.json"
     }
     assert list((uploader.settings.home / "scratch").iterdir()) == []
-    assert (await uploader.broker.artifacts.get(uploaded.artifact.address)).state == "ready"
+    assert (await Buckets(uploader.broker).artifacts.get(uploaded.artifact.address)).state == "ready"
 
 
 async def test_without_quantization_the_model_and_its_tokenizer_are_unchanged(uploader, llama):
@@ -55,7 +56,7 @@ async def test_inspect_gives_the_plan_that_an_upload_then_follows(uploader, llam
     repo = uploader.publish(llama)
     assert (await uploader.plan(repo)).gpus is None
     gpu = Device(id="GPU-0", name="L4", memory=20 * GIB, total_memory=24 * GIB, compute_capability=8.9)
-    await uploader.broker.hardware.put(SINGLE_ROW, Hardware(engine="vllm", devices=[gpu]))
+    await Buckets(uploader.broker).hardware.put(SINGLE_ROW, Hardware(engine="vllm", devices=[gpu]))
     plan = await uploader.plan(repo)
     assert (plan.gpus, plan.reused, uploader.hub.downloads, uploader.store.sizes()) == (1, False, [], {})
     assert plan.download_bytes == sum(file.stat().st_size for file in llama.glob("*.safetensors"))
@@ -69,7 +70,9 @@ async def test_inspect_gives_the_plan_that_an_upload_then_follows(uploader, llam
 async def test_inspect_renders_the_objects_for_the_artifact_that_an_upload_then_stores(driver, llama):
     cluster = {"runtime": "kserve", "hardware": [HardwareEntry(**entry) for entry in HARDWARE]}
     async with driver.running(**cluster):
-        await driver.broker.hardware.put(SINGLE_ROW, cluster_hardware(driver.settings.model_copy(update=cluster)))
+        await Buckets(driver.broker).hardware.put(
+            SINGLE_ROW, cluster_hardware(driver.settings.model_copy(update=cluster))
+        )
         repo = driver.publish(llama)
         asked = json.dumps({"submission": {"model_repo": repo}, "manifest_for": "a"}).encode()
         verdict = Verdict.model_validate_json((await driver.broker.client.request(INSPECT_SUBJECT, asked, 60)).data)

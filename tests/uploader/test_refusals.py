@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.engines.sizing import GIB, Device, Hardware
+from tests.support.buckets import Buckets
 from tests.support.models import TINY, edit_json, load_weights, save_weights, tiny_llama, tiny_model
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -185,7 +186,7 @@ async def test_a_model_over_the_operators_limit_is_refused(driver, llama, limit)
 
 async def test_a_model_too_big_for_the_hardware_is_refused(uploader, llama):
     gpu = Device(id="GPU-0", name="Small", memory=2 * GIB, total_memory=2 * GIB)
-    await uploader.broker.hardware.put(SINGLE_ROW, Hardware(engine="vllm", devices=[gpu]))
+    await Buckets(uploader.broker).hardware.put(SINGLE_ROW, Hardware(engine="vllm", devices=[gpu]))
     assert (await uploader.refusal(uploader.publish(llama))).code == "model_too_big"
     assert_weights_stayed(uploader.hub, llama)
 
@@ -197,7 +198,7 @@ async def test_an_architecture_is_refused_only_for_the_engine_that_lacks_it(driv
         failed = await driver.refusal(repo)
         assert (failed.code, "DistilBert" in failed.message) == ("unsupported_architecture", True)
         cpu = Device(id="cpu", name="CPU", memory=8 * GIB, total_memory=8 * GIB)
-        await driver.broker.hardware.put(SINGLE_ROW, Hardware(engine="builtin", devices=[cpu]))
+        await Buckets(driver.broker).hardware.put(SINGLE_ROW, Hardware(engine="builtin", devices=[cpu]))
         assert (await driver.plan(repo)).gpus == 0
 
 

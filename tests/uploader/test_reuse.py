@@ -1,6 +1,7 @@
 """The same files are never prepared twice."""
 
 from modelyard.domain.submissions import events as ev
+from tests.support.buckets import Buckets
 from tests.support.models import edit_json, load_weights, save_weights
 from tests.support.waiting import eventually
 
@@ -17,7 +18,7 @@ async def test_a_resubmit_a_readme_commit_and_a_renamed_copy_need_neither_weight
     assert all(found == first.model_copy(update={"reused": True, "commit": found.commit}) for found in again)
     assert len({found.commit for found in again}) == 3
     assert driver.hub.weight_bytes == 0
-    assert len((await driver.broker.artifacts.get(first.artifact.address)).users) == 4
+    assert len((await Buckets(driver.broker).artifacts.get(first.artifact.address)).users) == 4
 
 
 async def test_whatever_changes_the_result_changes_the_address(uploader, llama):
@@ -81,8 +82,8 @@ async def test_an_artifact_that_lost_a_file_is_built_again(uploader, llama):
 
 async def test_an_artifact_that_is_being_deleted_is_built_again_as_a_new_generation(uploader, llama):
     first = await uploader.upload(uploader.publish(llama))
-    await uploader.broker.artifacts.leave(first.artifact.address, uploader.last)
-    await uploader.broker.artifacts.condemn_if_expired(first.artifact.address, retention=0)
+    await Buckets(uploader.broker).artifacts.leave(first.artifact.address, uploader.last)
+    await Buckets(uploader.broker).artifacts.condemn_if_expired(first.artifact.address, retention=0)
     second = await uploader.upload("owner/model")
     uploader.store.delete(first.artifact)
     assert (second.reused, second.artifact.generation) == (False, 2)

@@ -8,6 +8,7 @@ import structlog
 from nats.js.errors import BucketNotFoundError, Error
 from nats.js.object_store import ObjectStore
 
+from modelyard.broker.buckets.distributed_locks import DistributedLocks
 from modelyard.broker.connection import Broker
 from modelyard.domain.arena.battles import Battle
 from modelyard.settings import Settings
@@ -23,8 +24,9 @@ _LOAD_TIMEOUT = 30
 
 
 class BattleCounter:
-    def __init__(self, broker: Broker, settings: Settings) -> None:
+    def __init__(self, broker: Broker, locks: DistributedLocks, settings: Settings) -> None:
         self._broker = broker
+        self._locks = locks
         self._replicas = settings.nats_replicas
         self._is_loaded = False
         self._start_over()
@@ -79,7 +81,7 @@ class BattleCounter:
         head = json.dumps([self._position, self._last_stored_at, self._counted]).encode()
         body = head + b"\n" + await asyncio.to_thread(self.tally.packed)
         # Two writers at once would leave one's chunks behind for good.
-        async with self._broker.locks.held("tally"):
+        async with self._locks.held("tally"):
             await (await self._bucket()).put(_NAME, body)
         self._saved = self._counted
 

@@ -15,6 +15,7 @@ from modelyard.workers.logs import log_of
 from modelyard.workers.service import Service
 from modelyard_arena.battle_counter import BattleCounter
 from modelyard_arena.bradley_terry import Fit
+from modelyard_arena.buckets import Buckets
 from modelyard_arena.retirement import Rules, plan_retirement
 from modelyard_arena.retirement_candidates import retirement_candidates
 from modelyard_arena.standings import Anchor, standings_of
@@ -24,8 +25,8 @@ class Arena:
     """Any number may run: each comes to the same figures, and they retire in turn."""
 
     def __init__(self, service: Service) -> None:
-        self._broker, self._settings = service.broker, service.settings
-        self._counter = BattleCounter(self._broker, self._settings)
+        self._broker, self._buckets, self._settings = service.broker, Buckets(service), service.settings
+        self._counter = BattleCounter(self._broker, self._buckets.locks, self._settings)
         self._projection = Projection(self._broker.js, self._settings.home / "projections" / "arena.sqlite")
         self._fit: Fit | None = None
         self._standings: dict[str, Standing] = {}
@@ -52,7 +53,9 @@ class Arena:
             tally, live, named = self._counter.tally, set(self._projection.unsettled()), self._settings.anchor_model
             if not (self._fit and self._fit.tally is tally):
                 self._fit = await asyncio.to_thread(Fit, tally) if tally.names else None
-            anchor = Anchor(named and (await self._broker.aliases.target(named) or named), self._settings.anchor_rating)
+            anchor = Anchor(
+                named and (await self._buckets.aliases.target(named) or named), self._settings.anchor_rating
+            )
             if (self._fit, anchor, live) != self._rated_for:
                 if self._fit and anchor.model and anchor.model not in tally.index:
                     self._warn_once(f"The anchor {anchor.model} has no battles, so the mean stands in")
@@ -60,7 +63,7 @@ class Arena:
                 self._rated_for = self._fit, anchor, live
             log_end = (await self._broker.battles.extent()).last_seq
             try:
-                await self._broker.ratings.publish(self._standings, position, log_end)
+                await self._buckets.ratings.publish(self._standings, position, log_end)
             except MaxPayloadError:
                 # Retirement goes on.
                 self._warn_once("The standings have outgrown a message, and stand still; raise NATS's max_payload")
@@ -74,7 +77,7 @@ class Arena:
         plan = await self._plan()
         if is_dry or all(one.spared_as for one in plan):
             return plan
-        async with self._broker.locks.held("retirement"):
+        async with self._buckets.locks.held("retirement"):
             # Again, as another arena may have had its turn.
             plan = await self._plan()
             for one in (one for one in plan if not one.spared_as):
@@ -85,7 +88,7 @@ class Arena:
     async def _plan(self) -> list[Retirement]:
         await self._projection.catch_up()
         settings = self._settings
-        candidates = await retirement_candidates(self._projection.live(), self._broker, settings)
+        candidates = await retirement_candidates(self._projection.live(), self._buckets, settings)
         rules = Rules(settings.keep_top, settings.max_battles, settings.max_lifetime)
         return await asyncio.to_thread(plan_retirement, candidates, self._fit, rules)
 

@@ -1,5 +1,7 @@
 """deployed -> rounds of real requests -> checked -> rising load -> profiled -> replies, judged -> scored."""
 
+from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.aliases import Aliases
 from modelyard.inference.models import open_models
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
@@ -14,7 +16,8 @@ _SLOTS = 4
 async def setup(service: Service) -> None:
     broker, settings, store = service.broker, service.settings, service.open_store(write=False)
     models = await open_models(broker, store, await service.open_http(), settings)
-    scoring = Scoring(broker, models, Classifiers(broker, store, models, settings), settings)
+    aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
+    scoring = Scoring(broker.events, models, Classifiers(aliases, store, models, settings), settings)
     # On one machine the engines share the hardware, so two profiles at once would measure each other.
     profiles = 1 if settings.runtime == "process" else _SLOTS
     await service.add_stage(Stage("check", StressCheck(models, settings).run, _SLOTS))

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
-from modelyard.broker.connection import Broker
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.engines.sizing import Fit, Hardware, Need, choices, fit_of
 from modelyard.domain.submissions.events import Deployed, Submitted, Uploaded
@@ -13,6 +12,7 @@ from modelyard.runtimes.runtime import Crash, Runtime
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 from modelyard_deployer import placement
+from modelyard_deployer.buckets import Buckets
 
 _CRASH_WINDOW = 3600
 
@@ -21,20 +21,20 @@ class Capacity:
     hardware: Hardware
     """Known once `survey` has passed, and the deployer takes no work before that."""
 
-    def __init__(self, broker: Broker, runtime: Runtime, settings: Settings) -> None:
-        self._broker = broker
+    def __init__(self, buckets: Buckets, runtime: Runtime, settings: Settings) -> None:
+        self._buckets = buckets
         self._runtime = runtime
         self._overtake_limit = settings.overtake_limit
 
     async def detect_hardware(self) -> None:
         """Uploaders read the result, to refuse what could never run."""
         self.hardware = await self._runtime.hardware()
-        await self._broker.hardware.change(SINGLE_ROW, lambda _: self.hardware)
+        await self._buckets.hardware.change(SINGLE_ROW, lambda _: self.hardware)
 
     async def reserve(self, state: State, replicas: int, *, is_running: bool) -> tuple[Reservation, Ledger]:
         """Join the queue, or find the place held already. It has `devices` if there was room."""
         name = state.submission_id
-        old = (await self._broker.ledger.get(SINGLE_ROW) or Ledger()).find(name)
+        old = (await self._buckets.ledger.get(SINGLE_ROW) or Ledger()).find(name)
         # The hardware or the engine may have changed since the stack last ran.
         valid = old if old and not old.awaits_scorer and placement.is_on(old, self.hardware) else None
         fresh = valid if valid and valid.devices and is_running else self._fresh(state, replicas)
@@ -66,7 +66,7 @@ class Capacity:
         def change(old: Ledger | None) -> Ledger:
             return placement.admit(first(old or Ledger()), self.hardware, time.time(), self._overtake_limit)
 
-        return await self._broker.ledger.change(SINGLE_ROW, change) or Ledger()
+        return await self._buckets.ledger.change(SINGLE_ROW, change) or Ledger()
 
     async def count_crashes(self, submission_id: str, crashes: Iterable[Crash]) -> int:
         """Those within the last hour, each counted once however often it is seen."""

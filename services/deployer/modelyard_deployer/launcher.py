@@ -15,6 +15,7 @@ from modelyard.runtimes.runtime import EngineStatus, Runtime
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
+from modelyard_deployer.buckets import Buckets
 from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.placement import reason_to_wait
 from modelyard_deployer.scorers import awaited_scorer
@@ -25,9 +26,16 @@ _CRASHES = ("engine_crashed", "engine_crash_loop", "out_of_memory", "init_failed
 
 class Launcher:
     def __init__(
-        self, broker: Broker, runtime: Runtime, capacity: Capacity, session: aiohttp.ClientSession, settings: Settings
+        self,
+        broker: Broker,
+        buckets: Buckets,
+        runtime: Runtime,
+        capacity: Capacity,
+        session: aiohttp.ClientSession,
+        settings: Settings,
     ) -> None:
         self._broker = broker
+        self._buckets = buckets
         self._runtime = runtime
         self._capacity = capacity
         self._session = session
@@ -65,13 +73,13 @@ class Launcher:
         return None
 
     async def _observe(self, job: Job) -> tuple[Overrides, int, EngineStatus]:
-        overrides = await self._broker.overrides.get(job.submission_id) or Overrides()
+        overrides = await self._buckets.overrides.get(job.submission_id) or Overrides()
         replicas = overrides.replicas or job.state.require(Submitted).replicas
         return overrides, replicas, await self._runtime.observe(job.submission_id, replicas)
 
     async def _launch(self, job: Job, replicas: int, seen: EngineStatus) -> Deployed | None:
         try:
-            if reason := await awaited_scorer(self._broker, job.state, self._settings.default_reward_model):
+            if reason := await awaited_scorer(self._buckets.aliases, job.state, self._settings.default_reward_model):
                 await self._capacity.await_scorer(job.submission_id)
                 raise NoCapacity(reason)
             reservation, ledger = await self._capacity.reserve(job.state, replicas, is_running=bool(seen.up))
@@ -100,7 +108,7 @@ class Launcher:
         ready = await check.wait(spec.deadline(self._settings.start_timeout))
         if ready is None:
             return None
-        await self._broker.endpoints.put(job.submission_id, Endpoints(urls=list(ready.urls)))
+        await self._buckets.endpoints.put(job.submission_id, Endpoints(urls=list(ready.urls)))
         job.log.info(f"The engine answered its first request after {time.monotonic() - started:.1f} s")
         # Replicas on one machine may share a GPU; pods never do.
         devices = [device for replica in spec.replicas for device in replica]
@@ -113,7 +121,7 @@ class Launcher:
         )
 
     async def _undo(self, submission_id: str) -> None:
-        await self._broker.endpoints.delete(submission_id)
+        await self._buckets.endpoints.delete(submission_id)
         await self._runtime.stop(submission_id)
         await self._capacity.release(submission_id)
 

@@ -13,6 +13,7 @@ from modelyard.errors import SubmissionError, with_hint
 from modelyard.runtimes.runtime import Runtime
 from modelyard.settings import Settings
 from modelyard.workers.logs import log_of
+from modelyard_deployer.buckets import Buckets
 from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.placement import reason_to_wait
 from modelyard_deployer.plan import Situation, condition_of, next_step
@@ -20,8 +21,11 @@ from modelyard_deployer.scorers import awaited_scorer
 
 
 class Reconciler:
-    def __init__(self, broker: Broker, runtime: Runtime, capacity: Capacity, settings: Settings) -> None:
+    def __init__(
+        self, broker: Broker, buckets: Buckets, runtime: Runtime, capacity: Capacity, settings: Settings
+    ) -> None:
         self._broker = broker
+        self._buckets = buckets
         self._runtime = runtime
         self._capacity = capacity
         self._settings = settings
@@ -34,10 +38,10 @@ class Reconciler:
     async def _observe(self, reservation: Reservation, ledger: Ledger) -> Situation:
         name = reservation.submission_id
         state = await self._broker.events.state(name)
-        overrides, submitted = await self._broker.overrides.get(name) or Overrides(), state.get(Submitted)
+        overrides, submitted = await self._buckets.overrides.get(name) or Overrides(), state.get(Submitted)
         replicas = overrides.replicas or (submitted.replicas if submitted else reservation.replicas)
         # Before the engines, so that one that is published in between is not taken for dead.
-        endpoints = await self._broker.endpoints.get(name)
+        endpoints = await self._buckets.endpoints.get(name)
         seen = await self._runtime.observe(name, min(replicas, reservation.placed))
         crashes = (
             await self._capacity.count_crashes(name, seen.crashes) if seen.crashes and state.wants("restore") else 0
@@ -58,13 +62,13 @@ class Reconciler:
         # If its scorer has failed, the stage is woken and says so.
         with suppress(SubmissionError):
             if reservation.awaits_scorer:
-                return await awaited_scorer(self._broker, state, self._settings.default_reward_model)
+                return await awaited_scorer(self._buckets.aliases, state, self._settings.default_reward_model)
         return None
 
     async def _reconcile(self, now: Situation) -> None:
         name = now.state.submission_id
         if dead := now.published - set(now.seen.urls):
-            await self._broker.endpoints.change(
+            await self._buckets.endpoints.change(
                 name, lambda old: old and Endpoints(urls=[url for url in old.urls if url not in dead])
             )
         if now.state.wants("restore"):
@@ -72,7 +76,7 @@ class Reconciler:
         match next_step(now):
             case "leave_queue":
                 await self._capacity.release(name)
-            case "deploy" | "restore" as due if not await self._broker.claims.is_held(due, name):
+            case "deploy" | "restore" as due if not await self._buckets.claims.is_held(due, name):
                 await self._broker.events.wake(due, name)
             case None if now.state.live and not now.seen.urls:
                 stage: StageName = "deploy" if now.state.due == "deploy" else "restore"
@@ -82,13 +86,13 @@ class Reconciler:
                     self._broker.journal.report(name, progress)
 
     async def _record(self, name: str, condition: Condition) -> None:
-        before = await self._broker.conditions.get(name)
+        before = await self._buckets.conditions.get(name)
         if condition == before:
             return
-        await self._broker.conditions.put(name, condition)
+        await self._buckets.conditions.put(name, condition)
         # The reaper may have been and gone since the state was read.
         if not (await self._broker.events.state(name)).live:
-            await self._broker.conditions.delete(name)
+            await self._buckets.conditions.delete(name)
             return
         old, new = before.alert if before else None, condition.alert
         if new and (old is None or old.code != new.code):

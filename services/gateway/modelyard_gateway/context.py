@@ -11,7 +11,7 @@ from modelyard.broker.projection.database import Projection
 from modelyard.errors import ModelyardError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
-from modelyard_gateway.arena.pairing import Pairing
+from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.http.rate_limit import RateLimiter
 
 
@@ -19,10 +19,10 @@ from modelyard_gateway.http.rate_limit import RateLimiter
 class Context:
     settings: Settings
     broker: Broker
+    buckets: Buckets
     projection: Projection
     models: ServedModels
     rate_limiter: RateLimiter
-    pairing: Pairing
     admin_key: str
     chats: int = 0
 

@@ -23,6 +23,7 @@ from modelyard_gateway.aliases import routes as alias_routes
 from modelyard_gateway.arena import routes as arena_routes
 from modelyard_gateway.arena.pairing import Pairing
 from modelyard_gateway.auth import routes as auth_routes
+from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.context import Context
 from modelyard_gateway.http import errors
@@ -74,9 +75,11 @@ async def setup(service: Service) -> None:
     key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
     models = await open_models(broker, service.open_store(write=False), await service.open_http(), settings)
-    rate_limiter, pairing = await RateLimiter.open(broker.client), Pairing(broker, projection, models.routing)
-    context = Context(settings, broker, projection, models, rate_limiter, pairing, key)
-    app: ASGIApp = build_app(context)
+    buckets, rate_limiter = Buckets(service), await RateLimiter.open(broker.client)
+    context = Context(settings, broker, buckets, projection, models, rate_limiter, key)
+    api = build_app(context)
+    api.state.pairing = Pairing(buckets.ratings, projection, models.routing)
+    app: ASGIApp = api
     if settings.health_port:
         app = timed(app)
         service.every(_FIGURES_INTERVAL, partial(metrics.refresh, context), when_ready=False)

@@ -15,12 +15,13 @@ from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
 from modelyard.runtimes.runtime import Runtime
+from modelyard_reaper.buckets import Buckets
 from modelyard_reaper.plan import Inventory
 from modelyard_reaper.removal import Removal
 
 
 async def take_inventory(
-    broker: Broker, runtime: Runtime, removal: Removal, projection: Projection, problems: list[str]
+    broker: Broker, buckets: Buckets, runtime: Runtime, removal: Removal, projection: Projection, problems: list[str]
 ) -> Inventory:
     # Things first, then the registry, then the log. Each is made after the next, so none looks unknown by being new.
     cached = await runtime.cached()
@@ -31,11 +32,11 @@ async def take_inventory(
         uploads, stored = await asyncio.to_thread(store.open_uploads), await asyncio.to_thread(store.sizes)
     except ModelyardError as error:
         problems.append(with_hint(error.message, error.hint))
-    engines = {*await runtime.submissions(), *await broker.endpoints.items(), *await broker.conditions.items()}
-    reserved = {entry.submission_id for entry in (await broker.ledger.get(SINGLE_ROW) or Ledger()).reservations}
-    tokens = {request_id: row.stored_at for request_id, row in (await broker.tokens.items()).items()}
-    entries = await broker.artifacts.entries()
-    abandoned = frozenset(job for job, claim in (await broker.claims.all()).items() if not claim.is_held)
+    engines = {*await runtime.submissions(), *await buckets.endpoints.items(), *await buckets.conditions.items()}
+    reserved = {entry.submission_id for entry in (await buckets.ledger.get(SINGLE_ROW) or Ledger()).reservations}
+    tokens = {request_id: row.stored_at for request_id, row in (await buckets.tokens.items()).items()}
+    entries = await buckets.artifacts.entries()
+    abandoned = frozenset(job for job, claim in (await buckets.claims.all()).items() if not claim.is_held)
     await projection.catch_up()
     names = {*projection.unsettled(), *engines, *reserved, *(user for row in entries.values() for user in row.users)}
     names |= {name for _, name in abandoned}
@@ -46,9 +47,9 @@ async def take_inventory(
         states=states,
         engines=frozenset(engines),
         reserved=frozenset(reserved),
-        stalled=frozenset([name for name, state in states.items() if await _is_stalled(broker, state, delivered)]),
-        aliases=await broker.aliases.targets(),
-        pinned=frozenset([name for name in states if (row := await broker.overrides.get(name)) and row.pinned]),
+        stalled=frozenset([name for name, state in states.items() if await _is_stalled(buckets, state, delivered)]),
+        aliases=await buckets.aliases.targets(),
+        pinned=frozenset([name for name in states if (row := await buckets.overrides.get(name)) and row.pinned]),
         tokens=tokens,
         abandoned=abandoned,
         entries=entries,
@@ -70,7 +71,7 @@ async def _delivered(broker: Broker) -> dict[str, int]:
     return positions
 
 
-async def _is_stalled(broker: Broker, state: State, delivered: dict[str, int]) -> bool:
+async def _is_stalled(buckets: Buckets, state: State, delivered: dict[str, int]) -> bool:
     """One that is still in its stage's queue is not: waking it would let it jump the queue."""
     stage = state.due or "promote"
     if not state.wants(stage):
@@ -79,8 +80,8 @@ async def _is_stalled(broker: Broker, state: State, delivered: dict[str, int]) -
     trigger = next((stored for stored in state.history if stored.name == consumer.subject.split(".")[1]), None)
     if trigger is None or trigger.sequence > delivered.get(stage, 0):
         return False
-    claim = await broker.claims.get(stage, state.submission_id)
+    claim = await buckets.claims.get(stage, state.submission_id)
     if claim and claim.until >= time.time():
         return False
-    overrides = await broker.overrides.get(state.submission_id) if stage == "promote" else None
+    overrides = await buckets.overrides.get(state.submission_id) if stage == "promote" else None
     return not (overrides and overrides.alias_settled)

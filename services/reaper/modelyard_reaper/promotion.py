@@ -2,35 +2,37 @@
 
 import asyncio
 
-from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
+from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import Submitted, TeardownRequested
 from modelyard.domain.submissions.overrides import Overrides
 from modelyard.domain.submissions.scorers import users_of
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
+from modelyard_reaper.buckets import Buckets
 
 # For the chats that the old model is still answering.
 _LONGEST_HANDOVER = 10
 
 
 class Promotion:
-    def __init__(self, broker: Broker, projection: Projection, settings: Settings) -> None:
-        self._broker = broker
+    def __init__(self, events: EventLog, buckets: Buckets, projection: Projection, settings: Settings) -> None:
+        self._events = events
+        self._buckets = buckets
         self._projection = projection
         self._settings = settings
 
     async def run(self, job: Job) -> None:
         await self._promote(job)
-        await self._broker.overrides.change(
+        await self._buckets.overrides.change(
             job.submission_id, lambda old: (old or Overrides()).model_copy(update={"alias_settled": True})
         )
 
     async def _promote(self, job: Job) -> None:
         submitted = job.state.require(Submitted)
         try:
-            alias = await self._broker.aliases.promote(str(submitted.alias), job.state)
+            alias = await self._buckets.aliases.promote(str(submitted.alias), job.state)
         except SubmissionError as error:
             job.log.warning(f"The alias stays where it is. {error.message}")
             return
@@ -43,8 +45,8 @@ class Promotion:
             await self._end(job, alias.replaced)
 
     async def _end(self, job: Job, name: str) -> None:
-        old, aliases = await self._broker.events.state(name), await self._broker.aliases.targets()
-        overrides = await self._broker.overrides.get(name)
+        old, aliases = await self._events.state(name), await self._buckets.aliases.targets()
+        overrides = await self._buckets.overrides.get(name)
         await self._projection.catch_up()
         holders = [
             *(f"the alias {alias}" for alias, target in aliases.items() if target == name),
@@ -55,6 +57,4 @@ class Promotion:
             job.log.warning(f"{name} is not torn down: it is held by {', '.join(holders)}")
         elif not old.ended:
             job.log.info(f"Tearing down {name}, which it replaces")
-            await self._broker.events.append(
-                name, TeardownRequested(by="reaper", reason=f"{job.submission_id} replaces it")
-            )
+            await self._events.append(name, TeardownRequested(by="reaper", reason=f"{job.submission_id} replaces it"))

@@ -4,19 +4,19 @@ import asyncio
 
 from modelyard.artifacts.store import Store
 from modelyard.broker.buckets.bucket import SINGLE_ROW
-from modelyard.broker.connection import Broker
 from modelyard.domain.submissions.events import ArtifactRef, Submitted
 from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
 from modelyard.workers.logs import log_of
+from modelyard_reaper.buckets import Buckets
 
 EARLIER_STAGES: tuple[StageName, ...] = ("upload", "deploy", "restore", "check", "profile", "score", "promote")
 
 
 class Removal:
-    def __init__(self, broker: Broker, runtime: Runtime, store: Store, retention: float) -> None:
-        self._broker = broker
+    def __init__(self, buckets: Buckets, runtime: Runtime, store: Store, retention: float) -> None:
+        self._buckets = buckets
         self._runtime = runtime
         self._store = store
         self._retention = retention
@@ -30,22 +30,22 @@ class Removal:
         return self._store
 
     async def engines(self, submission_id: str) -> list[str]:
-        await self._broker.endpoints.delete(submission_id)
+        await self._buckets.endpoints.delete(submission_id)
         stopped = await self._runtime.stop(submission_id)
         # Only now: the room is not free while the engine runs.
-        await self._broker.ledger.change(SINGLE_ROW, lambda ledger: ledger and ledger.without(submission_id))
-        await self._broker.conditions.delete(submission_id)
+        await self._buckets.ledger.change(SINGLE_ROW, lambda ledger: ledger and ledger.without(submission_id))
+        await self._buckets.conditions.delete(submission_id)
         return [f"engine {self._runtime.resource_name(submission_id)}"] if stopped else []
 
     async def everything(self, state: State) -> list[str]:
         submission_id, submitted = state.submission_id, state.get(Submitted)
         removed = await self.engines(submission_id)
-        if submitted and submitted.request_id and await self._broker.tokens.delete(submitted.request_id):
+        if submitted and submitted.request_id and await self._buckets.tokens.delete(submitted.request_id):
             removed.append("Hub token")
         # By the registry, because an upload that was cut off has published no address.
-        for address, entry in (await self._broker.artifacts.entries()).items():
+        for address, entry in (await self._buckets.artifacts.entries()).items():
             if submission_id in entry.users:
-                await self._broker.artifacts.leave(address, submission_id)
+                await self._buckets.artifacts.leave(address, submission_id)
                 ref = ArtifactRef(address=address, generation=entry.generation)
                 try:
                     if await self.artifact(ref):
@@ -54,16 +54,16 @@ class Removal:
                         log_of(submission_id).info(f"The artifact is kept for reuse for {self._retention / 3600:.3g} h")
                 except ModelyardError as error:
                     log_of(submission_id).warning(f"The artifact is left for a later sweep. {error}")
-        await self._broker.overrides.delete(submission_id)
+        await self._buckets.overrides.delete(submission_id)
         for stage in EARLIER_STAGES:
-            await self._broker.claims.forget(stage, submission_id)
+            await self._buckets.claims.forget(stage, submission_id)
         return removed
 
     async def artifact(self, ref: ArtifactRef, *, unknown: bool = False) -> bool:
         """Delete it and its cached copy, unless it has a user or is within its retention."""
         if unknown:
-            await self._broker.artifacts.condemn_unknown(ref)
-        entry = await self._broker.artifacts.condemn_if_expired(ref.address, self._retention)
+            await self._buckets.artifacts.condemn_unknown(ref)
+        entry = await self._buckets.artifacts.condemn_if_expired(ref.address, self._retention)
         if entry is None or not (entry.condemns(ref.generation) or (unknown and ref.generation > entry.generation)):
             return False
         await self._runtime.evict(ref)

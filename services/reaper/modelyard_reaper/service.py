@@ -12,6 +12,7 @@ from modelyard.domain.submissions.events import TeardownRequested, TornDown
 from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
+from modelyard_reaper.buckets import Buckets
 from modelyard_reaper.promotion import Promotion
 from modelyard_reaper.removal import EARLIER_STAGES, Removal
 from modelyard_reaper.sweep import Sweep
@@ -20,20 +21,20 @@ _SLOTS = 8
 
 
 async def setup(service: Service) -> None:
-    broker, settings = service.broker, service.settings
+    broker, buckets, settings = service.broker, Buckets(service), service.settings
     store = Store(S3Access.of(settings), broker.installation)
     runtime = open_runtime(settings, store)
     service.cleanups.push_async_callback(runtime.close)
     service.health.probes.append(runtime.submissions)
-    removal = Removal(broker, runtime, store, settings.artifact_retention)
+    removal = Removal(buckets, runtime, store, settings.artifact_retention)
     projection = Projection(broker.js, settings.home / "projections" / "reaper.sqlite")
-    sweep = Sweep(broker, runtime, removal, projection, settings)
+    sweep = Sweep(broker, buckets, runtime, removal, projection, settings)
 
     async def reap(job: Job) -> TornDown | None:
         removed = await removal.engines(job.submission_id)
         # A worker lets go as soon as it hears of the ending; a dead one's claim runs out.
         for stage in EARLIER_STAGES:
-            while await broker.claims.is_held(stage, job.submission_id):
+            while await buckets.claims.is_held(stage, job.submission_id):
                 await asyncio.sleep(0.05)
         removed = list(dict.fromkeys(removed + await removal.everything(job.state)))
         if removed:
@@ -45,6 +46,8 @@ async def setup(service: Service) -> None:
         await message.respond(report.model_dump_json().encode())
 
     await service.add_stage(Stage("reap", reap, _SLOTS, gives_up=False))
-    await service.add_stage(Stage("promote", Promotion(broker, projection, settings).run, _SLOTS, gives_up=False))
+    await service.add_stage(
+        Stage("promote", Promotion(broker.events, buckets, projection, settings).run, _SLOTS, gives_up=False)
+    )
     await broker.client.subscribe(SWEEP_SUBJECT, queue="reaper", cb=answer)
     service.every(settings.sweep_interval, sweep.routine)

@@ -15,6 +15,7 @@ from modelyard.domain.submissions.events import ArtifactRef, TeardownRequested
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
 from modelyard.settings import Settings
+from modelyard_reaper.buckets import Buckets
 from modelyard_reaper.inventory import take_inventory
 from modelyard_reaper.plan import Inventory, Task, plan_sweep
 from modelyard_reaper.removal import Removal
@@ -22,9 +23,16 @@ from modelyard_reaper.removal import Removal
 
 class Sweep:
     def __init__(
-        self, broker: Broker, runtime: Runtime, removal: Removal, projection: Projection, settings: Settings
+        self,
+        broker: Broker,
+        buckets: Buckets,
+        runtime: Runtime,
+        removal: Removal,
+        projection: Projection,
+        settings: Settings,
     ) -> None:
         self._broker = broker
+        self._buckets = buckets
         self._runtime = runtime
         self._removal = removal
         self._projection = projection
@@ -37,7 +45,9 @@ class Sweep:
         unknown: list[Chore] = []
         problems: list[str] = []
         async with self._one_at_a_time:
-            found = await take_inventory(self._broker, self._runtime, self._removal, self._projection, problems)
+            found = await take_inventory(
+                self._broker, self._buckets, self._runtime, self._removal, self._projection, problems
+            )
             found = replace(found, operators_scorers=tuple(self._settings.operators_scorers))
             await self._note_storage(found)
             for task in plan_sweep(found, self._settings.deactivation_grace, self._settings.artifact_retention):
@@ -66,7 +76,7 @@ class Sweep:
             used = {address for address, entry in found.entries.items() if entry.users}
             unused = sum(size for ref, size in stored.items() if ref.address not in used)
             storage = Storage(artifacts=len(stored), bytes=sum(stored.values()), unused_bytes=unused)
-            await self._broker.storage.change(SINGLE_ROW, lambda _: storage)
+            await self._buckets.storage.change(SINGLE_ROW, lambda _: storage)
 
     async def _carry_out(self, task: Task, found: Inventory) -> None:
         match task.kind, task.target:
@@ -77,13 +87,13 @@ class Sweep:
             case "wake", str(name) if task.stage:
                 await self._broker.events.wake(task.stage, name)
             case "drop_claim", str(name) if task.stage:
-                await self._broker.claims.forget(task.stage, name)
+                await self._buckets.claims.forget(task.stage, name)
             case "drop_token", str(request_id):
-                await self._broker.tokens.delete(request_id)
+                await self._buckets.tokens.delete(request_id)
             case "delete_artifact", ArtifactRef() as ref:
                 await self._removal.artifact(ref, unknown=task.unknown)
             case "forget_artifact", ArtifactRef() as ref:
-                await self._broker.artifacts.forget(ref.address, found.entries[ref.address])
+                await self._buckets.artifacts.forget(ref.address, found.entries[ref.address])
             case "evict", ArtifactRef() as ref:
                 await self._runtime.evict(ref)
             case "abort_upload", OpenUpload() as upload:

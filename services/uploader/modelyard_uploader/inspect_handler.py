@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import structlog
+from nats.aio.client import Client
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
@@ -26,17 +27,17 @@ _WAITING = 8
 
 
 class InspectHandler:
-    def __init__(self, resources: Resources, inspector: Inspector) -> None:
+    def __init__(self, client: Client, resources: Resources, inspector: Inspector) -> None:
         slots = resources.settings.inspect_slots
         self._resources = resources
-        self._broker = resources.broker
+        self._client = client
         self._inspector = inspector
         self._slots = asyncio.Semaphore(slots)
         self._most = slots * (1 + _WAITING)
         self._answering: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        self._subscription = await self._broker.client.subscribe(INSPECT_SUBJECT, "uploaders", cb=self._accept)
+        self._subscription = await self._client.subscribe(INSPECT_SUBJECT, "uploaders", cb=self._accept)
 
     async def stop(self) -> None:
         with suppress(BrokerError):
@@ -71,7 +72,7 @@ class InspectHandler:
     async def _render(self, submission_id: str, submitted: Submitted, found: Inspection) -> list[Object]:
         store, settings = self._resources.store, self._resources.settings
         address = await self._inspector.address(found)
-        entry = await self._broker.artifacts.get(address)
+        entry = await self._resources.buckets.artifacts.get(address)
         ref = ArtifactRef(address=address, generation=entry.generation + (entry.state == "deleting") if entry else 1)
         site = Site(settings, store.installation, store.access, settings.namespace)
         return preview(submission_id, submitted, found.as_event(ref, store.uri(ref), reused=False), site)
@@ -105,7 +106,7 @@ class InspectHandler:
 
     async def _reply(self, message: Msg, verdict: Verdict, headers: dict[str, str] | None = None) -> None:
         with suppress(BrokerError):
-            await self._broker.client.publish(message.reply, verdict.model_dump_json().encode(), headers=headers)
+            await self._client.publish(message.reply, verdict.model_dump_json().encode(), headers=headers)
 
 
 def _read(body: bytes) -> InspectRequest:

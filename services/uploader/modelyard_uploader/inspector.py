@@ -66,7 +66,7 @@ class Inspector:
 
     async def inspect(self, submitted: Submitted, token: str | None) -> Inspection:
         resources, settings = self._resources, self._resources.settings
-        credentials = await resources.broker.credentials.items()
+        credentials = await resources.buckets.credentials.items()
         access = Access(
             submitted.developer_uid, token, credentials, settings.local_roots, settings.admin_reads_any_folder
         )
@@ -132,7 +132,7 @@ class Inspector:
             description, contents = await self.examine(checkpoint)
         require_quota(description, submitted.max_parameters)
         plan = make_plan(
-            description, submitted, await self._resources.broker.hardware.get(SINGLE_ROW), self._resources.settings
+            description, submitted, await self._resources.buckets.hardware.get(SINGLE_ROW), self._resources.settings
         )
         return Inspection(checkpoint.commit, checkpoint, description, contents, plan, checkpoint.private)
 
@@ -153,7 +153,7 @@ class Inspector:
             return f"rendering it takes more than {tasks.TEMPLATE_SECONDS} s"
 
     async def _ready(self, address: str) -> ArtifactRef | None:
-        entry = await self._resources.broker.artifacts.get(address)
+        entry = await self._resources.buckets.artifacts.get(address)
         return ArtifactRef(address=address, generation=entry.generation) if entry and entry.state == "ready" else None
 
     def _fingerprint(self, checkpoint: Checkpoint) -> str | None:

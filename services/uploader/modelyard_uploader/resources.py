@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from modelyard.artifacts.store import Store
-from modelyard.broker.connection import Broker
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.file_locks import locked
+from modelyard_uploader.buckets import Buckets
 from modelyard_uploader.building.shard_task import Method
 from modelyard_uploader.subprocesses.fork_client import ForkServer
 
@@ -42,9 +42,9 @@ def store_connections(settings: Settings) -> int:
 
 
 class Resources:
-    def __init__(self, settings: Settings, broker: Broker, store: Store, fork_server: ForkServer) -> None:
+    def __init__(self, settings: Settings, buckets: Buckets, store: Store, fork_server: ForkServer) -> None:
         self.settings = settings
-        self.broker = broker
+        self.buckets = buckets
         self.store = store
         self.fork_server = fork_server
         self.shards = shards_in_flight(settings)

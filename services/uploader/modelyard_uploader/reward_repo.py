@@ -3,14 +3,15 @@
 import time
 import uuid
 
+from modelyard.broker.buckets.bucket import Bucket
 from modelyard.broker.buckets.rows import SubmissionToken
-from modelyard.broker.connection import Broker
+from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.ids import submission_id
 from modelyard.workers.stage import Job
 
 
-async def scorer_for(broker: Broker, job: Job, repo: str, token: str | None) -> str:
+async def scorer_for(events: EventLog, tokens: Bucket[SubmissionToken], job: Job, repo: str, token: str | None) -> str:
     """Two uploaders reach for the same free id, so the one that loses finds the other's scorer there."""
     asker, version = job.state.require(Submitted), 1
     developer = asker.developer_uid
@@ -19,12 +20,12 @@ async def scorer_for(broker: Broker, job: Job, repo: str, token: str | None) -> 
     wanted = Submitted(model_repo=repo, request_id=uuid.uuid4().hex, on_demand=True, **inherited)
     while True:
         name = submission_id(repo, version)
-        state = await broker.events.state(name)
+        state = await events.state(name)
         if not state.history:
             if token and wanted.request_id:
                 lent = SubmissionToken(token=token, stored_at=time.time(), is_lent=True)
-                await broker.tokens.put(wanted.request_id, lent)
-            if await broker.events.append(name, wanted):
+                await tokens.put(wanted.request_id, lent)
+            if await events.append(name, wanted):
                 job.log.info(f"Submitted its scorer as {name}")
                 return name
             continue

@@ -2,9 +2,11 @@
 
 from functools import partial
 
+from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
+from modelyard_uploader.buckets import Buckets
 from modelyard_uploader.building.build_or_reuse import obtain
 from modelyard_uploader.building.builder import Build
 from modelyard_uploader.inspect_handler import InspectHandler
@@ -23,26 +25,28 @@ async def setup(service: Service, fork_server: ForkServer | None = None) -> None
         fork_server = ForkServer()
         service.cleanups.callback(fork_server.close)
     store = service.open_store(write=True, connections=store_connections(settings))
-    resources = Resources(settings, service.broker, store, fork_server)
+    resources = Resources(settings, Buckets(service), store, fork_server)
     service.cleanups.callback(resources.close)
     service.every(_SCRATCH_SWEEP, resources.clear_scratch, when_ready=False)
 
     inspector = Inspector(resources)
-    inspect_handler = InspectHandler(resources, inspector)
+    inspect_handler = InspectHandler(service.broker.client, resources, inspector)
     await inspect_handler.start()
     service.cleanups.push_async_callback(inspect_handler.stop)
-    await service.add_stage(Stage("upload", partial(upload, resources, inspector), slots=settings.upload_slots))
+    await service.add_stage(
+        Stage("upload", partial(upload, service.broker.events, resources, inspector), slots=settings.upload_slots)
+    )
 
 
-async def upload(resources: Resources, inspector: Inspector, job: Job) -> Uploaded:
+async def upload(events: EventLog, resources: Resources, inspector: Inspector, job: Job) -> Uploaded:
     submitted = job.state.require(Submitted)
     job.report("inspecting", submitted.model_repo)
-    own = await resources.broker.tokens.get(submitted.request_id) if submitted.request_id else None
+    own = await resources.buckets.tokens.get(submitted.request_id) if submitted.request_id else None
     found = await inspector.inspect(submitted, own.token if own else None)
     _announce(job, found)
     # Before the weights move, so that the scorer is prepared meanwhile.
     repo = submitted.reward_repo if found.description.kind == "chat" else None
-    scorer = await scorer_for(resources.broker, job, repo, own.token if own else None) if repo else None
+    scorer = await scorer_for(events, resources.buckets.tokens, job, repo, own.token if own else None) if repo else None
 
     if submitted.is_folder:
         job.report("inspecting", "hashing the folder's files")

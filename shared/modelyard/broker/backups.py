@@ -13,6 +13,7 @@ from nats.js.errors import NotFoundError
 from pydantic import BaseModel, ValidationError
 
 from modelyard import __version__
+from modelyard.broker.buckets import catalog
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.streams import snapshots, topology
 from modelyard.errors import OperatorError
@@ -21,10 +22,14 @@ from modelyard.settings import Settings
 _FORMAT = 1
 _MANIFEST = "backup.json"
 _MAX_WAIT = 20
-_LASTING = ("installation", "artifacts", "tokens", "keys", "credentials", "aliases", "steering", "ratings")
 # The log is first: buckets that are newer than it lose nothing that it needs. It is restored last, so that a restore
 # that was cut off can be run again.
-STREAMS = (topology.EVENTS, topology.BATTLES, topology.LOGS, *(f"KV_modelyard_{name}" for name in _LASTING))
+STREAMS = (
+    topology.EVENTS,
+    topology.BATTLES,
+    topology.LOGS,
+    *(spec.stream for spec in catalog.ALL if spec.is_backed_up),
+)
 
 
 class BackupManifest(BaseModel):
@@ -55,8 +60,8 @@ async def back_up(settings: Settings, path: Path) -> BackupManifest:
 
 
 async def _write(broker: Broker, path: Path) -> BackupManifest:
-    for bucket in broker.buckets:
-        await bucket.declare()
+    for spec in catalog.ALL:
+        await broker.bucket(spec).declare()
     manifest = BackupManifest(
         format=_FORMAT, modelyard=__version__, made=datetime.now(UTC), installation=broker.installation, streams={}
     )
@@ -101,11 +106,12 @@ async def restore(settings: Settings, path: Path) -> BackupManifest:
 
 
 async def _require_empty(broker: Broker, manifest: BackupManifest) -> None:
-    if services := sorted({worker.service for worker in (await broker.workers.items()).values()}):
+    if services := sorted({worker.service for worker in (await broker.bucket(catalog.WORKERS).items()).values()}):
         message = f"Services are running on this NATS: {', '.join(services)}."
         raise OperatorError("restore_refused", message, "Stop them first; one that was killed is listed for 15 s more.")
     has_events = (await broker.js.stream_info(topology.EVENTS)).state.messages
-    has_more = (await broker.battles.extent()).messages or await broker.keys.all() or await broker.credentials.items()
+    has_secrets = await broker.bucket(catalog.KEYS).items() or await broker.bucket(catalog.CREDENTIALS).items()
+    has_more = has_secrets or (await broker.battles.extent()).messages
     if has_events or (has_more and broker.installation != manifest.installation):
         hint = "Restore into an empty NATS, or on one machine into a new MODELYARD_HOME."
         raise OperatorError("restore_refused", "This NATS holds an installation, which would be lost.", hint)

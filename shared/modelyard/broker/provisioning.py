@@ -6,6 +6,7 @@ from typing import Any
 import structlog
 from nats.js.errors import NotFoundError
 
+from modelyard.broker.buckets import catalog
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.streams import topology
 from modelyard.broker.streams.snapshots import ask
@@ -67,9 +68,9 @@ async def _bring_up_to_date(broker: Broker, settings: Settings, changes: list[st
         str(stream.name): {key: value for key, value in stream.as_dict().items() if key in _OURS}
         for stream in topology.STREAMS
     }
-    for bucket in broker.buckets:
-        await bucket.declare()
-        wanted[bucket.stream] = {"max_age": int((bucket.ttl or 0) * _NANOSECONDS)}
+    for spec in catalog.ALL:
+        await broker.bucket(spec).declare()
+        wanted[spec.stream] = {"max_age": int((spec.ttl or 0) * _NANOSECONDS)}
     # The default of one must not take a cluster's replicas away.
     replicas = {"num_replicas": settings.nats_replicas} if "nats_replicas" in settings.model_fields_set else {}
     for name, config in wanted.items():

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from nats.aio.msg import Msg
 
+from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.aliases import Aliases
 from modelyard.broker.connection import Broker
 from modelyard.domain.submissions.ids import is_valid_id
 from modelyard.domain.submissions.state import State
 
 T = TypeVar("T")
-_CHANGES = ("modelyard.*.*", "$KV.modelyard_endpoints.*", "$KV.modelyard_aliases.*")
+_CHANGES = ("modelyard.*.*", f"$KV.{catalog.ENDPOINTS.name}.*", f"$KV.{catalog.ALIASES.name}.*")
 # All that a missed notice can cost.
 _KEPT_SECONDS = 1.0
 # A notice comes when a write is sent, not when it is stored, so what is read soon after may still be the old value.
@@ -27,7 +29,9 @@ class _Reading(NamedTuple):
 
 class RoutingCache:
     def __init__(self, broker: Broker) -> None:
-        self._broker = broker
+        self._events = broker.events
+        self._aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
+        self._endpoints = broker.bucket(catalog.ENDPOINTS)
         self._readings: dict[tuple[str, str], _Reading] = {}
         self._changed: dict[str, float] = {}
 
@@ -42,13 +46,13 @@ class RoutingCache:
         """Of the submission with this id, or else with this alias."""
         if not is_valid_id(name):
             # Not kept: a request may make it as long as it likes.
-            return await self._broker.events.state(name)
-        state = await self._read("state", name, self._broker.events.state)
-        target = None if state.exists else await self._read("alias", name, self._broker.aliases.target)
-        return await self._read("state", target, self._broker.events.state) if target else state
+            return await self._events.state(name)
+        state = await self._read("state", name, self._events.state)
+        target = None if state.exists else await self._read("alias", name, self._aliases.target)
+        return await self._read("state", target, self._events.state) if target else state
 
     async def urls(self, submission_id: str) -> list[str]:
-        endpoints = await self._read("endpoints", submission_id, self._broker.endpoints.get)
+        endpoints = await self._read("endpoints", submission_id, self._endpoints.get)
         return endpoints.urls if endpoints else []
 
     async def _read(self, what: str, name: str, read: Callable[[str], Awaitable[T]]) -> T:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from nats.aio.msg import Msg
 
-from modelyard.broker.buckets.claims import HeldClaim
+from modelyard.broker.buckets.claims import Claims, HeldClaim
 from modelyard.broker.connection import Broker, BrokerError
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Event, Failed
@@ -30,10 +30,13 @@ _TIME_TO_UNDO = 5.0
 
 
 class Attempt:
-    def __init__(self, stage: Stage, submission_id: str, broker: Broker, settings: Settings, health: Health) -> None:
+    def __init__(
+        self, stage: Stage, submission_id: str, broker: Broker, claims: Claims, settings: Settings, health: Health
+    ) -> None:
         self._stage = stage
         self._id = submission_id
         self._broker = broker
+        self._claims = claims
         self._settings = settings
         self._health = health
         self._log = log_of(submission_id)
@@ -52,9 +55,9 @@ class Attempt:
             await self._publish(state.defect)
             return None
         if not state.wants(self._stage.name):
-            await self._broker.claims.forget(self._stage.name, self._id)
+            await self._claims.forget(self._stage.name, self._id)
             return None
-        claim = await self._broker.claims.get(self._stage.name, self._id)
+        claim = await self._claims.get(self._stage.name, self._id)
         if not (claim and claim.may_be_poison):
             return await self._claim_and_run()
         # One suspect at a time, so that the one that kills workers takes no others' last attempts with it.
@@ -64,7 +67,7 @@ class Attempt:
             return await self._claim_and_run()
 
     async def _claim_and_run(self) -> Redelivery:
-        hold = await self._broker.claims.take(self._stage.name, self._id)
+        hold = await self._claims.take(self._stage.name, self._id)
         if not isinstance(hold, HeldClaim):
             return max(min(hold, _BUSY_DELAY), 0.01)
         watch = await self._broker.client.subscribe(f"modelyard.*.{self._id}", cb=self._on_event)

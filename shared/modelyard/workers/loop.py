@@ -9,7 +9,7 @@ from faststream.message import StreamMessage
 from faststream.nats import JStream, NatsMessage, PullSub
 from nats.aio.msg import Msg
 
-from modelyard.broker.buckets.claims import ClaimLost
+from modelyard.broker.buckets.claims import ClaimLost, Claims
 from modelyard.broker.connection import Broker, BrokerError
 from modelyard.broker.streams import topology
 from modelyard.settings import Settings
@@ -27,9 +27,10 @@ async def _undecoded(message: StreamMessage[Msg]) -> bytes:
 
 
 class WorkerLoop:
-    def __init__(self, stage: Stage, broker: Broker, settings: Settings, health: Health) -> None:
+    def __init__(self, stage: Stage, broker: Broker, claims: Claims, settings: Settings, health: Health) -> None:
         self._stage = stage
         self._broker = broker
+        self._claims = claims
         self._settings = settings
         self._health = health
         self._slots = asyncio.Semaphore(stage.slots)
@@ -87,7 +88,7 @@ class WorkerLoop:
 
     async def _attempt(self, message: Msg) -> None:
         submission_id = message.subject.rpartition(".")[2]
-        attempt = Attempt(self._stage, submission_id, self._broker, self._settings, self._health)
+        attempt = Attempt(self._stage, submission_id, self._broker, self._claims, self._settings, self._health)
         log = log_of(submission_id, for_its_owner=False).bind(stage=self._stage.name)
         self._running[attempt] = asyncio.Event()
         try:

@@ -13,6 +13,8 @@ import structlog
 
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
+from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.claims import Claims
 from modelyard.broker.buckets.rows import PRESENCE_TTL, Presence
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.connection_options import connection_error
@@ -36,7 +38,9 @@ class Service:
         self.name = name
         self.settings = settings
         self.broker = broker
+        self.claims = Claims(broker.bucket(catalog.CLAIMS), settings.lease)
         self.health = Health()
+        self._workers = broker.bucket(catalog.WORKERS)
         self.cleanups = AsyncExitStack()
         """Run after the jobs have drained, while NATS is still connected."""
         self._group = tasks
@@ -56,7 +60,7 @@ class Service:
         return await self.cleanups.enter_async_context(session)
 
     async def add_stage(self, stage: Stage) -> None:
-        loop = WorkerLoop(stage, self.broker, self.settings, self.health)
+        loop = WorkerLoop(stage, self.broker, self.claims, self.settings, self.health)
         await loop.subscribe()
         self._loops.append(loop)
 
@@ -89,7 +93,7 @@ class Service:
         # Subscribing only queues a command. Once a later request is answered, NATS has it and routes requests here.
         # The client's `flush` would not do: its ping overtakes the queue. A reconnect subscribes again by itself.
         with suppress(BrokerError):
-            await self.broker.workers.get(self._presence_key)
+            await self._workers.get(self._presence_key)
         self.spawn(self.health.keep())
         self.spawn(self._announce())
         self.every(0.1, self.broker.journal.flush, when_ready=False)
@@ -102,7 +106,7 @@ class Service:
         if self.broker.client.is_connected:
             with suppress(BrokerError):
                 await self.broker.journal.flush()
-                await self.broker.workers.delete(self._presence_key)
+                await self._workers.delete(self._presence_key)
 
     async def _announce(self) -> None:
         while True:
@@ -114,7 +118,7 @@ class Service:
             problem = self.health.problem and Problem.of(self.health.problem)
             presence = Presence(service=self.name, host=socket.gethostname(), pid=os.getpid(), problem=problem or None)
             with suppress(BrokerError):
-                await self.broker.workers.put(self._presence_key, presence)
+                await self._workers.put(self._presence_key, presence)
             with suppress(TimeoutError):
                 async with asyncio.timeout(PRESENCE_TTL / 3):
                     await self.health.changed.wait()
@@ -125,7 +129,7 @@ async def running(name: str, setup: Setup, settings: Settings) -> AsyncIterator[
     configure_logs(settings.log_format, name)
     async with (
         health_port(name, settings) as readiness,
-        connect(settings, readiness.note_fault) as broker,
+        connect(settings, readiness.note_fault, name) as broker,
         asyncio.TaskGroup() as tasks,
     ):
         configure_logs(settings.log_format, name, broker.journal)

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any, Protocol
 
 from modelyard.artifacts.store import Store
-from modelyard.broker.connection import Broker
+from modelyard.broker.buckets.aliases import Aliases
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.errors import SubmissionError
@@ -76,8 +76,8 @@ class ScorerClassifier:
 
 
 class Classifiers:
-    def __init__(self, broker: Broker, store: Store, models: ServedModels, settings: Settings) -> None:
-        self._broker = broker
+    def __init__(self, aliases: Aliases, store: Store, models: ServedModels, settings: Settings) -> None:
+        self._aliases = aliases
         self._store = store
         self._models = models
         self._settings = settings
@@ -88,7 +88,7 @@ class Classifiers:
             return SmallClassifier()
         deadline = time.monotonic() + self._settings.start_timeout
         while (
-            (state := await self._broker.aliases.state(name)).live
+            (state := await self._aliases.state(name)).live
             and state.status == "pending"
             and time.monotonic() < deadline
         ):

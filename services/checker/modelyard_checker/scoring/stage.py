@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from modelyard.broker.connection import Broker
+from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Deactivated, Deployed, FlaggedReply, Scored, Uploaded
 from modelyard.errors import ModelyardError, SubmissionError, with_hint
@@ -32,8 +32,8 @@ def _unmeasured(reason: str) -> Scored:
 
 
 class Scoring:
-    def __init__(self, broker: Broker, models: ServedModels, classifiers: Classifiers, settings: Settings) -> None:
-        self._broker = broker
+    def __init__(self, events: EventLog, models: ServedModels, classifiers: Classifiers, settings: Settings) -> None:
+        self._events = events
         self._models = models
         self._classifiers = classifiers
         self._settings = settings
@@ -45,9 +45,9 @@ class Scoring:
             return scored
         job.log.warning(f"Deactivating the model. {scored.rejection}")
         await job.journal.flush()
-        await self._broker.events.append(job.submission_id, scored)
+        await self._events.append(job.submission_id, scored)
         # A worker that had lost its claim may have published another score first, and that one stands.
-        standing = (await self._broker.events.state(job.submission_id)).require(Scored)
+        standing = (await self._events.state(job.submission_id)).require(Scored)
         return Deactivated(reason=standing.rejection) if standing.rejection else standing
 
     async def _measure(self, job: Job) -> Scored:

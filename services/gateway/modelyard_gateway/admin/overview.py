@@ -52,9 +52,9 @@ class Overview:
 
 
 async def overview_of(context: Context) -> Overview:
-    broker = context.broker
-    workers = list((await broker.workers.items()).values())
-    ledger, hardware = await broker.ledger.get(SINGLE_ROW) or Ledger(), await broker.hardware.get(SINGLE_ROW)
+    buckets = context.buckets
+    workers = list((await buckets.workers.items()).values())
+    ledger, hardware = await buckets.ledger.get(SINGLE_ROW) or Ledger(), await buckets.hardware.get(SINGLE_ROW)
     devices = _devices(ledger, hardware) if hardware and not hardware.nodes else []
     with_gpus = {node.name for node in hardware.nodes if node.has_gpus} if hardware else set()
     replicas: Counter[str] = Counter()
@@ -71,15 +71,15 @@ async def overview_of(context: Context) -> Overview:
         without_room=[
             one.submission_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer
         ],
-        alerts={name: one.alert for name, one in (await broker.conditions.items()).items() if one.alert},
-        storage=await broker.storage.get(SINGLE_ROW),
+        alerts={name: one.alert for name, one in (await buckets.conditions.items()).items() if one.alert},
+        storage=await buckets.storage.get(SINGLE_ROW),
     )
 
 
 async def _queues(context: Context) -> list[Queue]:
     """From the log, not the consumers: a submission that waits for room has no message left."""
     await context.projection.catch_up()
-    held = {job for job, claim in (await context.broker.claims.all()).items() if claim.is_held}
+    held = {job for job, claim in (await context.buckets.claims.all()).items() if claim.is_held}
     due, now = context.projection.due(), time.time()
     queues = []
     for stage in ("upload", "deploy", "check", "profile", "score", "reap"):

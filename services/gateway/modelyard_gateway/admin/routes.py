@@ -61,7 +61,7 @@ async def ready(request: Request) -> Probe:
 @router.get("/workers")
 async def list_workers(caller: Admin) -> list[Presence]:
     """Every running process of a service, and why it takes no work if it does not."""
-    return list((await caller.context.broker.workers.items()).values())
+    return list((await caller.context.buckets.workers.items()).values())
 
 
 @router.post("/sweep", openapi_extra=takes(SweepRequest))
@@ -74,7 +74,7 @@ async def sweep(caller: Admin, request: Request) -> SweepReport:
 @router.get("/credentials")
 async def list_credentials(caller: Admin) -> dict[str, CredentialUse]:
     """The stored Hub tokens, without the tokens."""
-    rows = await caller.context.broker.credentials.items()
+    rows = await caller.context.buckets.credentials.items()
     return {name: CredentialUse(**row.model_dump(exclude={"token"})) for name, row in rows.items()}
 
 
@@ -82,13 +82,13 @@ async def list_credentials(caller: Admin) -> dict[str, CredentialUse]:
 async def store_credential(caller: Admin, name: CredentialName, request: Request) -> ChangedCredential:
     """Store a Hub token for these organizations' repos, on behalf of these developers."""
     credential = Credential(**(await read_json(request, NewCredential)).model_dump())
-    await caller.context.broker.credentials.put(name, credential)
+    await caller.context.buckets.credentials.put(name, credential)
     return ChangedCredential(name=name)
 
 
 @router.delete("/credentials/{name}")
 async def remove_credential(caller: Admin, name: CredentialName) -> ChangedCredential:
     """Delete a stored Hub token."""
-    if not await caller.context.broker.credentials.delete(name):
+    if not await caller.context.buckets.credentials.delete(name):
         raise Refusal("not_found", f"There is no credential {name!r}.", "See `modelyard credentials list`.")
     return ChangedCredential(name=name)

@@ -28,7 +28,7 @@ class RemovedAlias(BaseModel):
 @router.get("")
 async def list_aliases(caller: AdminOrDeveloper) -> dict[str, str]:
     """Each alias with the id that it names."""
-    projection, targets = caller.context.projection, await caller.context.broker.aliases.targets()
+    projection, targets = caller.context.projection, await caller.context.buckets.aliases.targets()
     await projection.catch_up()
     return {name: target for name, target in targets.items() if caller.key.sees(projection.state(target))}
 
@@ -44,7 +44,7 @@ async def move_alias(caller: Admin, name: str, request: Request) -> MovedAlias:
     if state.status != "deployed" or not state.wants("restore"):
         hint = "An alias names only what serves. `submit --alias` moves one when its model is ready."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}.", hint)
-    await caller.context.broker.aliases.move(name, state)
+    await caller.context.buckets.aliases.move(name, state)
     caller.context.broker.journal.write(state.submission_id, "INFO", f"The alias {name} now names it")
     return MovedAlias(name=name, submission_id=state.submission_id)
 
@@ -52,7 +52,7 @@ async def move_alias(caller: Admin, name: str, request: Request) -> MovedAlias:
 @router.delete("/{name}")
 async def remove_alias(caller: Admin, name: str) -> RemovedAlias:
     """Remove an alias. Its model stays."""
-    aliases = caller.context.broker.aliases
+    aliases = caller.context.buckets.aliases
     if not (await aliases.target(name) and await aliases.remove(name)):
         raise Refusal("not_found", f"There is no alias {name[:80]!r}.", "See `modelyard alias`.")
     return RemovedAlias(name=name)

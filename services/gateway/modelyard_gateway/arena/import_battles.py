@@ -44,7 +44,7 @@ async def store_battles(context: Context, body: bytes) -> BattlesReport:
         hint = "Send them in parts, as `modelyard battles` does."
         raise Refusal("too_large", f"A request may have {MAX_ROWS:,} battles, and this has more.", hint)
     await context.projection.catch_up()
-    aliases, report = await context.broker.aliases.targets(), BattlesReport()
+    aliases, report = await context.buckets.aliases.targets(), BattlesReport()
     ids: dict[str, str] = {}
 
     def id_of(name: str) -> str:

@@ -34,7 +34,7 @@ async def ranked(context: Context, view: View, most: int | None = None) -> list[
     """Those without the figure come last, newest first. An imported rating is on another scale, and places nobody."""
     projection = context.projection
     await projection.catch_up()
-    standings = await context.broker.ratings.standings()
+    standings = await context.buckets.ratings.standings()
     # A bare NATS client may have named models that are no submissions.
     known = projection.among(list(standings), view.only_live)
     fought = [name for name in standings if name in known]

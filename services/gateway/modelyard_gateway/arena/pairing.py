@@ -3,7 +3,9 @@
 import random
 import time
 
-from modelyard.broker.connection import Broker
+from fastapi import Request
+
+from modelyard.broker.buckets.ratings import Ratings
 from modelyard.broker.projection.database import Projection
 from modelyard.domain.arena.pairing import choose_pair
 from modelyard.domain.submissions.events import Uploaded
@@ -17,8 +19,8 @@ _EXCLUDED_SECONDS = 60
 
 
 class Pairing:
-    def __init__(self, broker: Broker, projection: Projection, routing: RoutingCache) -> None:
-        self._broker = broker
+    def __init__(self, ratings: Ratings, projection: Projection, routing: RoutingCache) -> None:
+        self._ratings = ratings
         self._projection = projection
         self._routing = routing
         self._chance = random.SystemRandom()
@@ -59,9 +61,14 @@ class Pairing:
     async def _read(self) -> None:
         self._read_at = time.monotonic()
         await self._projection.catch_up()
-        standings = await self._broker.ratings.standings()
+        standings = await self._ratings.standings()
         self._standard_errors = {
             state.submission_id: standing.standard_error if (standing := standings.get(state.submission_id)) else None
             for state in self._projection.live()
             if state.due is None and state.require(Uploaded).kind == "chat"
         }
+
+
+def pairing_of(request: Request) -> Pairing:
+    pairing: Pairing = request.app.state.pairing
+    return pairing

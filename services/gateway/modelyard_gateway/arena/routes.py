@@ -16,6 +16,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
 from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.import_battles import MAX_BYTES, BattlesReport, Results, store_battles
+from modelyard_gateway.arena.pairing import Pairing, pairing_of
 from modelyard_gateway.auth.roles import Admin, AdminOrApp, Anyone, Caller, RequireRole
 from modelyard_gateway.chat.guards import in_flight, while_connected
 from modelyard_gateway.context import Context
@@ -57,22 +58,22 @@ def require_voter(caller: Caller) -> None:
 async def start_battle(caller: Anyone, request: Request) -> BlindReplies:
     """Two models answer the chat, without their names and in random order."""
     require_voter(caller)
-    context = caller.context
+    context, pairing = caller.context, pairing_of(request)
     with in_flight(context):
         chat = await read_json(request, Chat)
-        left, right = await context.pairing.pair()
-        replies = await while_connected(request, _both_reply(context, (left, right), chat))
+        left, right = await pairing.pair()
+        replies = await while_connected(request, _both_reply(context, pairing, (left, right), chat))
     battle_id = uuid.uuid4().hex
-    await context.broker.open_battles.put(battle_id, OpenBattle(left=left.submission_id, right=right.submission_id))
+    await context.buckets.open_battles.put(battle_id, OpenBattle(left=left.submission_id, right=right.submission_id))
     return BlindReplies(battle_id=battle_id, left=replies[0], right=replies[1])
 
 
-async def _both_reply(context: Context, pair: tuple[State, State], chat: Chat) -> list[str]:
+async def _both_reply(context: Context, pairing: Pairing, pair: tuple[State, State], chat: Chat) -> list[str]:
     async def reply(state: State) -> str:
         try:
             return (await context.models.reply(state, chat, context.settings.chat_timeout)).model_output
         except ModelyardError as error:
-            context.pairing.exclude(state)
+            pairing.exclude(state)
             cause = with_hint(error.message, error.hint)
             context.broker.journal.write(state.submission_id, "WARNING", f"It gave no reply in a battle. {cause}")
             # Not the cause, which may name the model.
@@ -92,7 +93,7 @@ async def vote(caller: Anyone, battle_id: BattleId, request: Request) -> Outcome
     """Decide a battle, and learn who fought it. The same vote again is answered, and not counted."""
     require_voter(caller)
     broker, winner = caller.context.broker, (await read_json(request, Vote)).winner
-    fought = await broker.open_battles.get(battle_id)
+    fought = await caller.context.buckets.open_battles.get(battle_id)
     if fought is None:
         hint = f"A battle from /arena/chat is open for {VOTING_TIME // 3600} h."
         raise Refusal("not_found", f"There is no open battle {battle_id!r}.", hint)

@@ -19,7 +19,7 @@ class Caller:
 
     async def readable(self, name: str) -> State:
         """By id or by alias. Another's private submission looks like one that does not exist."""
-        state = await self.context.broker.aliases.state(name)
+        state = await self.context.buckets.aliases.state(name)
         if not (state.exists and self.key.sees(state)):
             raise no_such_submission(name)
         return state
@@ -41,7 +41,7 @@ async def key_of(context: Context, secret: str) -> Key:
         return ROOT
     if secret.startswith("my_") and not context.broker.client.is_connected:
         raise broker_unavailable()
-    return require_valid(await context.broker.keys.of_secret(secret))
+    return require_valid(await context.buckets.keys.of_secret(secret))
 
 
 def require_valid(key: Key | None) -> Key:

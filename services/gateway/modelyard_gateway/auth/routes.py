@@ -24,14 +24,14 @@ class SignInLink(BaseModel):
 @router.post("", openapi_extra=takes(NewKey))
 async def create_key(caller: Admin, request: Request) -> CreatedKey:
     """Make a key. Its secret, `key`, is given only this once."""
-    key, secret = await caller.context.broker.keys.create(await read_json(request, NewKey))
+    key, secret = await caller.context.buckets.keys.create(await read_json(request, NewKey))
     return CreatedKey(**dict(key), key=secret)
 
 
 @router.get("")
 async def list_keys(caller: Admin) -> list[Key]:
     """All keys but the one in the settings, revoked ones too."""
-    return await caller.context.broker.keys.all()
+    return await caller.context.buckets.keys.all()
 
 
 @router.get("/me")
@@ -49,13 +49,13 @@ async def create_link(caller: Anyone) -> SignInLink:
 @router.put("/{key_id}/quota", openapi_extra=takes(Quota))
 async def set_quota(caller: Admin, key_id: str, request: Request) -> Key:
     """Replace a key's quota. What is live already stays."""
-    return _found(await caller.context.broker.keys.limit(key_id, await read_json(request, Quota)), key_id)
+    return _found(await caller.context.buckets.keys.limit(key_id, await read_json(request, Quota)), key_id)
 
 
 @router.delete("/{key_id}")
 async def revoke_key(caller: Admin, key_id: str) -> Key:
     """End a key, from the next request on. Its submissions stay."""
-    return _found(await caller.context.broker.keys.revoke(key_id), key_id)
+    return _found(await caller.context.buckets.keys.revoke(key_id), key_id)
 
 
 def _found(key: Key | None, key_id: str) -> Key:

@@ -15,12 +15,12 @@ async def start(context: Context, key: Key, *, is_link: bool = False) -> str:
     """The token for the cookie or the link. Only its hash is stored."""
     token, until = secrets.token_urlsafe(32), time.time() + (_LINK_TIME if is_link else SESSION_TIME)
     row = Session(key_id=key.key_id, is_link=is_link, until=until, seal=_seal(context, token, key.key_id))
-    await context.broker.sessions.put(digest_of(token), row)
+    await context.buckets.sessions.put(digest_of(token), row)
     return token
 
 
 async def key_of(context: Context, token: str) -> Key | None:
-    row = await context.broker.sessions.get(digest_of(token))
+    row = await context.buckets.sessions.get(digest_of(token))
     return await _key(context, token, row) if row and not row.is_link else None
 
 
@@ -33,18 +33,18 @@ async def redeem(context: Context, token: str) -> Key | None:
         taken = old if old and old.is_link else None
         return None if taken else old
 
-    await context.broker.sessions.change(digest_of(token), take)
+    await context.buckets.sessions.change(digest_of(token), take)
     return await _key(context, token, taken) if taken else None
 
 
 async def end(context: Context, token: str) -> None:
-    await context.broker.sessions.delete(digest_of(token))
+    await context.buckets.sessions.delete(digest_of(token))
 
 
 async def _key(context: Context, token: str, row: Session) -> Key | None:
     if row.until < time.time() or row.seal != _seal(context, token, row.key_id):
         return None
-    key = ROOT if row.key_id == ROOT.key_id else await context.broker.keys.get(row.key_id)
+    key = ROOT if row.key_id == ROOT.key_id else await context.buckets.keys.get(row.key_id)
     return None if key is None or key.revoked else key
 
 

@@ -45,7 +45,7 @@ async def list_models(caller: Anyone) -> ModelList:
     deployed = (one for one in context.projection.live() if one.status == "deployed" and caller.key.talks_to(one))
     states = {state.submission_id: state for state in deployed if (up := state.get(Uploaded)) and up.kind == "chat"}
     aliases = {
-        name: states[target] for name, target in (await context.broker.aliases.targets()).items() if target in states
+        name: states[target] for name, target in (await context.buckets.aliases.targets()).items() if target in states
     }
     return ModelList(data=[ModelCard.of(name, state) for name, state in (aliases | states).items()])
 

@@ -69,9 +69,13 @@ async def _live(caller: Caller, name: str) -> State:
 
 
 async def _override(caller: Caller, state: State, change: Scale | Pin) -> None:
-    broker, fields = caller.context.broker, change.model_dump()
-    await broker.overrides.change(state.submission_id, lambda old: (old or Overrides()).model_copy(update=fields))
-    broker.journal.write(state.submission_id, "INFO", ", ".join(f"Set {key} to {fields[key]}" for key in fields))
+    context, fields = caller.context, change.model_dump()
+    await context.buckets.overrides.change(
+        state.submission_id, lambda old: (old or Overrides()).model_copy(update=fields)
+    )
+    context.broker.journal.write(
+        state.submission_id, "INFO", ", ".join(f"Set {key} to {fields[key]}" for key in fields)
+    )
 
 
 @router.post("/{submission_id}/deactivate")

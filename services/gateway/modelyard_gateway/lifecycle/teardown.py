@@ -30,7 +30,7 @@ async def _to_be_ended(caller: Caller, name: str, force: bool) -> State:
     uploaded = state.get(Uploaded)
     if state.live and not force and (uploaded is None or uploaded.kind == "scorer"):
         await context.projection.catch_up()
-        aliases, live = await context.broker.aliases.targets(), context.projection.live()
+        aliases, live = await context.buckets.aliases.targets(), context.projection.live()
         if users := users_of(state, live, aliases, context.settings.operators_scorers):
             hidden = {one.submission_id for one in live if not caller.key.sees(one)}
             shown = ["a private submission" if user in hidden else user for user in users[:_SHOWN]]

@@ -13,24 +13,24 @@ from modelyard_gateway.records.build_record import awaited_stage, progress_of, r
 
 async def records_of(context: Context, states: list[State]) -> list[Record]:
     """Without logs."""
-    broker = context.broker
-    aliases, standings = await asyncio.gather(broker.aliases.targets(), broker.ratings.standings())
+    buckets = context.buckets
+    aliases, standings = await asyncio.gather(buckets.aliases.targets(), buckets.ratings.standings())
     is_busy = any(awaited_stage(state, has_endpoint=False) for state in states)
-    workers = list((await broker.workers.items()).values()) if is_busy else []
+    workers = list((await buckets.workers.items()).values()) if is_busy else []
 
     async def gather(state: State) -> Record:
         name = state.submission_id
-        endpoints = await broker.endpoints.get(name) if state.wants("restore") else None
+        endpoints = await buckets.endpoints.get(name) if state.wants("restore") else None
         progress = None
         if stage := awaited_stage(state, bool(endpoints and endpoints.urls)):
-            progress = progress_of(stage, await broker.journal.progress(name), workers)
+            progress = progress_of(stage, await context.broker.journal.progress(name), workers)
         record = record_of(state, progress, standings.get(name))
         record.aliases = [alias for alias, target in aliases.items() if target == name] or None
         if scorer := scorer_named_by(state):
             record.scorer = aliases.get(scorer, scorer)
-        if state.live and (overrides := await broker.overrides.get(name)):
+        if state.live and (overrides := await buckets.overrides.get(name)):
             record.replicas, record.pinned = overrides.replicas or record.replicas, overrides.pinned
-        if state.wants("restore") and (condition := await broker.conditions.get(name)):
+        if state.wants("restore") and (condition := await buckets.conditions.get(name)):
             record.ready_replicas, record.alert = condition.ready, condition.alert
         return record
 

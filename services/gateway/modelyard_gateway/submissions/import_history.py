@@ -20,7 +20,7 @@ class ImportReport(BaseModel):
 async def import_history(context: Context, fields: dict[str, Any]) -> ImportReport:
     name, event, ignored = imported_from(fields)
     require_within_size(event)
-    if await context.broker.aliases.target(name):
+    if await context.buckets.aliases.target(name):
         raise Refusal("id_taken", f"{name} is an alias, which the record would hide.", "Give it another submission_id.")
     is_new = await context.broker.events.append(name, event)
     found = (await context.broker.events.state(name)).get(Submitted)

@@ -14,7 +14,7 @@ async def quota_lock(caller: Caller) -> AsyncIterator[None]:
     if caller.key.quota.max_live is None:
         yield
     else:
-        async with caller.context.broker.locks.held(f"quota/{caller.key.developer_uid}"):
+        async with caller.context.buckets.locks.held(f"quota/{caller.key.developer_uid}"):
             yield
 
 
@@ -29,7 +29,7 @@ async def require_quota(caller: Caller, replicas: int, of: str | None = None, re
     # A deactivated one keeps its engines until its teardown.
     for state in (state for state in map(context.projection.state, context.projection.unsettled()) if not state.ended):
         if (submitted := state.get(Submitted)) and submitted.developer_uid == caller.key.developer_uid:
-            overrides = await context.broker.overrides.get(state.submission_id)
+            overrides = await context.buckets.overrides.get(state.submission_id)
             held[state.submission_id] = (overrides and overrides.replicas) or submitted.replicas
             repos |= {submitted.model_repo} if state.live and submitted.revision == "main" else set()
             scorers |= {submitted.reward_repo} if submitted.reward_repo and state.due == "upload" else set()

@@ -32,6 +32,6 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
         fields = {
             key: value for key, value in fields.items() if key != "revision" and (key, value) != ("private", False)
         }
-    elif submitted.request_id and (own := await caller.context.broker.tokens.get(submitted.request_id)):
+    elif submitted.request_id and (own := await caller.context.buckets.tokens.get(submitted.request_id)):
         fields |= {"hf_auth_token": own.token} if caller.key.role == "admin" or not own.is_lent else {}
     return validate(merged(fields, changes))

@@ -39,7 +39,7 @@ async def submit_model(
         if request.hf_auth_token:
             is_lent = event.developer_uid != caller.key.developer_uid
             token = SubmissionToken(token=request.hf_auth_token, stored_at=time.time(), is_lent=is_lent)
-            await context.broker.tokens.put(request_id, token)
+            await context.buckets.tokens.put(request_id, token)
         while not await _take(context, submission_id(event.model_repo, version), event):
             version += 1
     return submission_id(event.model_repo, version)
@@ -69,7 +69,7 @@ def require_within_size(event: Submitted) -> None:
 
 async def _require_scorer(caller: Caller, name: str) -> None:
     if name != DEFAULT_REWARD:
-        scorer = await caller.context.broker.aliases.state(name)
+        scorer = await caller.context.buckets.aliases.state(name)
         if objection := scorer_error(name, scorer if caller.key.sees(scorer) else fold(name, [])):
             raise objection
 

@@ -15,7 +15,7 @@ async def obtain(
     resources: Resources, job: Job, address: str, build: Callable[[ArtifactRef], Awaitable[None]]
 ) -> tuple[ArtifactRef, bool]:
     """The ready artifact, and whether it was there without this submission building it."""
-    registry, waiting_for = resources.broker.artifacts, None
+    registry, waiting_for = resources.buckets.artifacts, None
     while True:
         # Joining comes first: from then on the reaper leaves this generation alone.
         entry = await registry.join(address, job.submission_id)
@@ -25,7 +25,7 @@ async def obtain(
             return ref, not ours
         if building and ours:
             break
-        if building and entry.builder and await resources.broker.claims.is_held("upload", entry.builder):
+        if building and entry.builder and await resources.buckets.claims.is_held("upload", entry.builder):
             if waiting_for != entry.builder:
                 waiting_for = entry.builder
                 job.log.info("Another submission is storing the same files; waiting to reuse them")

@@ -4,12 +4,15 @@ import asyncio
 import random
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from nats.js import JetStreamContext
 from nats.js.errors import APIError, BucketNotFoundError, KeyNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 from pydantic import BaseModel
+
+from modelyard.domain.submissions.state import ServiceName
 
 Row = TypeVar("Row", bound=BaseModel)
 SINGLE_ROW = "only"
@@ -25,16 +28,32 @@ def _decode(key: str) -> str:
     return re.sub(r"(?:=[0-9a-f]{2})+", lambda match: bytes.fromhex(match[0].replace("=", "")).decode(), key)
 
 
+@dataclass(frozen=True)
+class BucketSpec(Generic[Row]):
+    name: str
+    row: type[Row]
+    owner: ServiceName | None
+    """The service that decides what the rows mean. None if every service keeps rows of its own there."""
+    holds: str
+    other_writers: tuple[ServiceName, ...] = ()
+    is_backed_up: bool = False
+    ttl: float | None = None
+
+    @property
+    def stream(self) -> str:
+        return f"KV_{self.name}"
+
+    def is_writable_by(self, service: str | None) -> bool:
+        """None stands for a command such as `restore`, which may write to any bucket."""
+        return service is None or self.owner is None or service in (self.owner, *self.other_writers)
+
+
 class Bucket(Generic[Row]):
-    def __init__(
-        self, js: JetStreamContext, name: str, row: type[Row], replicas: int, ttl: float | None = None
-    ) -> None:
+    def __init__(self, js: JetStreamContext, spec: BucketSpec[Row], replicas: int, service: str | None) -> None:
         self._js = js
-        self._name = f"modelyard_{name}"
-        self.stream = f"KV_{self._name}"
-        self.ttl = ttl
-        self._row = row
+        self._spec = spec
         self._replicas = replicas
+        self._service = service
         self._kv: KeyValue | None = None
 
     async def declare(self) -> None:
@@ -45,10 +64,12 @@ class Bucket(Generic[Row]):
         return (await self._read(key))[0]
 
     async def put(self, key: str, row: Row) -> None:
+        self._require_writer()
         await (await self._open()).put(_encode(key), row.model_dump_json().encode())
 
     async def change(self, key: str, decide: Callable[[Row | None], Row | None]) -> Row | None:
         """Replace the row by `decide(row)`, atomically; None is no row. `decide` runs again after a conflict."""
+        self._require_writer()
         kv = await self._open()
         while True:
             old, revision = await self._read(key)
@@ -75,14 +96,14 @@ class Bucket(Generic[Row]):
     async def version(self) -> object:
         """It differs after any write."""
         await self._open()
-        info = await self._js.stream_info(self.stream)
+        info = await self._js.stream_info(self._spec.stream)
         return info.created, info.state.last_seq, info.state.messages
 
     async def items(self) -> dict[str, Row]:
         # From the stream's subjects, not a watch: a watch stalls for some 12 s after a server restart.
         await self._open()
-        prefix = f"$KV.{self._name}."
-        info = await self._js.stream_info(self.stream, subjects_filter=f"{prefix}>")
+        prefix = f"$KV.{self._spec.name}."
+        info = await self._js.stream_info(self._spec.stream, subjects_filter=f"{prefix}>")
         keys = sorted(_decode(subject.removeprefix(prefix)) for subject in info.state.subjects or {})
         rows: dict[str, Row] = {}
         for start in range(0, len(keys), 256):
@@ -91,27 +112,31 @@ class Bucket(Generic[Row]):
             rows |= {key: row for key, row in zip(batch, found, strict=True) if row is not None}
         return rows
 
+    def _require_writer(self) -> None:
+        if not self._spec.is_writable_by(self._service):
+            raise RuntimeError(f"The {self._service} may only read {self._spec.name}; the {self._spec.owner} owns it.")
+
     async def _read(self, key: str) -> tuple[Row | None, int]:
         try:
             entry = await (await self._open()).get(_encode(key))
         except KeyNotFoundError as missing:
             return None, missing.entry.revision if missing.entry else 0
-        return self._row.model_validate_json(entry.value or b""), entry.revision or 0
+        return self._spec.row.model_validate_json(entry.value or b""), entry.revision or 0
 
     async def _remove(self, key: str, revision: int) -> None:
-        subject = f"$KV.{self._name}.{_encode(key)}"
+        subject = f"$KV.{self._spec.name}.{_encode(key)}"
         headers = {"KV-Operation": "DEL", "Nats-Expected-Last-Subject-Sequence": str(revision)}
         marker = await self._js.publish(subject, headers=headers)
         # Without its marker too, a listing costs what the present rows cost. A newer row is past `seq` and stays.
-        await self._js.purge_stream(self.stream, seq=marker.seq + 1, subject=subject)
+        await self._js.purge_stream(self._spec.stream, seq=marker.seq + 1, subject=subject)
 
     async def _open(self) -> KeyValue:
         if self._kv is None:
             try:
-                self._kv = await self._js.key_value(self._name)
+                self._kv = await self._js.key_value(self._spec.name)
             except BucketNotFoundError:
                 # Not `direct`: only the leader's answer is sure to include the latest write.
                 self._kv = await self._js.create_key_value(
-                    bucket=self._name, replicas=self._replicas, ttl=self.ttl, direct=False
+                    bucket=self._spec.name, replicas=self._replicas, ttl=self._spec.ttl, direct=False
                 )
         return self._kv

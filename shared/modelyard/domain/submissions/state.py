@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -15,8 +15,9 @@ from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import SubmissionError
 
 StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
-SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena")
-SERVICE_OF = {
+ServiceName = Literal["gateway", "uploader", "deployer", "checker", "reaper", "arena"]
+SERVICES: tuple[ServiceName, ...] = get_args(ServiceName)
+SERVICE_OF: dict[str, ServiceName] = {
     "upload": "uploader",
     "deploy": "deployer",
     "restore": "deployer",

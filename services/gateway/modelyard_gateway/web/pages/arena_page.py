@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from modelyard_gateway.arena import routes as arena_routes
+from modelyard_gateway.arena.pairing import pairing_of
 from modelyard_gateway.web.auth import Anyone
 from modelyard_gateway.web.rendering import render
 
@@ -12,7 +13,7 @@ router = APIRouter(prefix="/ui/arena")
 @router.get("")
 async def show(visitor: Anyone, request: Request) -> Response:
     arena_routes.require_voter(visitor)
-    return render(request, "arena.html", contenders=len(await visitor.context.pairing.contenders()))
+    return render(request, "arena.html", contenders=len(await pairing_of(request).contenders()))
 
 
 @router.post("/chat")

@@ -36,7 +36,7 @@ async def show(
     context, view = visitor.context, View(live, sort, ascending)
     names = (await leaderboard.ranked(context, view, offset + _PAGE + 1))[offset:]
     records = await leaderboard.entries(visitor, names[:_PAGE])
-    rated = (name for name, one in (await context.broker.ratings.standings()).items() if one.rating is not None)
+    rated = (name for name, one in (await context.buckets.ratings.standings()).items() if one.rating is not None)
     places = {name: place for place, name in enumerate(rated, 1)}
     return render(
         request,

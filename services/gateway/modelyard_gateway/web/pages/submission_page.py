@@ -27,7 +27,7 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
     await context.projection.catch_up()
     versions = _versions(visitor, state)
     record, *others = await records_of(context, [state, *versions[:_VERSIONS]])
-    standings, scored = await context.broker.ratings.standings(), state.get(Scored)
+    standings, scored = await context.buckets.ratings.standings(), state.get(Scored)
     ratings = [one.rating for one in standings.values() if one.rating is not None]
     return render(
         request,

@@ -1,0 +1,20 @@
+"""The buckets that the reaper uses. It owns `storage`, and removes what ended submissions leave in the others."""
+
+from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.aliases import Aliases
+from modelyard.broker.buckets.artifacts import ArtifactRegistry
+from modelyard.workers.service import Service
+
+
+class Buckets:
+    def __init__(self, service: Service) -> None:
+        broker = service.broker
+        self.storage = broker.bucket(catalog.STORAGE)
+        self.aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
+        self.artifacts = ArtifactRegistry(broker.bucket(catalog.ARTIFACTS))
+        self.claims = service.claims
+        self.conditions = broker.bucket(catalog.CONDITIONS)
+        self.endpoints = broker.bucket(catalog.ENDPOINTS)
+        self.ledger = broker.bucket(catalog.LEDGER)
+        self.overrides = broker.bucket(catalog.OVERRIDES)
+        self.tokens = broker.bucket(catalog.TOKENS)

@@ -1,0 +1,16 @@
+"""The buckets that the uploader uses."""
+
+from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.artifacts import ArtifactRegistry
+from modelyard.workers.service import Service
+
+
+class Buckets:
+    def __init__(self, service: Service) -> None:
+        broker = service.broker
+        self.artifacts = ArtifactRegistry(broker.bucket(catalog.ARTIFACTS))
+        self.tokens = broker.bucket(catalog.TOKENS)
+        # It only reads the others.
+        self.claims = service.claims
+        self.credentials = broker.bucket(catalog.CREDENTIALS)
+        self.hardware = broker.bucket(catalog.HARDWARE)
