@@ -9,7 +9,7 @@ from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import Broker
 from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions.events import Deployed, Failed, Submitted, Uploaded
-from modelyard.domain.submissions.overrides import Overrides
+from modelyard.domain.submissions.overrides import Overrides, wanted_replicas
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.runtimes.runtime import EngineStatus, Runtime
 from modelyard.runtimes.spec import EngineSpec
@@ -74,7 +74,7 @@ class Launcher:
 
     async def _observe(self, job: Job) -> tuple[Overrides, int, EngineStatus]:
         overrides = await self._buckets.overrides.get(job.submission_id) or Overrides()
-        replicas = overrides.replicas or job.state.require(Submitted).replicas
+        replicas = wanted_replicas(job.state.require(Submitted), overrides)
         return overrides, replicas, await self._runtime.observe(job.submission_id, replicas)
 
     async def _launch(self, job: Job, replicas: int, seen: EngineStatus) -> Deployed | None:

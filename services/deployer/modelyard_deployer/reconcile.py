@@ -6,7 +6,7 @@ from modelyard.broker.buckets.rows import Condition, Endpoints
 from modelyard.broker.connection import Broker
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.submissions.events import Submitted
-from modelyard.domain.submissions.overrides import Overrides
+from modelyard.domain.submissions.overrides import Overrides, wanted_replicas
 from modelyard.domain.submissions.record import Activity, Progress
 from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import SubmissionError, with_hint
@@ -39,13 +39,11 @@ class Reconciler:
         name = reservation.submission_id
         state = await self._broker.events.state(name)
         overrides, submitted = await self._buckets.overrides.get(name) or Overrides(), state.get(Submitted)
-        replicas = overrides.replicas or (submitted.replicas if submitted else reservation.replicas)
+        replicas = wanted_replicas(submitted, overrides) if submitted else reservation.replicas
         # Before the engines, so that one that is published in between is not taken for dead.
         endpoints = await self._buckets.endpoints.get(name)
         seen = await self._runtime.observe(name, min(replicas, reservation.placed))
-        crashes = (
-            await self._capacity.count_crashes(name, seen.crashes) if seen.crashes and state.wants("restore") else 0
-        )
+        crashes = await self._capacity.count_crashes(name, seen.crashes) if seen.crashes and state.has_engine else 0
         return Situation(
             state=state,
             reservation=reservation,
@@ -71,7 +69,7 @@ class Reconciler:
             await self._buckets.endpoints.change(
                 name, lambda old: old and Endpoints(urls=[url for url in old.urls if url not in dead])
             )
-        if now.state.wants("restore"):
+        if now.state.has_engine:
             await self._record(name, condition_of(now))
         match next_step(now):
             case "leave_queue":

@@ -8,7 +8,7 @@ from modelyard.broker.buckets.artifacts import ArtifactEntry
 from modelyard.broker.rpc.sweep import Chore, ChoreKind
 from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions import events as ev
-from modelyard.domain.submissions.scorers import users_of
+from modelyard.domain.submissions.protection import Protections
 from modelyard.domain.submissions.state import StageName, State
 
 # A deleted artifact's row stays this long, so that what a stalled uploader still writes is known to be ours to delete.
@@ -77,7 +77,7 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
                 yield Task("request_teardown", name, "it was deactivated, and its grace period is over")
         elif _is_unused_scorer(state, found, grace):
             yield Task("request_teardown", name, "it came with a reward_repo, and nothing uses it any more")
-        elif state.wants("restore") and name not in found.reserved:
+        elif state.has_engine and name not in found.reserved:
             yield Task("wake", name, "it is deployed but holds no room", stage="restore")
         elif name in found.stalled and not (state.due == "deploy" and name in found.reserved):
             stage = state.due or "promote"
@@ -85,12 +85,13 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
 
 
 def _is_unused_scorer(state: State, found: Inventory, grace: float) -> bool:
-    name, submitted = state.submission_id, state.get(ev.Submitted)
-    if not (state.live and submitted and submitted.on_demand) or name in {*found.pinned, *found.aliases.values()}:
+    submitted = state.get(ev.Submitted)
+    if not (state.live and submitted and submitted.on_demand):
         return False
     # The one that asked for it may be newer than this listing.
     is_new = found.now < state.history[0].timestamp.timestamp() + grace
-    return not is_new and not users_of(state, found.states.values(), found.aliases, found.operators_scorers)
+    protections = Protections(found.pinned, found.aliases, found.states.values(), found.operators_scorers)
+    return not is_new and not protections.of(state)
 
 
 def _for_tokens(found: Inventory) -> Iterator[Task]:

@@ -6,7 +6,7 @@ from modelyard.broker.projection.database import Projection
 from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import Submitted, TeardownRequested
 from modelyard.domain.submissions.overrides import Overrides
-from modelyard.domain.submissions.scorers import users_of
+from modelyard.domain.submissions.protection import Protections
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
@@ -48,13 +48,10 @@ class Promotion:
         old, aliases = await self._events.state(name), await self._buckets.aliases.targets()
         overrides = await self._buckets.overrides.get(name)
         await self._projection.catch_up()
-        holders = [
-            *(f"the alias {alias}" for alias, target in aliases.items() if target == name),
-            *(["its pin"] if overrides and overrides.pinned else []),
-            *users_of(old, self._projection.live(), aliases, self._settings.operators_scorers),
-        ]
-        if holders:
-            job.log.warning(f"{name} is not torn down: it is held by {', '.join(holders)}")
+        pinned = [name] if overrides and overrides.pinned else []
+        protections = Protections(pinned, aliases, self._projection.live(), self._settings.operators_scorers)
+        if reasons := protections.of(old):
+            job.log.warning(f"{name} is not torn down, because it is {' and '.join(reasons)}")
         elif not old.ended:
             job.log.info(f"Tearing down {name}, which it replaces")
             await self._events.append(name, TeardownRequested(by="reaper", reason=f"{job.submission_id} replaces it"))

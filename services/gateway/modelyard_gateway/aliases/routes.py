@@ -41,7 +41,7 @@ async def move_alias(caller: Admin, name: str, request: Request) -> MovedAlias:
     except ValueError as error:
         raise Refusal("invalid_request", f"An alias {error}.", "Choose another name.") from None
     state = await caller.readable((await read_json(request, Target)).submission_id)
-    if state.status != "deployed" or not state.wants("restore"):
+    if not state.takes_requests:
         hint = "An alias names only what serves. `submit --alias` moves one when its model is ready."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}.", hint)
     await caller.context.buckets.aliases.move(name, state)

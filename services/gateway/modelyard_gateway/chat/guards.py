@@ -20,7 +20,7 @@ async def chat_model(caller: Caller, name: str) -> State:
     state = await caller.context.models.routing.state(name)
     if not (state.exists and caller.key.talks_to(state)):
         raise no_such_submission(name)
-    if state.status != "deployed" or not state.wants("restore"):
+    if not state.takes_requests:
         hint = "Wait until it is deployed." if state.live else "Resubmit it."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}, so it takes no chats.", hint)
     if state.require(Uploaded).kind == "scorer":

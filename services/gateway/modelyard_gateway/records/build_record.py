@@ -18,7 +18,7 @@ _PACIFIC = ZoneInfo("America/Los_Angeles")
 def awaited_stage(state: State, has_endpoint: bool) -> StageName | None:
     if state.status == "failed" and not state.get(ev.TeardownRequested):
         return None
-    return "restore" if state.wants("restore") and not has_endpoint else state.due
+    return "restore" if state.has_engine and not has_endpoint else state.due
 
 
 def progress_of(stage: StageName, reported: Progress | None, workers: Iterable[Presence]) -> Progress:

@@ -3,6 +3,7 @@
 import asyncio
 
 from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.overrides import wanted_replicas
 from modelyard.domain.submissions.record import LogLine, Record
 from modelyard.domain.submissions.scorers import scorer_named_by
 from modelyard.domain.submissions.state import State
@@ -20,7 +21,7 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
 
     async def gather(state: State) -> Record:
         name = state.submission_id
-        endpoints = await buckets.endpoints.get(name) if state.wants("restore") else None
+        endpoints = await buckets.endpoints.get(name) if state.has_engine else None
         progress = None
         if stage := awaited_stage(state, bool(endpoints and endpoints.urls)):
             progress = progress_of(stage, await context.broker.journal.progress(name), workers)
@@ -28,9 +29,9 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
         record.aliases = [alias for alias, target in aliases.items() if target == name] or None
         if scorer := scorer_named_by(state):
             record.scorer = aliases.get(scorer, scorer)
-        if state.live and (overrides := await buckets.overrides.get(name)):
-            record.replicas, record.pinned = overrides.replicas or record.replicas, overrides.pinned
-        if state.wants("restore") and (condition := await buckets.conditions.get(name)):
+        if state.live and (submitted := state.get(Submitted)) and (overrides := await buckets.overrides.get(name)):
+            record.replicas, record.pinned = wanted_replicas(submitted, overrides), overrides.pinned
+        if state.has_engine and (condition := await buckets.conditions.get(name)):
             record.ready_replicas, record.alert = condition.ready, condition.alert
         return record
 

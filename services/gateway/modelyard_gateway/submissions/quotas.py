@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.overrides import wanted_replicas
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.http.errors import Refusal
 
@@ -30,7 +31,7 @@ async def require_quota(caller: Caller, replicas: int, of: str | None = None, re
     for state in (state for state in map(context.projection.state, context.projection.unsettled()) if not state.ended):
         if (submitted := state.get(Submitted)) and submitted.developer_uid == caller.key.developer_uid:
             overrides = await context.buckets.overrides.get(state.submission_id)
-            held[state.submission_id] = (overrides and overrides.replicas) or submitted.replicas
+            held[state.submission_id] = wanted_replicas(submitted, overrides)
             repos |= {submitted.model_repo} if state.live and submitted.revision == "main" else set()
             scorers |= {submitted.reward_repo} if submitted.reward_repo and state.due == "upload" else set()
     held |= {f"a scorer of {repo}": 1 for repo in scorers - repos}

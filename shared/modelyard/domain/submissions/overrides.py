@@ -2,11 +2,16 @@
 
 from pydantic import BaseModel
 
+from modelyard.domain.submissions.events import Submitted
+
 
 class Overrides(BaseModel, frozen=True):
-    """What has been asked of a submission since it was made."""
-
     replicas: int | None = None
     pinned: bool = False
     alias_settled: bool = False
     """Its `promote` stage is over. That leaves no event, and the alias may have been moved or removed since."""
+
+
+def wanted_replicas(submitted: Submitted, overrides: Overrides | None) -> int:
+    """The count of the last `scale`, or else the count that it was submitted with."""
+    return (overrides and overrides.replicas) or submitted.replicas

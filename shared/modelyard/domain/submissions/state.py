@@ -122,10 +122,20 @@ class State:
         last: StageName | None = "score" if (scored := self.get(ev.Scored)) and scored.rejection else None
         return next((stage for stage, result in _PIPELINE.items() if not self.get(result)), last)
 
+    @property
+    def has_engine(self) -> bool:
+        """It is live and was deployed. Its engine should be running, although it may be down just now."""
+        return self.live and self.due not in ("upload", "deploy")
+
+    @property
+    def takes_requests(self) -> bool:
+        """It has an engine and has passed its check."""
+        return self.status == "deployed" and self.has_engine
+
     def wants(self, stage: StageName) -> bool:
         if stage == "restore":
             # Starting an engine again leaves no event, so it may be done at any time after `deployed`.
-            return self.live and self.due not in ("upload", "deploy")
+            return self.has_engine
         if stage == "promote":
             # Nor does moving an alias.
             return self.live and self.due is None and bool(self.require(ev.Submitted).alias)

@@ -1,0 +1,33 @@
+"""What protects a model from being ended automatically: by retirement, by `--replace` or as an unused scorer. Pure."""
+
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass
+
+from modelyard.domain.submissions.events import Submitted, Uploaded
+from modelyard.domain.submissions.scorers import users_of
+from modelyard.domain.submissions.state import State
+
+
+@dataclass(frozen=True)
+class Protections:
+    pinned: Container[str]
+    aliases: Mapping[str, str]
+    submissions: Collection[State]
+    """At least all that are live, since any of them may use a scorer."""
+    operators_scorers: Collection[str]
+
+    def of(self, state: State) -> list[str]:
+        """Each reason completes the sentence "It is ...". A model with no reason may be ended."""
+        name = state.submission_id
+        users = users_of(state, self.submissions, self.aliases, self.operators_scorers) if _may_score(state) else []
+        return [
+            *(["pinned"] if name in self.pinned else []),
+            *(f"named by the alias {alias}" for alias, target in self.aliases.items() if target == name),
+            *(f"the scorer of {user}" for user in users),
+        ]
+
+
+def _may_score(state: State) -> bool:
+    """A chat model scores nothing. One that came as a `reward_repo` is kept until its user has failed for that."""
+    submitted, uploaded = state.get(Submitted), state.get(Uploaded)
+    return uploaded is None or uploaded.kind == "scorer" or bool(submitted and submitted.on_demand)
