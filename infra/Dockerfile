@@ -37,7 +37,7 @@ ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX
 COPY pyproject.toml constraints.txt /opt/project/
 RUN cd /opt/project \
  && mkdir -p shared/modelyard \
- && echo '__version__ = "0"' >shared/modelyard/__init__.py \
+ && echo '__version__ = "0"' >shared/modelyard/version.py \
  && touch README.md \
  && pip install --no-cache-dir --no-compile --constraint constraints.txt '.[gateway,deployer,checker,reaper,arena]' \
  && { python -m compileall -qq -j 0 -x '/tests?/' /opt/modelyard/lib || true; }

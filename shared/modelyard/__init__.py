@@ -2,6 +2,6 @@
 
 from modelyard.client import Client
 from modelyard.errors import ModelyardError
+from modelyard.version import __version__
 
-__version__ = "0.1.0"
 __all__ = ["Client", "ModelyardError", "__version__"]

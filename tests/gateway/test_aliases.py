@@ -61,7 +61,7 @@ async def test_a_submission_takes_its_alias_once_serving_and_replaces_what_nothi
 
         await api.ok("POST", "/models/second/pin")
         await installation.serve("third", asked=asked)
-        await logged("third", "second is not torn down: it is held by its pin")
+        await logged("third", "second is not torn down, because it is pinned")
         # A move back by hand stands, even if the promotion is delivered again.
         await api.ok("PUT", "/aliases/prod", {"submission_id": "second"})
         await broker.events.wake("promote", "third")

@@ -12,12 +12,12 @@ from zipfile import BadZipFile, ZipFile
 from nats.js.errors import NotFoundError
 from pydantic import BaseModel, ValidationError
 
-from modelyard import __version__
 from modelyard.broker.buckets import catalog
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.streams import snapshots, topology
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
+from modelyard.version import __version__
 
 _FORMAT = 1
 _MANIFEST = "backup.json"
