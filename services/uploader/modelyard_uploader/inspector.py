@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from cachetools import LRUCache
 from pydantic import ValidationError
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
@@ -62,7 +63,7 @@ class Inspection:
 class Inspector:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
-        self._digests: dict[tuple[str, Stamp], str] = {}
+        self._digests: LRUCache[tuple[str, Stamp], str] = LRUCache(_REMEMBERED_DIGESTS)
 
     async def inspect(self, submitted: Submitted, token: str | None) -> Inspection:
         resources, settings = self._resources, self._resources.settings
@@ -112,8 +113,6 @@ class Inspector:
         digests = dict(zip(files, map(self._digest, files), strict=True))
         if unknown := [file for file in files if isinstance(file, LocalFile) and not digests[file]]:
             found = await self._resources.fork_server.run(tasks.hash_files, unknown, self._resources.shards)
-            if len(self._digests) > _REMEMBERED_DIGESTS:
-                self._digests.clear()
             for file, digest in zip(unknown, found, strict=True):
                 digests[file] = self._digests[file.name, file.stamp] = digest
         fingerprint = inspection.checkpoint.fingerprint([str(digests[file]) for file in files])

@@ -2,9 +2,9 @@
 
 import asyncio
 import random
-import threading
 
 import aiohttp
+from cachetools import LRUCache
 
 from modelyard.artifacts.store import Store
 from modelyard.domain.chat.formatter import Formatter
@@ -27,8 +27,8 @@ class EngineRouter:
         self._routing = routing
         self._store = store
         self._session = session
-        self._vocabularies: dict[str, Vocabulary] = {}
-        self._loading = threading.Lock()
+        self._vocabularies: LRUCache[str, Vocabulary] = LRUCache(_VOCABULARIES)
+        self._loading = asyncio.Lock()
 
     async def client(self, state: State) -> EngineClient:
         urls = await self._routing.urls(state.submission_id)
@@ -38,12 +38,8 @@ class EngineRouter:
 
     async def vocabulary(self, state: State) -> Vocabulary:
         ref = state.require(Uploaded).artifact
-        found = self._vocabularies.pop(ref.address, None) or await asyncio.to_thread(self._load, ref)
-        # The one that was used longest ago is first.
-        self._vocabularies[ref.address] = found
-        if len(self._vocabularies) > _VOCABULARIES:
-            del self._vocabularies[next(iter(list(self._vocabularies)))]
-        return found
+        # The shield lets a load finish, and be kept, although its client has hung up.
+        return self._vocabularies.get(ref.address) or await asyncio.shield(self._load(ref))
 
     async def prepare(
         self, state: State, chat: Chat, formatter: Formatter | None = None
@@ -58,13 +54,15 @@ class EngineRouter:
         )
         return builder, builder.build(chat) if chat.size < _SMALL_CHAT else await asyncio.to_thread(builder.build, chat)
 
-    def _load(self, ref: ArtifactRef) -> Vocabulary:
+    async def _load(self, ref: ArtifactRef) -> Vocabulary:
         # One at a time, or a burst of first requests would each parse the same tens of megabytes.
-        with self._loading:
-            if found := self._vocabularies.get(ref.address):
-                return found
-            body = self._store.get(ref, _TOKENIZER)
-            if body is None:
-                raise self._store.missing(ref, _TOKENIZER)
-            found = self._vocabularies[ref.address] = Vocabulary(body.decode())
-            return found
+        async with self._loading:
+            if ref.address not in self._vocabularies:
+                self._vocabularies[ref.address] = await asyncio.to_thread(self._read, ref)
+            return self._vocabularies[ref.address]
+
+    def _read(self, ref: ArtifactRef) -> Vocabulary:
+        body = self._store.get(ref, _TOKENIZER)
+        if body is None:
+            raise self._store.missing(ref, _TOKENIZER)
+        return Vocabulary(body.decode())

@@ -1,10 +1,12 @@
 """States, aliases and endpoints for the chat path, which cannot afford a dozen reads of NATS for each request."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
+from cachetools import TTLCache
 from nats.aio.msg import Msg
 
 from modelyard.broker.buckets import catalog
@@ -32,8 +34,8 @@ class RoutingCache:
         self._events = broker.events
         self._aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self._endpoints = broker.bucket(catalog.ENDPOINTS)
-        self._readings: dict[tuple[str, str], _Reading] = {}
-        self._changed: dict[str, float] = {}
+        self._readings: TTLCache[tuple[str, str], _Reading] = TTLCache(_MOST_NAMES, _KEPT_SECONDS)
+        self._changed: TTLCache[str, float] = TTLCache(math.inf, _SETTLING_SECONDS + _KEPT_SECONDS)
 
     @classmethod
     async def open(cls, broker: Broker) -> "RoutingCache":
@@ -56,18 +58,12 @@ class RoutingCache:
         return endpoints.urls if endpoints else []
 
     async def _read(self, what: str, name: str, read: Callable[[str], Awaitable[T]]) -> T:
-        now, reading = time.monotonic(), self._readings.get((what, name))
-        valid_from = max(now - _KEPT_SECONDS, self._changed.get(name, 0) + _SETTLING_SECONDS)
-        if reading is None or reading.at < valid_from:
-            if len(self._readings) >= _MOST_NAMES:
-                self._readings.clear()
-            reading = self._readings[what, name] = _Reading(now, asyncio.ensure_future(read(name)))
+        reading = self._readings.get((what, name))
+        if reading is None or reading.at < self._changed.get(name, -math.inf) + _SETTLING_SECONDS:
+            reading = self._readings[what, name] = _Reading(time.monotonic(), asyncio.ensure_future(read(name)))
         # Requests share a reading, and one that hangs up must not cancel it.
         result: T = reading.result.result() if reading.result.done() else await asyncio.shield(reading.result)
         return result
 
     async def _on_change(self, message: Msg) -> None:
-        now = time.monotonic()
-        if len(self._changed) >= _MOST_NAMES:
-            self._changed = {name: at for name, at in self._changed.items() if at > now - 2 * _KEPT_SECONDS}
-        self._changed[message.subject.rpartition(".")[2]] = now
+        self._changed[message.subject.rpartition(".")[2]] = time.monotonic()

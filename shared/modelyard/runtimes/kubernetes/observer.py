@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 
+from cachetools import LRUCache
+
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.crash_output import relevant_lines
 from modelyard.runtimes.kubernetes import diagnosis, kinds
@@ -24,10 +26,10 @@ class Observer:
         self._owned = kinds.owned_kinds(settings.runtime, settings.autoscaler)
         self.kinds = tuple(dict.fromkeys((*self._owned, kinds.DEPLOYMENT, kinds.SERVICE, kinds.POD)))
         selector = kinds.selector({kinds.INSTALLATION_LABEL: installation})
-        self._mirrors = {kind: WatchCache(api, kind, selector, self._announce) for kind in self.kinds}
+        self._caches = {kind: WatchCache(api, kind, selector, self._announce) for kind in self.kinds}
         self._watches: list[asyncio.Task[None]] = []
         self._change = asyncio.Event()
-        self._outputs: dict[tuple[str, str, float], str] = {}
+        self._outputs: LRUCache[tuple[str, str, float], str] = LRUCache(_REMEMBERED_OUTPUTS)
 
     async def close(self) -> None:
         for watch in self._watches:
@@ -41,8 +43,8 @@ class Observer:
 
     async def objects(self, kind: Kind, submission_id: str) -> list[Object]:
         # Started at first use, because the reaper has no right to watch.
-        self._watches = self._watches or [asyncio.create_task(mirror.run()) for mirror in self._mirrors.values()]
-        return await self._mirrors[kind].of(resource_name(submission_id))
+        self._watches = self._watches or [asyncio.create_task(mirror.run()) for mirror in self._caches.values()]
+        return await self._caches[kind].of(resource_name(submission_id))
 
     async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
         found = {
@@ -85,8 +87,6 @@ class Observer:
         key = (ending.pod, ending.container, ending.at)
         if key not in self._outputs:
             log = await self._api.log(ending.pod, ending.container, previous=ending.is_previous)
-            if len(self._outputs) >= _REMEMBERED_OUTPUTS:
-                self._outputs.clear()
             self._outputs[key] = relevant_lines(log or ending.message)
         return self._outputs[key]
 
