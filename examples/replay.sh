@@ -1,9 +1,9 @@
 #!/bin/sh
-# After the cause has been mended, submit again all that failed with one error code in the last day.
+# Resubmit every submission that failed with the given error code in the last day. Fix the cause first.
 #
 #     examples/replay.sh repo_not_found --set best_of=4
 #
-# Running it twice is safe: what has been resubmitted is left out.
+# You can safely run it twice, because it skips submissions that have already been resubmitted.
 set -eu
 code=$1
 shift

@@ -1,14 +1,14 @@
 #!/bin/sh
-# Add an uploader to a running stack for as long as a batch of models takes. The uploaders share one queue.
+# Add an uploader to a running stack until a batch of models is done. All uploaders take jobs from one queue.
 #
 #     examples/scale_uploader.sh owner/first-model owner/second-model
 #
-# `modelyard up --scale uploader=2` does the same for the life of the stack.
+# `modelyard up --scale uploader=2` keeps a second uploader for as long as the stack runs.
 set -eu
 
 modelyard serve uploader &
 uploader=$!
-# On SIGTERM it finishes or hands back its job.
+# On SIGTERM, the uploader finishes its job or returns it to the queue.
 trap 'kill "$uploader"; wait "$uploader"' EXIT
 
 ids=$(for repo in "$@"; do modelyard submit "$repo"; done)

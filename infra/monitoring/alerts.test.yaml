@@ -1,4 +1,4 @@
-# For `promtool test rules`: each alert is silent while all is well, and fires when it should.
+# For `promtool test rules`: checks that no alert fires while the system is healthy, and that each fires when it should.
 rule_files: [alerts.yaml]
 tests:
   - interval: 1m

@@ -1,4 +1,5 @@
-# Prometheus rules. Every gateway reports the whole installation, hence `max`. docs/how-to/monitoring.md says what to do.
+# Prometheus alert rules. docs/how-to/monitoring.md says what to do when one fires.
+# Every gateway reports values for the whole installation, so the rules take the `max` over gateways.
 groups:
   - name: modelyard
     rules:
@@ -7,32 +8,32 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No gateway reports, so there is no API and the other alerts are blind.
+          summary: No gateway is reporting metrics. The API is unavailable, and alerts that need those metrics cannot fire.
       - alert: ModelyardWorkerUnready
         expr: modelyard_ready == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "A {{ $labels.service }} takes no work. `modelyard doctor` says why."
+          summary: "One {{ $labels.service }} is not accepting work. Run `modelyard doctor` to see why."
       - alert: ModelyardServiceDown
         # The uploader and the checker may be scaled to zero.
         expr: max by (service) (modelyard_ready_workers{service=~"deployer|reaper|arena"}) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "No {{ $labels.service }} is ready, so GPUs may be paid for and not used."
+          summary: "No {{ $labels.service }} is ready. You may be paying for GPUs that are not used."
       - alert: ModelyardBacklogOld
         expr: max by (stage) (modelyard_oldest_waiting_seconds{stage!="reap"}) > 1800
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "A submission has waited over half an hour for its {{ $labels.stage }} stage."
+          summary: "A submission has waited more than 30 minutes for its {{ $labels.stage }} stage."
       - alert: ModelyardTeardownStuck
         expr: max(modelyard_oldest_due_seconds{stage="reap"}) > 600
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: A teardown has not finished in ten minutes, and its GPU may still be held.
+          summary: A teardown has not finished after 10 minutes. The model may still be holding its GPU.
       - alert: ModelyardEnginesInTrouble
         expr: max by (code) (modelyard_engine_alerts) > 0
         for: 15m
@@ -40,7 +41,7 @@ groups:
         annotations:
           summary: "A deployed model has the alert {{ $labels.code }}."
       - alert: ModelyardFailingItself
-        # `increase` misses a series' first count, so one that is new is named too.
+        # `increase` misses the first count of a new series, so the rule also matches series that are new.
         expr: |
           sum by (stage, code) (
             increase(modelyard_failures_total{code=~"internal_error|worker_died|store_busy|artifact_.*"}[30m]) > 0
@@ -49,11 +50,11 @@ groups:
           )
         labels: {severity: warning}
         annotations:
-          summary: "Submissions failed at {{ $labels.stage }} with {{ $labels.code }}, which is seldom their own fault."
+          summary: "Submissions failed at the {{ $labels.stage }} stage with {{ $labels.code }}. The cause is usually the system, not the submission."
       - alert: ModelyardGatewayErrors
         expr: |
           sum(rate(modelyard_request_seconds_count{status=~"5.."}[5m])) / sum(rate(modelyard_request_seconds_count[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 5% of requests get a 5xx.
+          summary: More than 5% of requests fail with a 5xx status.

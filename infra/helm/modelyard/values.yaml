@@ -1,49 +1,51 @@
-# docs/how-to/kubernetes.md is the manual. A Secret named here is in the release's namespace unless it says otherwise.
+# docs/how-to/kubernetes.md is the manual. Secrets are in the release's namespace, unless a comment says otherwise.
 
 images:
-  # Required: the two targets of infra/Dockerfile, as you pushed them.
+  # Required. The two images that you built from infra/Dockerfile and pushed.
   slim: ""
   uploader: ""
-  # For the bundled NATS. 2.10 is the least, but at times leaves a server out of a new cluster.
+  # The image of the bundled NATS. The minimum is 2.10, but that version sometimes leaves a server out of a new cluster.
   nats: nats:2.15.1-alpine
   pullPolicy: IfNotPresent
-  # Names of Secrets.
+  # The names of image pull Secrets. They do not apply to engine pods; use engines.pod for those.
   pullSecrets: []
 
-# A Secret with the key `admin-key`. Unset: a key is generated, and kept over upgrades.
+# A Secret with the key `admin-key`. If unset, the chart generates an admin key and keeps it across upgrades.
 adminSecret: ""
 
 s3:
-  # Unset: AWS.
+  # The URL of your S3 server. If unset, AWS S3 is used.
   endpoint: ""
   bucket: modelyard
   region: ""
-  # auto, path or virtual.
+  # The addressing style: auto, path or virtual.
   addressing: auto
-  # With the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Unset: the role of the service account or the node.
+  # A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. If unset, the services use the IAM role of
+  # their service account or node.
   secret: ""
 
 nats:
-  # Your own servers, comma-separated and without credentials. Unset: the chart runs NATS.
+  # The URLs of your own NATS servers, comma-separated and without credentials. If unset, the chart runs NATS.
   url: ""
-  # Copies of each stream. Also the number of bundled servers, which cannot change after the install.
+  # The number of copies of each stream. It is also the number of bundled servers, which cannot change after the install.
   replicas: 3
-  # Credentials. Unset: none for your own NATS, and generated ones for the bundled.
+  # A Secret with the credentials. If unset, none are sent to your own NATS, and the bundled NATS gets generated ones.
   secret: ""
-  # The keys in that Secret: `password` (user and password), `token` or `creds`. The bundled NATS takes `password`.
+  # The kind of credentials in that Secret: `password` (the keys user and password), `token` or `creds`.
+  # The bundled NATS accepts only `password`.
   auth: password
   tls:
-    # With the key ca.crt, and for the bundled servers also tls.crt and tls.key.
+    # A Secret with the key ca.crt. For the bundled servers, it also needs tls.crt and tls.key.
     secret: ""
-    # With the services' tls.crt and tls.key. The bundled servers then demand a certificate.
+    # A Secret with the services' tls.crt and tls.key. If set, the bundled servers require a client certificate.
     clientSecret: ""
-  # Where KEDA reads your own NATS's lag, such as http://nats-headless.nats.svc:8222, and in which account.
+  # For KEDA with your own NATS: its monitoring URL, such as http://nats-headless.nats.svc:8222, and the NATS account.
   monitorUrl: ""
   account: $G
-  # Also takes the keys of `pods`.
+  # The bundled NATS. This section also accepts the keys of `pods`.
   bundled:
     storage: 10Gi
-    # Unset: the cluster's default.
+    # If unset, the cluster's default StorageClass is used.
     storageClass: ""
     resources:
       requests: {cpu: 100m, memory: 512Mi}
@@ -51,36 +53,37 @@ nats:
 engines:
   # kubernetes (a Deployment and a Service) or kserve (an InferenceService).
   runtime: kubernetes
-  # It must exist. Unset: the release's.
+  # The namespace for engines, which must already exist. If unset, the release's namespace is used.
   namespace: ""
-  # Your kinds of node, such as
+  # Your node types, for example:
   #   - {name: l4, memory: 22GiB, gpus: 4, node_selector: {nvidia.com/gpu.product: NVIDIA-L4}}
   hardware: []
-  # Unset: the pinned vLLM image.
+  # The image of engine pods. If unset, the vLLM image that this release pins is used.
   image: ""
-  # In the engines' namespace, with a read-only AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  # A Secret in the engines' namespace, with a read-only AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   secret: ""
-  # A volume source in which pods keep artifacts. Unset: they stream them from the store.
+  # A volume source in which engine pods cache artifacts. If unset, they stream the artifacts from S3.
   cache: {}
-  # An overlay on the pods' template.
+  # An overlay that is merged into the template of engine pods.
   pod: {}
-  # What may add replicas of a model: none, keda or kserve.
+  # The autoscaler that may add replicas of a model: none, keda or kserve.
   autoscaler: none
   autoscaleMax: 4
-  # 0: the autoscaler's default.
+  # The load per replica that the autoscaler aims for. 0 uses the default for that autoscaler.
   autoscaleTarget: 0
-  # Where KEDA reads the engines' metrics.
+  # The Prometheus from which KEDA reads the engines' metrics.
   prometheusUrl: ""
 
-# Any other setting of docs/reference/settings.md, by its name in lower case. All services get the same.
+# Any other setting from docs/reference/settings.md, with its name in lower case. All services get the same settings.
 settings:
   log_format: json
 
 keda:
-  # Scale each worker between its minReplicas and maxReplicas, in place of its `replicas`.
+  # If true, KEDA scales each worker service between its minReplicas and maxReplicas, and its `replicas` is ignored.
   enabled: false
 
-# For every pod of the chart. A service takes the same keys: its maps are merged over these, and its lists appended.
+# These apply to every pod of the chart. Each service accepts the same keys. A service's maps are merged over the maps
+# here, and its lists are appended to the lists here.
 pods:
   labels: {}
   annotations: {}
@@ -98,7 +101,7 @@ pods:
     runAsUser: 2000
     fsGroup: 2000
 
-# `drainTimeout` is the seconds that a stopping pod gives its work before it hands it back.
+# A pod that is stopping has `drainTimeout` seconds to finish its jobs. Then it returns them to the queue.
 gateway:
   replicas: 1
   drainTimeout: 60
@@ -112,9 +115,9 @@ uploader:
   drainTimeout: 600
   resources:
     requests: {cpu: "2", memory: 8Gi}
-  # NVIDIA GPUs for each pod to quantize on.
+  # The number of NVIDIA GPUs that each pod gets for quantization.
   gpus: 0
-  # A volume source for the shards in flight, such as an `ephemeral` volume. Unset: the node's disk.
+  # A volume source for temporary files, such as an `ephemeral` volume. If unset, the node's disk is used.
   scratch: {}
 
 deployer:
@@ -148,24 +151,24 @@ arena:
     requests: {cpu: 100m, memory: 256Mi}
 
 ingress:
-  # Unset: no Ingress.
+  # If unset, the chart creates no Ingress.
   host: ""
   className: ""
   annotations: {}
   tlsSecret: ""
 
-# The lists are of NetworkPolicy peers.
+# Each list here is a list of NetworkPolicy peers.
 networkPolicy:
   enabled: true
-  # Who may reach the gateway. Unset: anyone.
+  # Who may connect to the gateway. If empty, anyone may.
   gatewayFrom: []
-  # Who may reach the bundled NATS besides the services.
+  # Who may connect to the bundled NATS, besides the services.
   natsFrom: []
-  # Who may read its monitoring port, which has no authentication, when `keda.enabled`.
+  # Who may read the monitoring port of NATS when `keda.enabled` is true. That port has no authentication.
   kedaFrom:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: keda}
-  # Who may reach engines besides the gateway, the checker and the deployer: your Prometheus.
+  # Who may connect to engines, besides the gateway, the checker and the deployer. Add your Prometheus here.
   enginesFrom: []
   # Who may read the services' metrics.
   metricsFrom: []
