@@ -5,14 +5,24 @@ from modelyard.settings import Settings
 INTRODUCTION = """\
 # Settings
 
-A setting is read from the variable `MODELYARD_<NAME>`, else from a TOML file, in which its key is the name in lower
-case. The file is `MODELYARD_CONFIG`, or `config.toml` in the home. Lists are written as JSON in a variable, and sizes
-may have a unit. An unknown key in the file, or a value out of range, stops the command with its name.
+You can give a setting as an environment variable or in a TOML file. These two lines have the same effect:
 
-`HF_*` and `AWS_*` mean what they usually do. `CUDA_VISIBLE_DEVICES` limits the GPUs that the deployer hands out.
+```text
+export MODELYARD_KEEP_TOP=10    # in the shell
+keep_top = 10                   # in the file
+```
 
-Unless you set them, the one-machine stack runs with `LEASE=15`, `DRAIN_TIMEOUT=0` and `ADMIN_READS_ANY_FOLDER=true`,
-and with `AWS_EC2_METADATA_DISABLED=true`; set that to `false` to use an instance role.
+The variable is `MODELYARD_<NAME>`, and the key in the file is the name in lower case. If both are set, the variable
+wins. The file is the one that `MODELYARD_CONFIG` names, or else `config.toml` in the home folder.
+
+In a variable, write a list as JSON. A size may have a unit, such as `20GiB`. If the file has an unknown key, or a value
+is out of range, the command stops and names the setting.
+
+The `HF_*` and `AWS_*` variables have their usual meaning. `CUDA_VISIBLE_DEVICES` limits which GPUs the deployer uses.
+
+The one-machine stack changes some defaults, unless you set them yourself: `LEASE=15`, `DRAIN_TIMEOUT=0` and
+`ADMIN_READS_ANY_FOLDER=true`. It also sets `AWS_EC2_METADATA_DISABLED=true`. To use an EC2 instance role, set that
+variable to `false`.
 
 | `MODELYARD_` | Default | Meaning |
 |---|---|---|

@@ -7,19 +7,33 @@ from pydantic import BaseModel, Field, SecretStr
 
 class NatsSettings(BaseModel):
     nats_url: SecretStr | None = Field(
-        default=None, description="NATS servers, comma-separated, with any credentials. Unset, `up` starts one."
+        default=None,
+        description="The URLs of the NATS servers, comma-separated. They may contain credentials. Unset: `modelyard "
+        "up` starts a server.",
     )
     nats_replicas: int = Field(
-        default=1, ge=1, le=5, description="Replicas of streams and buckets. `provision` applies it to existing ones."
+        default=1,
+        ge=1,
+        le=5,
+        description="The number of replicas of each NATS stream and bucket. `modelyard provision` applies it to those "
+        "that already exist.",
     )
-    nats_user: str | None = Field(default=None, description="The user, unless the URL has credentials.")
-    nats_password: SecretStr | None = Field(default=None, description="Goes with the user.")
-    nats_token: SecretStr | None = Field(default=None, description="A token, in place of a user.")
+    nats_user: str | None = Field(
+        default=None, description="The NATS user. It is not used if the URL contains credentials."
+    )
+    nats_password: SecretStr | None = Field(default=None, description="The password of `NATS_USER`.")
+    nats_token: SecretStr | None = Field(default=None, description="A NATS token, to use instead of a user.")
     nats_creds: Path | None = Field(
-        default=None, description="A `.creds` file with a user's JWT and seed, in place of a user."
+        default=None, description="A `.creds` file with a user's JWT and seed, to use instead of a user and a password."
     )
     nats_ca: Path | None = Field(
-        default=None, description="Use TLS, and trust the authorities in this PEM file. Unset: the system's."
+        default=None,
+        description="Turns on TLS, and trusts the certificate authorities in this PEM file. Unset: the system's "
+        "authorities.",
     )
-    nats_cert: Path | None = Field(default=None, description="Use TLS, and show this client certificate.")
-    nats_key: Path | None = Field(default=None, description="Its private key. Unset: in the certificate's file.")
+    nats_cert: Path | None = Field(
+        default=None, description="Turns on TLS, and presents this client certificate to NATS."
+    )
+    nats_key: Path | None = Field(
+        default=None, description="The private key of `NATS_CERT`. Unset: the key is read from the certificate's file."
+    )
