@@ -1,4 +1,4 @@
-"""The reference pages name everything that the code has."""
+"""The reference pages name everything that the code has, and whatever points into the manual finds its target."""
 
 import ast
 import re
@@ -12,6 +12,7 @@ from tests.support import asyncapi, results_module, settings_page
 from tests.support.stack import REPOSITORY
 
 DOCS = REPOSITORY / "docs" / "reference"
+SOURCES = ("Makefile", ".ci", ".github", "benchmarks", "cli", "examples", "infra", "services", "shared", "tests")
 
 
 def quoted(text):
@@ -41,7 +42,7 @@ def test_every_error_code_is_listed():
         if len(call.args) > 1 and isinstance(call.args[0], ast.Constant)
     }
     assert len(codes) > 50
-    assert codes - quoted((DOCS / "errors.md").read_text() + (DOCS / "models.md").read_text()) == set()
+    assert codes - quoted((DOCS / "errors.md").read_text()) == set()
 
 
 def test_every_event_is_listed_with_its_fields():
@@ -62,11 +63,37 @@ def test_every_route_is_listed():
     assert routes - quoted((DOCS / "api.md").read_text()) == set()
 
 
-def test_links_between_pages_lead_somewhere():
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(file, anchor):
+    return file.exists() and (not anchor or anchor in anchors_of(file))
+
+
+def test_links_between_pages_lead_to_a_file_and_its_heading():
     links = [
-        page.parent / target
+        (page.parent / target if target else page, anchor, page.name)
         for page in (*REPOSITORY.glob("*.md"), *DOCS.parent.rglob("*.md"))
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
     ]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+    assert any(anchor for _, anchor, _ in links)
+    assert [(file, anchor, page) for file, anchor, page in links if not leads_somewhere(file, anchor)] == []
+
+
+def test_pages_that_hints_and_comments_name_exist():
+    named = [
+        (path, anchor, file.name)
+        for source in SOURCES
+        for file in (REPOSITORY / source, *(REPOSITORY / source).rglob("*"))
+        if file.is_file() and "__pycache__" not in file.parts
+        for path, anchor in re.findall(r"(?<![\w/])(docs/[\w/-]+\.md)#?([\w-]*)", file.read_text(errors="replace"))
+    ]
+    assert named
+    assert [(path, file) for path, anchor, file in named if not leads_somewhere(REPOSITORY / path, anchor)] == []
