@@ -4,11 +4,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Literal
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from modelyard import results
 from modelyard.errors import ModelyardError
-from modelyard.transport import Transport, with_query
 
 Fields = Mapping[str, Any]
 _UNAVAILABLE = ("gateway_unreachable", "broker_unavailable")
@@ -20,6 +19,9 @@ class Client:
     """Without arguments it reads `MODELYARD_URL` and `MODELYARD_API_KEY`, and else finds the local stack."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None, timeout: float = 330) -> None:
+        # Imported late, so that `import modelyard` stays quick for the processes that never make a client.
+        from modelyard.transport import Transport
+
         self._transport = Transport(url, api_key, timeout)
         self._send = self._transport.send
         self.url = self._transport.url
@@ -28,7 +30,7 @@ class Client:
         return self._send("POST", "/models/submit", submission, _once(idempotency_key))["submission_id"]
 
     def inspect(self, submission: Fields, *, manifest: bool = False) -> results.Verdict:
-        return self._send("POST", with_query("/models/inspect", manifest=manifest or None), submission)
+        return self._send("POST", _with_query("/models/inspect", manifest=manifest or None), submission)
 
     def resubmit(
         self,
@@ -54,7 +56,7 @@ class Client:
 
     def records(self, *, limit: int | None = None, **filters: str | bool | None) -> Iterator[results.Record]:
         """Newest first and without logs. The filters are those of `GET /models/`."""
-        return self._listed(with_query("/models/", **filters, records=True, limit=min(limit or 200, 1000)), limit)
+        return self._listed(_with_query("/models/", **filters, records=True, limit=min(limit or 200, 1000)), limit)
 
     def watch(self, submission_id: str) -> Iterator[results.Record]:
         """The record a few times a second, for ever, with only the new log lines. Outlasts a restart of the gateway."""
@@ -143,7 +145,7 @@ class Client:
 
     def leaderboard(self, *, live: bool = False, limit: int | None = None) -> Iterator[results.Record]:
         """The best first."""
-        return self._listed(with_query("/leaderboard", live=live or None, limit=min(limit or 1000, 1000)), limit)
+        return self._listed(_with_query("/leaderboard", live=live or None, limit=min(limit or 1000, 1000)), limit)
 
     def retire(self, *, dry_run: bool = False) -> list[results.Retirement]:
         return self._send("POST", "/arena/retire", {"dry_run": dry_run})
@@ -204,11 +206,17 @@ def _once(idempotency_key: str | None) -> dict[str, str]:
 
 
 def _part(name: str) -> str:
-    return quote(name, safe="")
+    """Dots are escaped too, or httpx would read the name `..` as a step up in the path."""
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def _with_query(path: str, **values: object) -> str:
+    query = urlencode({key: value for key, value in values.items() if value is not None})
+    return f"{path}?{query}" if query else path
 
 
 def _path(submission_id: str, *rest: str, **query: object) -> str:
     if not submission_id or "/" in submission_id:
         hint = "An id looks like owner-name_v1; see `modelyard list`."
         raise ModelyardError("not_found", f"There is no submission {submission_id!r}.", hint)
-    return with_query("/".join(("/models", _part(submission_id), *rest)), **query)
+    return _with_query("/".join(("/models", _part(submission_id), *rest)), **query)

@@ -1,27 +1,22 @@
 """How the client finds a gateway and speaks to it."""
 
 import json
-import re
-import urllib.error
-import urllib.request
+import ssl
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from http.client import HTTPException, HTTPResponse
+from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
 
 from modelyard.errors import ModelyardError
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        """urllib would hand the key to wherever a redirect points."""
-
-
 def _discover(url: str | None, api_key: str | None) -> tuple[str, str]:
-    # Imported late: `import modelyard` stays cheap for the processes that never make a client.
+    # Imported late: a client that is given both needs no settings.
     from modelyard.settings import load_settings
     from modelyard.settings.home import Home
 
@@ -39,9 +34,11 @@ def _discover(url: str | None, api_key: str | None) -> tuple[str, str]:
     return url, api_key or ""
 
 
-def with_query(path: str, **values: object) -> str:
-    query = urlencode({key: value for key, value in values.items() if value is not None})
-    return f"{path}?{query}" if query else path
+def _proxy_for(url: str) -> str | None:
+    """httpx would also use ALL_PROXY, and would send a request for this machine to a proxy."""
+    parts = urlsplit(url)
+    proxy = None if parts.hostname in _LOOPBACK or proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 class Transport:
@@ -52,57 +49,62 @@ class Transport:
             raise ModelyardError("invalid_setting", f"{url!r} is no HTTP URL.", "Write it as http://HOST:PORT.")
         self.url = url.rstrip("/")
         self._api_key = api_key.strip()
-        self._timeout = timeout
-        proxies = urllib.request.ProxyHandler({} if urlsplit(url).hostname in _LOOPBACK else None)
-        self._opener = urllib.request.build_opener(proxies, _NoRedirects)
+        self._http = httpx.Client(
+            timeout=timeout,
+            proxy=_proxy_for(url),
+            trust_env=False,
+            # The system's authorities, which include a company's own.
+            verify=ssl.create_default_context(),
+            # No connection is kept, so a client needs no closing and can be used after a fork.
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
 
     def send(self, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
         with self._open(method, path, body, headers) as response:
-            return json.load(response)
+            return json.loads(response.read())
 
     def pages(self, path: str) -> Iterator[Any]:
         while True:
             with self._open("GET", path) as response:
-                page, link = json.load(response), re.match(r'<([^>]*)>; rel="next"', response.headers.get("Link", ""))
+                page = json.loads(response.read())
             yield page
-            if link is None:
+            if "next" not in response.links:
                 return
             # Only its query: behind a proxy the gateway may not know its own address.
-            path = f"{urlsplit(path).path}?{urlsplit(link[1]).query}"
+            path = f"{urlsplit(path).path}?{urlsplit(response.links['next']['url']).query}"
 
     def events(self, path: str, body: object) -> Iterator[Any]:
-        """Server-sent, as OpenAI's API sends them."""
+        """Server-sent events, as OpenAI's API sends them."""
         with self._open("POST", path, body) as response:
-            for data in (line[5:].strip() for line in response if line.startswith(b"data:")):
-                if data == b"[DONE]":
+            for data in (line[5:].strip() for line in response.iter_lines() if line.startswith("data:")):
+                if data == "[DONE]":
                     return
                 if "error" in (event := json.loads(data)):
                     raise ModelyardError(**event["error"])
                 yield event
-            raise ConnectionError("the stream was cut off")
+            raise httpx.ReadError("the stream was cut off")
 
     @contextmanager
     def _open(
         self, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
-    ) -> Iterator[HTTPResponse]:
+    ) -> Iterator[httpx.Response]:
         headers = {"Authorization": f"Bearer {self._api_key}", "Content-Type": "application/json", **(headers or {})}
         if not all(value.isascii() and value.isprintable() for value in headers.values()):
             raise ModelyardError("invalid_request", "A key may hold only printable ASCII characters.", "Copy it again.")
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body, default=dict).encode()
+        # httpx refuses a value that ends in a space, as the header of an empty key does.
+        headers = {name: value.strip() for name, value in headers.items()}
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body, default=dict).encode()
         try:
-            request = urllib.request.Request(self.url + path, data, headers, method=method)
-            with self._opener.open(request, timeout=self._timeout) as response:
-                yield response
-                return
-        except urllib.error.HTTPError as answer:
-            with answer:
-                try:
-                    problem = json.load(answer)["error"]
-                    raise ModelyardError(problem["code"], problem["message"], problem["hint"]) from None
-                except (ValueError, KeyError, TypeError):
-                    cause = f"it answered {answer.code}, and not as a gateway does"
-        except (OSError, HTTPException) as error:
-            cause = str(getattr(error, "reason", error))
+            with self._http.stream(method, self.url + path, content=content, headers=headers) as response:
+                if response.is_success:
+                    yield response
+                    return
+                with suppress(ValueError, KeyError, TypeError):
+                    problem = json.loads(response.read())["error"]
+                    raise ModelyardError(problem["code"], problem["message"], problem["hint"])
+                cause = f"it answered {response.status_code}, and not as a gateway does"
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = str(error)
         except json.JSONDecodeError:
             cause = "its answer is not JSON"
         hint = "Check MODELYARD_URL, or that `modelyard up` is running."
