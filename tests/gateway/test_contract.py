@@ -3,9 +3,8 @@
 import asyncio
 import inspect
 import re
-import urllib.request
-from urllib.parse import urlsplit
 
+import httpx
 import pytest
 
 from modelyard import Client, ModelyardError
@@ -66,15 +65,13 @@ def use_everything(client):
 
 
 async def test_the_client_does_all_that_the_api_does(api, installation, monkeypatch):
-    sent, send = [], urllib.request.OpenerDirector.open
-    monkeypatch.setattr(
-        urllib.request.OpenerDirector, "open", lambda self, one, **more: sent.append(one) or send(self, one, **more)
-    )
+    sent, send = [], httpx.Client.send
+    monkeypatch.setattr(httpx.Client, "send", lambda self, one, **more: sent.append(one) or send(self, one, **more))
     async with installation.services("deployer", "reaper", "arena"):
         for name in ("a", "b"):
             await installation.serve(name)
         await asyncio.to_thread(use_everything, Client(f"http://127.0.0.1:{api.settings.port}", KEY))
-    routes = [f"{one.method} {urlsplit(one.full_url).path}" for one in sent]
+    routes = [f"{one.method} {one.url.path}" for one in sent]
     unused = [
         operation["operationId"]
         for method, path, operation in OPERATIONS

@@ -16,7 +16,6 @@ from modelyard.errors import OperatorError
 from modelyard.inference.models import open_models
 from modelyard.settings.home import Home
 from modelyard.workers.service import Service
-from modelyard_gateway import openapi
 from modelyard_gateway.admin import metrics
 from modelyard_gateway.admin import routes as admin_routes
 from modelyard_gateway.aliases import routes as alias_routes
@@ -60,12 +59,19 @@ class _Server(uvicorn.Server):
 
 def build_app(context: Context) -> FastAPI:
     # The interactive pages would load scripts from a CDN.
-    app = FastAPI(title="Modelyard", version=__version__, description=_DESCRIPTION, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Modelyard",
+        version=__version__,
+        description=_DESCRIPTION,
+        separate_input_output_schemas=False,
+        generate_unique_id_function=lambda route: route.name,
+        docs_url=None,
+        redoc_url=None,
+    )
     app.state.context = context
     errors.install(app, site.error_page)
     for routes in _API:
-        app.include_router(routes.router, responses=openapi.ERRORS)
-    openapi.install(app, [routes.router for routes in _API])
+        app.include_router(routes.router, responses=errors.RESPONSES)
     site.install(app)
     return app
 

@@ -11,11 +11,10 @@ from modelyard.domain.submissions.events import ADMIN
 from modelyard.errors import OperatorError
 from modelyard_gateway.auth.roles import Admin
 from modelyard_gateway.context import Context
-from modelyard_gateway.http.bodies import read_json
+from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal, broker_unavailable
-from modelyard_gateway.openapi import takes
 
-router = APIRouter(tags=["Operating"])
+router = APIRouter(tags=["Operating"], route_class=Route)
 _SWEEP_TIMEOUT = 300
 CredentialName = Annotated[str, Path(pattern=r"^[a-z0-9_-]{1,64}$")]
 Name = Annotated[str, Field(min_length=1, max_length=128)]
@@ -64,10 +63,10 @@ async def list_workers(caller: Admin) -> list[Presence]:
     return list((await caller.context.buckets.workers.items()).values())
 
 
-@router.post("/sweep", openapi_extra=takes(SweepRequest))
-async def sweep(caller: Admin, request: Request) -> SweepReport:
+@router.post("/sweep")
+async def sweep(caller: Admin, asked: JsonBody[SweepRequest] = SweepRequest()) -> SweepReport:
     """Have the reaper sweep now."""
-    answer = await caller.context.ask("reaper", SWEEP_SUBJECT, await read_json(request, SweepRequest), _SWEEP_TIMEOUT)
+    answer = await caller.context.ask("reaper", SWEEP_SUBJECT, asked, _SWEEP_TIMEOUT)
     return SweepReport.model_validate_json(answer.data)
 
 
@@ -78,11 +77,10 @@ async def list_credentials(caller: Admin) -> dict[str, CredentialUse]:
     return {name: CredentialUse(**row.model_dump(exclude={"token"})) for name, row in rows.items()}
 
 
-@router.put("/credentials/{name}", openapi_extra=takes(NewCredential))
-async def store_credential(caller: Admin, name: CredentialName, request: Request) -> ChangedCredential:
+@router.put("/credentials/{name}")
+async def store_credential(caller: Admin, name: CredentialName, new: JsonBody[NewCredential]) -> ChangedCredential:
     """Store a Hub token for these organizations' repos, on behalf of these developers."""
-    credential = Credential(**(await read_json(request, NewCredential)).model_dump())
-    await caller.context.buckets.credentials.put(name, credential)
+    await caller.context.buckets.credentials.put(name, Credential(**new.model_dump()))
     return ChangedCredential(name=name)
 
 

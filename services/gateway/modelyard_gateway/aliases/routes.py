@@ -1,15 +1,14 @@
 """Routes that name submissions."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from pydantic import BaseModel
 
 from modelyard.domain.submissions.ids import checked_alias
 from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
-from modelyard_gateway.http.bodies import read_json
+from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal
-from modelyard_gateway.openapi import takes
 
-router = APIRouter(prefix="/aliases", tags=["Aliases"])
+router = APIRouter(prefix="/aliases", tags=["Aliases"], route_class=Route)
 
 
 class Target(BaseModel, extra="forbid"):
@@ -33,14 +32,14 @@ async def list_aliases(caller: AdminOrDeveloper) -> dict[str, str]:
     return {name: target for name, target in targets.items() if caller.key.sees(projection.state(target))}
 
 
-@router.put("/{name}", openapi_extra=takes(Target))
-async def move_alias(caller: Admin, name: str, request: Request) -> MovedAlias:
+@router.put("/{name}")
+async def move_alias(caller: Admin, name: str, target: JsonBody[Target]) -> MovedAlias:
     """Make or move an alias, in one step."""
     try:
         checked_alias(name)
     except ValueError as error:
         raise Refusal("invalid_request", f"An alias {error}.", "Choose another name.") from None
-    state = await caller.readable((await read_json(request, Target)).submission_id)
+    state = await caller.readable(target.submission_id)
     if not state.takes_requests:
         hint = "An alias names only what serves. `submit --alias` moves one when its model is ready."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}.", hint)

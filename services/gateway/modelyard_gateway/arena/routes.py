@@ -4,7 +4,8 @@ import asyncio
 import uuid
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi import APIRouter, Body, Depends, Path, Query, Request, Response
+from fastapi.security import APIKeyHeader
 from pydantic import BaseModel, TypeAdapter
 
 from modelyard.broker.buckets.rows import VOTING_TIME, OpenBattle
@@ -17,18 +18,18 @@ from modelyard.errors import ModelyardError, with_hint
 from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.import_battles import MAX_BYTES, BattlesReport, Results, store_battles
 from modelyard_gateway.arena.pairing import Pairing, pairing_of
-from modelyard_gateway.auth.roles import Admin, AdminOrApp, Anyone, Caller, RequireRole
+from modelyard_gateway.auth.roles import Admin, AdminOrApp, Caller, RequireRole
 from modelyard_gateway.chat.guards import in_flight, while_connected
 from modelyard_gateway.context import Context
-from modelyard_gateway.http.bodies import read_bytes, read_json
+from modelyard_gateway.http.bodies import JsonBody, Route, also_takes, raw_body
 from modelyard_gateway.http.errors import Refusal
-from modelyard_gateway.openapi import takes
 
-router = APIRouter(tags=["Arena"])
+router = APIRouter(tags=["Arena"], route_class=Route)
 _RETIRE_TIMEOUT = 300
 BattleId = Annotated[str, Path(max_length=MAX_NAME)]
 # The old system's client sends its key to the leaderboard in a header of its own.
-Reader = Annotated[Caller, Depends(RequireRole("admin", "developer", "app", header="developer_key"))]
+_OLD_HEADER = APIKeyHeader(name="developer_key", scheme_name="developer_key", auto_error=False)
+Reader = Annotated[Caller, Depends(RequireRole("admin", "developer", "app", header=_OLD_HEADER.model.name))]
 
 
 class BlindReplies(BaseModel):
@@ -54,13 +55,20 @@ def require_voter(caller: Caller) -> None:
         caller.require("admin", "app", to="battle or vote here")
 
 
-@router.post("/arena/chat", openapi_extra=takes(Chat))
-async def start_battle(caller: Anyone, request: Request) -> BlindReplies:
+class _RequireVoter(RequireRole):
+    async def __call__(self, request: Request) -> Caller:
+        require_voter(caller := await super().__call__(request))
+        return caller
+
+
+Voter = Annotated[Caller, Depends(_RequireVoter("admin", "developer", "app"))]
+
+
+@router.post("/arena/chat")
+async def start_battle(caller: Voter, request: Request, chat: JsonBody[Chat] = Chat()) -> BlindReplies:
     """Two models answer the chat, without their names and in random order."""
-    require_voter(caller)
     context, pairing = caller.context, pairing_of(request)
     with in_flight(context):
-        chat = await read_json(request, Chat)
         left, right = await pairing.pair()
         replies = await while_connected(request, _both_reply(context, pairing, (left, right), chat))
     battle_id = uuid.uuid4().hex
@@ -88,11 +96,10 @@ async def _both_reply(context: Context, pairing: Pairing, pair: tuple[State, Sta
     return [task.result() for task in replies]
 
 
-@router.post("/arena/battles/{battle_id}/vote", openapi_extra=takes(Vote))
-async def vote(caller: Anyone, battle_id: BattleId, request: Request) -> Outcome:
+@router.post("/arena/battles/{battle_id}/vote")
+async def vote(caller: Voter, battle_id: BattleId, cast: JsonBody[Vote]) -> Outcome:
     """Decide a battle, and learn who fought it. The same vote again is answered, and not counted."""
-    require_voter(caller)
-    broker, winner = caller.context.broker, (await read_json(request, Vote)).winner
+    broker, winner = caller.context.broker, cast.winner
     fought = await caller.context.buckets.open_battles.get(battle_id)
     if fought is None:
         hint = f"A battle from /arena/chat is open for {VOTING_TIME // 3600} h."
@@ -105,20 +112,31 @@ async def vote(caller: Anyone, battle_id: BattleId, request: Request) -> Outcome
     return Outcome(battle_id=battle_id, **battle._asdict(), counted=counted)
 
 
-@router.post("/arena/battles", openapi_extra=takes(Results, "application/jsonl", "text/csv"))
-async def import_battles(caller: AdminOrApp, request: Request) -> BattlesReport:
+class _LargeRoute(Route):
+    limit = MAX_BYTES
+
+
+async def import_battles(
+    caller: AdminOrApp, body: Annotated[bytes, raw_body(Results, MAX_BYTES), Body()]
+) -> BattlesReport:
     """Store results from your own app, each once. Rows that are wrong are named, and the others are stored."""
-    return await store_battles(caller.context, await read_bytes(request, MAX_BYTES))
+    return await store_battles(caller.context, body)
 
 
-@router.post("/arena/retire", openapi_extra=takes(RetireRequest))
-async def retire(caller: Admin, request: Request) -> list[Retirement]:
+_AS_TEXT = also_takes("application/jsonl", "text/csv")
+router.add_api_route(
+    "/arena/battles", import_battles, methods=["POST"], openapi_extra=_AS_TEXT, route_class_override=_LargeRoute
+)
+
+
+@router.post("/arena/retire")
+async def retire(caller: Admin, asked: JsonBody[RetireRequest] = RetireRequest()) -> list[Retirement]:
     """Apply the rules of retirement now, or say what they would do."""
-    answer = await caller.context.ask("arena", RETIRE_SUBJECT, await read_json(request, RetireRequest), _RETIRE_TIMEOUT)
+    answer = await caller.context.ask("arena", RETIRE_SUBJECT, asked, _RETIRE_TIMEOUT)
     return TypeAdapter(list[Retirement]).validate_json(answer.data)
 
 
-@router.get("/leaderboard")
+@router.get("/leaderboard", dependencies=[Depends(_OLD_HEADER)])
 async def read_leaderboard(
     caller: Reader,
     request: Request,

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request
+from fastapi.openapi.models import HTTPBearer
+from fastapi.security.base import SecurityBase
 
 from modelyard.domain.keys import ROOT, Key, Role
 from modelyard.domain.submissions.state import State
@@ -53,7 +55,10 @@ def require_valid(key: Key | None) -> Key:
     return key
 
 
-class RequireRole:
+class RequireRole(SecurityBase):
+    model = HTTPBearer()
+    scheme_name = "key"
+
     def __init__(self, *roles: Role, header: str | None = None) -> None:
         self.roles = roles
         self.header = header

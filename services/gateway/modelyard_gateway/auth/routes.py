@@ -1,16 +1,15 @@
 """Routes for API keys."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from pydantic import BaseModel
 
 from modelyard.domain.keys import Key, NewKey, Quota
 from modelyard_gateway.auth import sessions
 from modelyard_gateway.auth.roles import Admin, Anyone
-from modelyard_gateway.http.bodies import read_json
+from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal
-from modelyard_gateway.openapi import takes
 
-router = APIRouter(prefix="/keys", tags=["Keys"])
+router = APIRouter(prefix="/keys", tags=["Keys"], route_class=Route)
 
 
 class CreatedKey(Key, frozen=True):
@@ -21,10 +20,10 @@ class SignInLink(BaseModel):
     path: str
 
 
-@router.post("", openapi_extra=takes(NewKey))
-async def create_key(caller: Admin, request: Request) -> CreatedKey:
+@router.post("")
+async def create_key(caller: Admin, wanted: JsonBody[NewKey]) -> CreatedKey:
     """Make a key. Its secret, `key`, is given only this once."""
-    key, secret = await caller.context.buckets.keys.create(await read_json(request, NewKey))
+    key, secret = await caller.context.buckets.keys.create(wanted)
     return CreatedKey(**dict(key), key=secret)
 
 
@@ -46,10 +45,10 @@ async def create_link(caller: Anyone) -> SignInLink:
     return SignInLink(path=f"/ui/sign-in?link={await sessions.start(caller.context, caller.key, is_link=True)}")
 
 
-@router.put("/{key_id}/quota", openapi_extra=takes(Quota))
-async def set_quota(caller: Admin, key_id: str, request: Request) -> Key:
+@router.put("/{key_id}/quota")
+async def set_quota(caller: Admin, key_id: str, quota: JsonBody[Quota] = Quota()) -> Key:
     """Replace a key's quota. What is live already stays."""
-    return _found(await caller.context.buckets.keys.limit(key_id, await read_json(request, Quota)), key_id)
+    return _found(await caller.context.buckets.keys.limit(key_id, quota), key_id)
 
 
 @router.delete("/{key_id}")

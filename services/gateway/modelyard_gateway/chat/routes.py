@@ -18,20 +18,18 @@ from modelyard_gateway.auth.roles import Anyone
 from modelyard_gateway.chat.guards import chat_model, in_flight, while_connected
 from modelyard_gateway.chat.openai_format import ChatCompletion, Completion, CompletionRequest, ModelCard, ModelList
 from modelyard_gateway.context import Context
-from modelyard_gateway.http.bodies import read_json
-from modelyard_gateway.openapi import takes
+from modelyard_gateway.http.bodies import JsonBody, Route
 
-router = APIRouter(tags=["Chat"])
+router = APIRouter(tags=["Chat"], route_class=Route)
 Chunk = dict[str, Any]
 _STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
 
 
-@router.post("/models/{submission_id}/chat", response_model=Reply, openapi_extra=takes(Chat))
-async def chat(caller: Anyone, submission_id: str, request: Request) -> Response:
+@router.post("/models/{submission_id}/chat", response_model=Reply)
+async def chat(caller: Anyone, submission_id: str, request: Request, conversation: JsonBody[Chat] = Chat()) -> Response:
     """Continue a conversation with a deployed model."""
     context = caller.context
     with in_flight(context):
-        conversation = await read_json(request, Chat)
         state = await chat_model(caller, submission_id)
         reply = await while_connected(request, context.models.reply(state, conversation, context.settings.chat_timeout))
     return Response(reply.model_dump_json(), media_type="application/json")
@@ -56,15 +54,12 @@ async def read_model(caller: Anyone, submission_id: str) -> ModelCard:
     return ModelCard.of(submission_id, await chat_model(caller, submission_id))
 
 
-@router.post(
-    "/v1/chat/completions", response_model=ChatCompletion, responses=_STREAMED, openapi_extra=takes(CompletionRequest)
-)
-async def complete(caller: Anyone, request: Request) -> Response:
+@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=_STREAMED)
+async def complete(caller: Anyone, request: Request, asked: JsonBody[CompletionRequest]) -> Response:
     """OpenAI's chat completions, whole or streamed."""
     context = caller.context
     async with AsyncExitStack() as held:
         held.enter_context(in_flight(context))
-        asked = await read_json(request, CompletionRequest)
         state = await chat_model(caller, asked.model)
         completion = Completion(state.submission_id)
         if not asked.stream:

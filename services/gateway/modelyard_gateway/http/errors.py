@@ -1,11 +1,13 @@
 """Every error leaves as `{error: {code, message, hint}}`, or as a page."""
 
 from collections.abc import Callable
+from typing import Any
 
 import structlog
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from modelyard.broker.connection import BrokerError
@@ -75,6 +77,8 @@ def _explained(request: Request, error: Exception) -> ModelyardError:
         causes = " ".join(f"{details['loc'][-1]}: {details['msg']}." for details in error.errors())
         return Refusal("invalid_request", causes, "docs/reference/api.md lists the parameters.")
     if isinstance(error, HTTPException):
+        if error.status_code == 400:
+            return Refusal("invalid_request", "The client hung up before the end of the body.")
         message = f"There is no route {request.method} {request.url.path[:200]}."
         if error.status_code == 405:
             return Refusal("method_not_allowed", message, "See docs/reference/api.md.")
@@ -93,3 +97,13 @@ def install(app: FastAPI, as_page: ErrorPage) -> None:
 
     for kind in (ModelyardError, BrokerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
+
+
+class ErrorBody(BaseModel):
+    error: Problem
+
+
+RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "The request is refused; docs/reference/errors.md lists the codes."},
+    "5XX": {"model": ErrorBody, "description": "An engine, a service or NATS did not answer."},
+}

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
 from modelyard.domain.submissions.overrides import Overrides
@@ -10,13 +10,12 @@ from modelyard.domain.submissions.record import Status
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import Replicas
 from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper, Caller
-from modelyard_gateway.http.bodies import read_json
+from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
-from modelyard_gateway.openapi import takes
 from modelyard_gateway.submissions import quotas
 
-router = APIRouter(prefix="/models", tags=["Submissions"])
+router = APIRouter(prefix="/models", tags=["Submissions"], route_class=Route)
 Force = Annotated[bool, Query(description="Even if it is a scorer that is in use.")]
 
 
@@ -43,20 +42,20 @@ class Ended(BaseModel):
     status: Status
 
 
-@router.post("/{submission_id}/scale", openapi_extra=takes(Scale))
-async def scale(caller: AdminOrDeveloper, submission_id: str, request: Request) -> Scaled:
+@router.post("/{submission_id}/scale")
+async def scale(caller: AdminOrDeveloper, submission_id: str, change: JsonBody[Scale]) -> Scaled:
     """Change a live submission's replicas."""
-    change, state = await read_json(request, Scale), await _live(caller, submission_id)
+    state = await _live(caller, submission_id)
     async with quotas.quota_lock(caller):
         await quotas.require_quota(caller, change.replicas, of=state.submission_id)
         await _override(caller, state, change)
     return Scaled(submission_id=state.submission_id, replicas=change.replicas)
 
 
-@router.post("/{submission_id}/pin", openapi_extra=takes(Pin))
-async def pin(caller: Admin, submission_id: str, request: Request) -> Pinned:
+@router.post("/{submission_id}/pin")
+async def pin(caller: Admin, submission_id: str, change: JsonBody[Pin] = Pin()) -> Pinned:
     """Keep a live submission from failing and from being retired."""
-    change, state = await read_json(request, Pin), await _live(caller, submission_id)
+    state = await _live(caller, submission_id)
     await _override(caller, state, change)
     return Pinned(submission_id=state.submission_id, pinned=change.pinned)
 

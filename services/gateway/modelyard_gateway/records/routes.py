@@ -10,9 +10,10 @@ from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.submissions.events import FlaggedReply, Scored
 from modelyard.domain.submissions.record import Record, Status
 from modelyard_gateway.auth.roles import AdminOrDeveloper
+from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.records.load_records import record_with_logs, records_of
 
-router = APIRouter(prefix="/models", tags=["Submissions"])
+router = APIRouter(prefix="/models", tags=["Submissions"], route_class=Route)
 
 
 class LoggedEvent(BaseModel):

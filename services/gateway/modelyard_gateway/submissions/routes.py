@@ -2,22 +2,21 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Body, Header, Query
 from pydantic import BaseModel, RootModel
 
 from modelyard.broker.rpc.inspect import Verdict
 from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.parsing.submissions import SubmitRequest, read_document, read_fields, validate
 from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
-from modelyard_gateway.http.bodies import read_bytes
-from modelyard_gateway.openapi import takes
+from modelyard_gateway.http.bodies import Route, also_takes, raw_body
 from modelyard_gateway.submissions.import_history import ImportReport, import_history
 from modelyard_gateway.submissions.inspect import inspect_model
 from modelyard_gateway.submissions.resubmit import resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 
-router = APIRouter(prefix="/models", tags=["Submissions"])
-_AS_TEXT = ("application/yaml", "text/plain")
+router = APIRouter(prefix="/models", tags=["Submissions"], route_class=Route)
+_AS_TEXT = also_takes("application/yaml", "text/plain")
 IdempotencyKey = Annotated[
     str | None,
     Header(min_length=1, max_length=255, description="The same request with it again gives the same submission."),
@@ -43,46 +42,44 @@ class Replayed(BaseModel):
     submission_id: str | None
 
 
-async def _fields(request: Request) -> dict[str, object]:
-    return read_fields(await read_bytes(request, MAX_BYTES))
+SubmissionBody = Annotated[bytes, raw_body(SubmitRequest, MAX_BYTES), Body()]
 
 
-@router.post("/submit", openapi_extra=takes(SubmitRequest, *_AS_TEXT))
-async def submit(caller: AdminOrDeveloper, request: Request, idempotency_key: IdempotencyKey = None) -> Accepted:
+@router.post("/submit", openapi_extra=_AS_TEXT)
+async def submit(caller: AdminOrDeveloper, body: SubmissionBody, idempotency_key: IdempotencyKey = None) -> Accepted:
     """Start a model through the pipeline."""
-    asked = validate(await _fields(request))
+    asked = validate(read_fields(body))
     return Accepted(submission_id=await submit_model(caller, asked, idempotency_key=idempotency_key))
 
 
-@router.post("/inspect", openapi_extra=takes(SubmitRequest, *_AS_TEXT))
+@router.post("/inspect", openapi_extra=_AS_TEXT)
 async def inspect(
     caller: AdminOrDeveloper,
-    request: Request,
+    body: SubmissionBody,
     manifest: Annotated[bool, Query(description="For an admin: also its Kubernetes objects.")] = False,
 ) -> Verdict:
     """Whether a model would be accepted, and what it would take. No weights move."""
     if manifest:
         caller.require("admin", to="see manifests")
-    return await inspect_model(caller, validate(await _fields(request)), manifest)
+    return await inspect_model(caller, validate(read_fields(body)), manifest)
 
 
-@router.post("/import", openapi_extra=takes(OldRecord, *_AS_TEXT))
-async def import_record(caller: Admin, request: Request) -> ImportReport:
+@router.post("/import", openapi_extra=_AS_TEXT)
+async def import_record(caller: Admin, body: Annotated[bytes, raw_body(OldRecord, MAX_BYTES), Body()]) -> ImportReport:
     """Keep a record of another system as `torndown` history, under its own id."""
-    fields = read_document(await read_bytes(request, MAX_BYTES))
-    return await import_history(caller.context, fields)
+    return await import_history(caller.context, read_document(body))
 
 
-@router.post("/{submission_id}/resubmit", openapi_extra=takes(Changes, *_AS_TEXT))
+@router.post("/{submission_id}/resubmit", openapi_extra=_AS_TEXT)
 async def resubmit(
     caller: AdminOrDeveloper,
     submission_id: str,
-    request: Request,
+    body: Annotated[bytes, raw_body(Changes, MAX_BYTES), Body(default_factory=bytes)],
     same_revision: Annotated[bool, Query(description="The very commit that it used.")] = False,
     dry_run: Annotated[bool, Query(description="Only validate; the id is null.")] = False,
     idempotency_key: IdempotencyKey = None,
 ) -> Replayed:
     """Submit it again, under the next version number."""
     state = await caller.own(submission_id)
-    asked = await resubmit_request(caller, state, await _fields(request), same_revision)
+    asked = await resubmit_request(caller, state, read_fields(body), same_revision)
     return Replayed(submission_id=None if dry_run else await submit_model(caller, asked, state, idempotency_key))

@@ -12,7 +12,7 @@ from modelyard.domain.keys import Role
 from modelyard_gateway.auth import sessions
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
-from modelyard_gateway.http.bodies import MAX_BODY, read_bytes
+from modelyard_gateway.http.bodies import within_limit
 from modelyard_gateway.http.errors import Refusal, broker_unavailable
 
 _MAX_FIELDS = 100
@@ -42,7 +42,7 @@ async def read_form(request: Request) -> dict[str, str]:
         raise Refusal("forbidden", "This was sent from another site.", "Use Modelyard's own page.")
     if not request.headers.get("Content-Type", "").startswith("application/x-www-form-urlencoded"):
         return {}
-    text = (await read_bytes(request, MAX_BODY)).decode(errors="replace")
+    text = within_limit(await request.body()).decode(errors="replace")
     try:
         return dict(parse_qsl(text, keep_blank_values=True, max_num_fields=_MAX_FIELDS))
     except ValueError:

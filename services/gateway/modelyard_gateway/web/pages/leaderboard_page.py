@@ -11,11 +11,12 @@ from fastapi.responses import StreamingResponse
 
 from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.leaderboard import Column, View
+from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.web.auth import Anyone
 from modelyard_gateway.web.charts import Scale, rating_against_throughput
 from modelyard_gateway.web.rendering import HEADERS, render
 
-router = APIRouter(prefix="/ui")
+router = APIRouter(prefix="/ui", route_class=Route)
 _PAGE = 50
 _EXPORTED = (
     *("submission_id", "model_name", "model_repo", "developer_uid", "status", "imported"),

@@ -7,11 +7,12 @@ from fastapi.responses import RedirectResponse
 
 from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.submissions.record import Status
+from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.records.load_records import records_of
 from modelyard_gateway.web.auth import Anyone
 from modelyard_gateway.web.rendering import render
 
-router = APIRouter()
+router = APIRouter(route_class=Route)
 _PAGE = 50
 Text = Annotated[str, Query(max_length=200)]
 

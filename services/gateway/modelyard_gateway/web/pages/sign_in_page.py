@@ -10,11 +10,12 @@ from modelyard.broker.buckets.rows import SESSION_TIME
 from modelyard.domain.keys import Key
 from modelyard_gateway.auth import roles, sessions
 from modelyard_gateway.context import Context
+from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.web.auth import Anyone, cookie_name, is_from_elsewhere, read_form
 from modelyard_gateway.web.rendering import HEADERS, render
 
-router = APIRouter(prefix="/ui")
+router = APIRouter(prefix="/ui", route_class=Route)
 _OWN_PAGE = re.compile(r"/(ui/[!-~]*)?")
 
 

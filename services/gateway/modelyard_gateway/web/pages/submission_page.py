@@ -7,9 +7,11 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from modelyard.broker.projection.database import SubmissionFilter
+from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.chat import routes as chat_routes
+from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
 from modelyard_gateway.records.load_records import logs_of, records_of
 from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
@@ -17,7 +19,7 @@ from modelyard_gateway.web.charts import Scale, charts_of, score_interval
 from modelyard_gateway.web.history import changes_in, timeline_of
 from modelyard_gateway.web.rendering import page_of, render
 
-router = APIRouter(prefix="/ui/models/{submission_id}")
+router = APIRouter(prefix="/ui/models/{submission_id}", route_class=Route)
 _VERSIONS = 12
 
 
@@ -72,8 +74,10 @@ async def show_log(
 
 
 @router.post("/chat")
-async def chat(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
-    return await chat_routes.chat(visitor, submission_id, request)
+async def chat(
+    visitor: AdminOrDeveloper, request: Request, submission_id: str, conversation: JsonBody[Chat]
+) -> Response:
+    return await chat_routes.chat(visitor, submission_id, request, conversation)
 
 
 @router.post("/deactivate")

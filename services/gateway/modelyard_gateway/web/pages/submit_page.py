@@ -13,6 +13,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import ModelyardError, with_hint
 from modelyard.parsing.submissions import read_fields, validate
+from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.submissions.inspect import inspect_model
 from modelyard_gateway.submissions.resubmit import resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
@@ -20,7 +21,7 @@ from modelyard_gateway.web import form
 from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
 from modelyard_gateway.web.rendering import page_of, render
 
-router = APIRouter(prefix="/ui")
+router = APIRouter(prefix="/ui", route_class=Route)
 _AT_FIELD = dict.fromkeys(("scorer_not_found", "not_a_scorer", "scorer_failed"), "reward_model")
 
 

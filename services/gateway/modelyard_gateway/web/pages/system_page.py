@@ -3,10 +3,11 @@
 from fastapi import APIRouter, Request, Response
 
 from modelyard_gateway.admin.overview import overview_of
+from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.web.auth import Admin
 from modelyard_gateway.web.rendering import render
 
-router = APIRouter(prefix="/ui")
+router = APIRouter(prefix="/ui", route_class=Route)
 
 
 @router.get("/system")
