@@ -50,6 +50,8 @@ format: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.settings_page > docs/reference/settings.md
+	$(BIN)/python -m tests.support.buckets_page > docs/reference/buckets.md
+	$(BIN)/python -m tests.support.chart_files
 	$(BIN)/python -m tests.support.asyncapi > docs/reference/asyncapi.json
 	$(BIN)/python -m tests.support.results_module > results.new && mv results.new shared/modelyard/results.py
 

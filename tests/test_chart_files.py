@@ -9,13 +9,17 @@ from modelyard import __version__
 from modelyard.broker.streams.topology import CONSUMERS
 from modelyard.settings import Settings
 from modelyard.settings.cluster import HardwareEntry
+from tests.support import chart_files
 from tests.support.chart import CHART
+from tests.support.chart_files import FOR_EACH_SERVICE, FROM_SECRETS, NOT_FOR_PODS
 from tests.support.stack import REPOSITORY
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
-FROM_SECRETS = {"admin_key", "nats_user", "nats_password", "nats_token", "s3_access_key", "s3_secret_key"}
-FOR_EACH_SERVICE = {"drain_timeout", "scratch_dir"}
-NOT_FOR_PODS = {"url", "api_key", "nats_server", "minio", "tools_dir", "kubeconfig"}
+
+
+def test_the_generated_files_are_current():
+    for path, text in chart_files.files().items():
+        assert path.read_text() == text, "run `make docs`"
 
 
 def test_each_service_is_scaled_on_the_consumers_of_its_stages():
@@ -32,14 +36,14 @@ def test_each_service_is_scaled_on_the_consumers_of_its_stages():
         for consumer in consumers
     }
     assert len(wanted) == len(CONSUMERS)
-    assert listed == wanted, "update the chart's consumers.yaml"
+    assert listed == wanted, "correct SERVICE_OF, and run `make docs`"
 
 
 def test_every_setting_can_be_given_in_one_way():
-    mapped = re.findall(r'^  "(\w+)" ', (CHART / "templates" / "_settings.tpl").read_text(), re.MULTILINE)
+    mapped = chart_files.settings_with_values_of_their_own()
     free = SCHEMA["properties"]["settings"]["propertyNames"]["enum"]
     given = sorted([*mapped, *free, *FROM_SECRETS, *FOR_EACH_SERVICE, *NOT_FOR_PODS])
-    assert given == sorted(Settings.model_fields), "update `settings` in the chart's values.schema.json"
+    assert given == sorted(Settings.model_fields), "run `make docs`"
 
 
 def test_the_schema_knows_the_fields_of_hardware():

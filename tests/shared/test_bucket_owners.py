@@ -7,6 +7,7 @@ from modelyard.broker import backups
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
+from tests.support import buckets_page
 from tests.support.stack import REPOSITORY
 
 
@@ -18,6 +19,10 @@ async def test_a_service_reads_any_bucket_but_writes_only_where_the_catalog_name
             with pytest.raises(RuntimeError, match="the deployer owns it"):
                 await write
         assert await endpoints.get("a") == Endpoints(urls=["here"])
+
+
+def test_the_page_of_buckets_is_current():
+    assert (REPOSITORY / "docs/reference/buckets.md").read_text() == buckets_page.page(), "run `make docs`"
 
 
 def test_a_backup_still_holds_every_stream_of_the_first_format():

@@ -1,4 +1,4 @@
-# Each service's consumers, by stream: what KEDA scales it on. A test holds this equal to `topology.FEEDS`.
+# Each service's consumers, by stream. KEDA scales the service on them. `make docs` writes this file.
 uploader:
   MODELYARD: [upload]
   MODELYARD_WORK: [upload-wake]
@@ -9,5 +9,5 @@ checker:
   MODELYARD: [check, profile, score]
   MODELYARD_WORK: [check-wake, profile-wake, score-wake]
 reaper:
-  MODELYARD: [reap, reap-failed, promote]
-  MODELYARD_WORK: [reap-wake, promote-wake]
+  MODELYARD: [promote, reap, reap-failed]
+  MODELYARD_WORK: [promote-wake, reap-wake]

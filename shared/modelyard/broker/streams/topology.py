@@ -58,7 +58,7 @@ def _on(stage: StageName, event: type[ev.Event], durable: str | None = None) -> 
 
 
 # One subject each, because NATS 2.9 silently drops a consumer's list of filters.
-# The Helm chart lists them too, in consumers.yaml.
+# `make docs` copies them to the Helm chart's consumers.yaml.
 CONSUMERS = (
     _on("upload", ev.Submitted),
     _on("deploy", ev.Uploaded),
