@@ -70,7 +70,7 @@ def test_every_panel_has_data_and_the_logs_are_json(programs, scripted, hub, ord
         exported = "".join(urlopen(f"http://{target}/metrics").read().decode() for target in targets)
         names = set(re.findall(r"^# TYPE (modelyard_\w+)(?<!_created) ", exported, re.MULTILINE))
         assert set(re.findall(r"modelyard_\w+?(?=_count\b|\b)", (MONITORING / "alerts.yaml").read_text())) <= names
-        assert set(re.findall(r"`(modelyard_\w+)`", (REPOSITORY / "docs/how-to/monitoring.md").read_text())) == names
+        assert set(re.findall(r"`(modelyard_\w+)`", (REPOSITORY / "docs/reference/metrics.md").read_text())) == names
     lines = [
         json.loads(line) for one in SERVICES for line in (shell.files.logs / f"{one}.log").read_text().splitlines()
     ]

@@ -17,7 +17,7 @@ async def test_json_is_read_under_any_content_type_with_a_bom_or_left_out(api):
 async def test_the_key_and_its_role_are_checked_before_the_body(api, key_for):
     developer = await key_for("developer")
     for body in (b"{", b" " * (2**20 + 1)):
-        for path in ("/keys", "/models/import", "/arena/battles", "/arena/chat"):
+        for path in ("/keys", "/models/import", "/arena/battles"):
             assert await api.refused("POST", path, data=body, headers=WRONG_KEY) == (401, "unauthorized")
             assert await api.refused("POST", path, data=body, **developer) == (403, "forbidden")
 

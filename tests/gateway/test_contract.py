@@ -66,7 +66,9 @@ def use_everything(client):
 
 async def test_the_client_does_all_that_the_api_does(api, installation, monkeypatch):
     sent, send = [], httpx.Client.send
-    monkeypatch.setattr(httpx.Client, "send", lambda self, one, **more: sent.append(one) or send(self, one, **more))
+    monkeypatch.setattr(
+        httpx.Client, "send", lambda self, request, **more: sent.append(request) or send(self, request, **more)
+    )
     async with installation.services("deployer", "reaper", "arena"):
         for name in ("a", "b"):
             await installation.serve(name)

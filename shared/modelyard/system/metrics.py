@@ -1,4 +1,4 @@
-"""What every process counts for Prometheus. docs/how-to/monitoring.md is the reference."""
+"""What every process counts for Prometheus. docs/reference/metrics.md is the reference."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
