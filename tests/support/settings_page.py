@@ -1,5 +1,9 @@
 """docs/reference/settings.md, from the settings themselves. `make docs` writes it, and a test holds it current."""
 
+import ast
+import inspect
+from itertools import pairwise
+
 from modelyard.settings import Settings
 
 INTRODUCTION = """\
@@ -35,10 +39,22 @@ def _default(value):
     return f"`{str(value).lower() if isinstance(value, bool) else value}`"
 
 
+def _docstrings():
+    """pydantic could read them itself, but it would parse the source at every start of a command."""
+    groups = [group for group in Settings.__mro__ if group.__module__.startswith("modelyard.")]
+    return {
+        field.target.id: " ".join(after.value.value.split())
+        for group in groups
+        for field, after in pairwise(ast.parse(inspect.getsource(group)).body[0].body)
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }
+
+
 def page():
+    meanings = _docstrings()
     fields = sorted(Settings.model_fields.items())
     return INTRODUCTION + "".join(
-        f"| `{name.upper()}` | {_default(field.default)} | {field.description} |\n" for name, field in fields
+        f"| `{name.upper()}` | {_default(field.default)} | {meanings[name]} |\n" for name, field in fields
     )
 
 

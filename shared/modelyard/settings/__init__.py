@@ -1,4 +1,4 @@
-"""Every setting, from `MODELYARD_*` variables or a TOML file. `make docs` publishes the descriptions."""
+"""Every setting, from `MODELYARD_*` variables or a TOML file. `make docs` publishes their docstrings."""
 
 import os
 import tomllib
@@ -23,161 +23,95 @@ _DEFAULT_HOME = Path("~/.modelyard")
 class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, MeasuringSettings, ArenaSettings):
     model_config = SettingsConfigDict(env_prefix="MODELYARD_", env_ignore_empty=True, validate_default=True)
 
-    home: Path = Field(
-        default=_DEFAULT_HOME,
-        description="The home folder. It holds all data of the one-machine stack, and temporary files.",
-    )
-    url: str | None = Field(
-        default=None, description="The URL of the gateway, for clients. Unset: clients use the local stack."
-    )
-    api_key: SecretStr | None = Field(
-        default=None, description="The API key that a client sends. Unset: the admin key of the local stack."
-    )
+    home: Path = _DEFAULT_HOME
+    """The home folder. It holds all data of the one-machine stack, and temporary files."""
+    url: str | None = None
+    """The URL of the gateway, for clients. Unset: clients use the local stack."""
+    api_key: SecretStr | None = None
+    """The API key that a client sends. Unset: the admin key of the local stack."""
 
-    admin_key: SecretStr | None = Field(
-        default=None,
-        description="The admin's API key. Unset: a key is generated and saved as `admin.key` in the home folder.",
-    )
-    host: str = Field(default="127.0.0.1", description="The address on which the gateway and the health port listen.")
-    port: int = Field(
-        default=8750,
-        ge=1,
-        le=65535,
-        description="The gateway's port. Unset: `modelyard up` chooses a free port instead of the default.",
-    )
-    health_port: int | None = Field(
-        default=None,
-        ge=1,
-        le=65535,
-        description="The port for a service's [health checks and `/metrics`](../how-to/monitoring.md). `modelyard up` "
-        "uses this port and the following ones, one for each process.",
-    )
-    log_format: Literal["text", "json"] = Field(
-        default="text", description="The format of the services' own logs: `text` or `json`."
-    )
+    admin_key: SecretStr | None = None
+    """The admin's API key. Unset: a key is generated and saved as `admin.key` in the home folder."""
+    host: str = "127.0.0.1"
+    """The address on which the gateway and the health port listen."""
+    port: int = Field(default=8750, ge=1, le=65535)
+    """The gateway's port. Unset: `modelyard up` chooses a free port instead of the default."""
+    health_port: int | None = Field(default=None, ge=1, le=65535)
+    """The port for a service's [health checks and `/metrics`](../how-to/monitoring.md). `modelyard up` uses this port
+    and the following ones, one for each process."""
+    log_format: Literal["text", "json"] = "text"
+    """The format of the services' own logs: `text` or `json`."""
 
-    s3_endpoint: str | None = Field(
-        default=None,
-        description="The URL of the S3 server. Unset: `modelyard up` starts MinIO, and `modelyard serve` uses the "
-        "`AWS_*` variables.",
-    )
-    s3_bucket: str = Field(
-        default="modelyard", description="The S3 bucket for artifacts. It is created if it does not exist."
-    )
-    s3_region: str | None = Field(
-        default=None, description="The S3 region. Unset: the region from the `AWS_*` variables, or else `us-east-1`."
-    )
-    s3_access_key: str | None = Field(
-        default=None, description="The S3 access key. Unset: boto3 searches for credentials as usual."
-    )
-    s3_secret_key: SecretStr | None = Field(default=None, description="The secret key that belongs to `S3_ACCESS_KEY`.")
-    s3_addressing: Literal["auto", "path", "virtual"] = Field(
-        default="auto", description="The S3 addressing style: `path` or `virtual`. `auto` tries both."
-    )
-    nats_server: Path | None = Field(
-        default=None,
-        description="The path of the `nats-server` program. Unset: it is found on PATH, or else downloaded.",
-    )
-    minio: Path | None = Field(
-        default=None, description="The path of the `minio` program. Unset: it is found on PATH, or else downloaded."
-    )
-    tools_dir: Path = Field(
-        default=Path("~/.cache/modelyard"), description="The folder in which downloaded server programs are kept."
-    )
+    s3_endpoint: str | None = None
+    """The URL of the S3 server. Unset: `modelyard up` starts MinIO, and `modelyard serve` uses the `AWS_*`
+    variables."""
+    s3_bucket: str = "modelyard"
+    """The S3 bucket for artifacts. It is created if it does not exist."""
+    s3_region: str | None = None
+    """The S3 region. Unset: the region from the `AWS_*` variables, or else `us-east-1`."""
+    s3_access_key: str | None = None
+    """The S3 access key. Unset: boto3 searches for credentials as usual."""
+    s3_secret_key: SecretStr | None = None
+    """The secret key that belongs to `S3_ACCESS_KEY`."""
+    s3_addressing: Literal["auto", "path", "virtual"] = "auto"
+    """The S3 addressing style: `path` or `virtual`. `auto` tries both."""
+    nats_server: Path | None = None
+    """The path of the `nats-server` program. Unset: it is found on PATH, or else downloaded."""
+    minio: Path | None = None
+    """The path of the `minio` program. Unset: it is found on PATH, or else downloaded."""
+    tools_dir: Path = Path("~/.cache/modelyard")
+    """The folder in which downloaded server programs are kept."""
 
-    lease: float = Field(
-        default=30, ge=1, description="Seconds that a worker may be silent before another worker takes over its job."
-    )
-    max_attempts: int = Field(
-        default=5, ge=1, description="The number of attempts at a stage before a transient error fails the submission."
-    )
-    retry_delay: float = Field(
-        default=5,
-        gt=0,
-        description="Seconds before the first retry. The delay doubles with each retry, up to five minutes.",
-    )
-    drain_timeout: float = Field(
-        default=20,
-        ge=0,
-        description="Seconds that a stopping worker gives its jobs to finish, before it returns them to the queue.",
-    )
+    lease: float = Field(default=30, ge=1)
+    """Seconds that a worker may be silent before another worker takes over its job."""
+    max_attempts: int = Field(default=5, ge=1)
+    """The number of attempts at a stage before a transient error fails the submission."""
+    retry_delay: float = Field(default=5, gt=0)
+    """Seconds before the first retry. The delay doubles with each retry, up to five minutes."""
+    drain_timeout: float = Field(default=20, ge=0)
+    """Seconds that a stopping worker gives its jobs to finish, before it returns them to the queue."""
 
-    runtime: Literal["process", "kubernetes", "kserve"] = Field(
-        default="process", description="Where engines run: `process` (on this machine), `kubernetes` or `kserve`."
-    )
-    engine: Literal["auto", "vllm", "builtin"] = Field(
-        default="auto",
-        description="The engine that serves models. `auto` chooses `vllm` on a cluster, or on a machine with both "
-        "vLLM and an NVIDIA GPU. Otherwise it chooses `builtin`.",
-    )
-    vllm_command: str | None = Field(
-        default=None,
-        description="The command that starts vLLM's API server. The deployer adds its own flags, unless the command "
-        "already has them.",
-    )
-    engine_memory: ByteSize | None = Field(
-        default=None,
-        description="The memory that engines may reserve on each device, such as `20GiB`. Unset: 92% of a GPU's "
-        "memory, or 80% of main memory.",
-    )
-    start_timeout: float = Field(
-        default=900,
-        gt=0,
-        description="Seconds that an engine may take to give its first answer. The deployer adds 20 s for each GB of "
-        "weights.",
-    )
-    max_restarts: int = Field(
-        default=3,
-        ge=0,
-        description="How many times within an hour a deployed engine may crash before its submission fails.",
-    )
-    overtake_limit: float = Field(
-        default=600,
-        ge=0,
-        description="Seconds during which smaller models may start before a model that is waiting for free memory.",
-    )
-    reconcile_interval: float = Field(
-        default=2, gt=0, description="Seconds between the deployer's checks of the engines."
-    )
+    runtime: Literal["process", "kubernetes", "kserve"] = "process"
+    """Where engines run: `process` (on this machine), `kubernetes` or `kserve`."""
+    engine: Literal["auto", "vllm", "builtin"] = "auto"
+    """The engine that serves models. `auto` chooses `vllm` on a cluster, or on a machine with both vLLM and an NVIDIA
+    GPU. Otherwise it chooses `builtin`."""
+    vllm_command: str | None = None
+    """The command that starts vLLM's API server. The deployer adds its own flags, unless the command already has
+    them."""
+    engine_memory: ByteSize | None = None
+    """The memory that engines may reserve on each device, such as `20GiB`. Unset: 92% of a GPU's memory, or 80% of main
+    memory."""
+    start_timeout: float = Field(default=900, gt=0)
+    """Seconds that an engine may take to give its first answer. The deployer adds 20 s for each GB of weights."""
+    max_restarts: int = Field(default=3, ge=0)
+    """How many times within an hour a deployed engine may crash before its submission fails."""
+    overtake_limit: float = Field(default=600, ge=0)
+    """Seconds during which smaller models may start before a model that is waiting for free memory."""
+    reconcile_interval: float = Field(default=2, gt=0)
+    """Seconds between the deployer's checks of the engines."""
 
-    stress_requests: int | None = Field(
-        default=None,
-        ge=1,
-        description="The number of requests in one round of the stress check. Unset: 5 on one machine, 30 on a "
-        "cluster.",
-    )
-    stress_timeout: float | None = Field(
-        default=None,
-        gt=0,
-        description="Seconds that each request of the stress check may take. Unset: 120 on one machine, 20 on a "
-        "cluster.",
-    )
-    stress_rounds: int = Field(
-        default=3,
-        ge=1,
-        description="The submission fails after this many rounds of the stress check have had a failed request.",
-    )
-    chat_timeout: float = Field(default=300, gt=0, description="Seconds that the gateway waits for a model's reply.")
-    default_reward_model: str | None = Field(
-        default=None,
-        description="The id or alias of the scorer that `reward_model: default` uses. Unset: no scorer is used.",
-    )
-    reward_timeout: float = Field(
-        default=30, gt=0, description="Seconds that a chat waits for its scorer before it continues without it."
-    )
-    max_chats: int = Field(
-        default=256,
-        ge=1,
-        description="The maximum number of chats in progress on one gateway. Further chats get a 429.",
-    )
+    stress_requests: int | None = Field(default=None, ge=1)
+    """The number of requests in one round of the stress check. Unset: 5 on one machine, 30 on a cluster."""
+    stress_timeout: float | None = Field(default=None, gt=0)
+    """Seconds that each request of the stress check may take. Unset: 120 on one machine, 20 on a cluster."""
+    stress_rounds: int = Field(default=3, ge=1)
+    """The submission fails after this many rounds of the stress check have had a failed request."""
+    chat_timeout: float = Field(default=300, gt=0)
+    """Seconds that the gateway waits for a model's reply."""
+    default_reward_model: str | None = None
+    """The id or alias of the scorer that `reward_model: default` uses. Unset: no scorer is used."""
+    reward_timeout: float = Field(default=30, gt=0)
+    """Seconds that a chat waits for its scorer before it continues without it."""
+    max_chats: int = Field(default=256, ge=1)
+    """The maximum number of chats in progress on one gateway. Further chats get a 429."""
 
-    sweep_interval: float = Field(default=30, gt=0, description="Seconds between the reaper's sweeps.")
-    deactivation_grace: float = Field(
-        default=60, ge=0, description="Seconds between a submission's deactivation and its teardown."
-    )
-    artifact_retention: float = Field(
-        default=86400, ge=0, description="Seconds that an unused artifact is kept for reuse. 0 deletes it at once."
-    )
+    sweep_interval: float = Field(default=30, gt=0)
+    """Seconds between the reaper's sweeps."""
+    deactivation_grace: float = Field(default=60, ge=0)
+    """Seconds between a submission's deactivation and its teardown."""
+    artifact_retention: float = Field(default=86400, ge=0)
+    """Seconds that an unused artifact is kept for reuse. 0 deletes it at once."""
 
     @property
     def operators_scorers(self) -> list[str]:

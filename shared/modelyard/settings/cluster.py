@@ -22,58 +22,37 @@ class HardwareEntry(BaseModel, extra="forbid", frozen=True):
 
 
 class ClusterSettings(BaseModel):
-    kubeconfig: Path | None = Field(
-        default=None,
-        description="The path of the kubeconfig file. Unset: `KUBECONFIG`, or else the pod's service account, or else "
-        "`~/.kube/config`.",
-    )
-    namespace: str | None = Field(
-        default=None,
-        description="The Kubernetes namespace for engines. Unset: the service's own namespace, or the one in the "
-        "kubeconfig.",
-    )
-    hardware: list[HardwareEntry] = Field(
-        default=[],
-        description="The cluster's [node types](../how-to/kubernetes.md#hardware). Unset: any NVIDIA GPU is used, and "
-        "is assumed to have 22 GiB.",
-    )
-    engine_image: str = Field(default=VLLM_IMAGE, description="The image of engine pods.")
-    engine_secret: str | None = Field(
-        default=None,
-        description="The Secret with the engine pods' read-only `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`.",
-    )
-    engine_cache: dict[str, Any] | None = Field(
-        default=None,
-        description='A volume source in which engine pods cache artifacts, such as `{"persistentVolumeClaim": '
-        '{"claimName": "models"}}`. Unset: vLLM streams the artifacts from S3.',
-    )
-    fetch_image: str | None = Field(
-        default=None,
-        description="Modelyard's slim image. It copies artifacts into the `ENGINE_CACHE` volume or, for the `builtin` "
-        "engine, into the pod's own volume.",
-    )
-    engine_pod: dict[str, Any] = Field(
-        default={},
-        description="An [overlay](../explanation/cluster-engines.md#change-the-pod-template) that is merged into the "
-        "template of engine pods.",
-    )
-    autoscaler: Literal["none", "kserve", "keda"] = Field(
-        default="none",
-        description="The autoscaler that may add replicas. `keda` scales by requests in progress, and `kserve` uses "
-        "KServe's own autoscaler, which scales by CPU use.",
-    )
-    autoscale_max: int = Field(
-        default=4, ge=1, le=64, description="The maximum number of replicas that the autoscaler may run for one model."
-    )
-    autoscale_target: int | None = Field(
-        default=None,
-        ge=1,
-        description="The load per replica that the autoscaler aims for. Unset: 16 chats for `keda`, 80% of the CPU "
-        "request for `kserve`.",
-    )
-    prometheus_url: str | None = Field(
-        default=None, description="The Prometheus from which KEDA reads the engines' metrics."
-    )
+    kubeconfig: Path | None = None
+    """The path of the kubeconfig file. Unset: `KUBECONFIG`, or else the pod's service account, or else
+    `~/.kube/config`."""
+    namespace: str | None = None
+    """The Kubernetes namespace for engines. Unset: the service's own namespace, or the one in the kubeconfig."""
+    hardware: list[HardwareEntry] = []
+    """The cluster's [node types](../how-to/kubernetes.md#hardware). Unset: any NVIDIA GPU is used, and is assumed to
+    have 22 GiB."""
+    engine_image: str = VLLM_IMAGE
+    """The image of engine pods."""
+    engine_secret: str | None = None
+    """The Secret with the engine pods' read-only `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`."""
+    engine_cache: dict[str, Any] | None = None
+    """A volume source in which engine pods cache artifacts, such as `{"persistentVolumeClaim": {"claimName":
+    "models"}}`. Unset: vLLM streams the artifacts from S3."""
+    fetch_image: str | None = None
+    """Modelyard's slim image. It copies artifacts into the `ENGINE_CACHE` volume or, for the `builtin` engine, into the
+    pod's own volume."""
+    engine_pod: dict[str, Any] = {}
+    """An [overlay](../explanation/cluster-engines.md#change-the-pod-template) that is merged into the template of
+    engine pods."""
+    autoscaler: Literal["none", "kserve", "keda"] = "none"
+    """The autoscaler that may add replicas. `keda` scales by requests in progress, and `kserve` uses KServe's own
+    autoscaler, which scales by CPU use."""
+    autoscale_max: int = Field(default=4, ge=1, le=64)
+    """The maximum number of replicas that the autoscaler may run for one model."""
+    autoscale_target: int | None = Field(default=None, ge=1)
+    """The load per replica that the autoscaler aims for. Unset: 16 chats for `keda`, 80% of the CPU request for
+    `kserve`."""
+    prometheus_url: str | None = None
+    """The Prometheus from which KEDA reads the engines' metrics."""
 
     @field_validator("hardware")
     @classmethod
