@@ -28,7 +28,7 @@ class TransientError(ModelyardError):
     """May pass by itself. The stage is retried with backoff, up to a limit."""
 
     retry_after: float = 0
-    """Seconds that the other side asked us to stay away, if it did."""
+    """Seconds that the other side asked us to wait, if it did."""
 
 
 class OperatorError(ModelyardError):

@@ -1,4 +1,4 @@
-"""What every route has at hand."""
+"""The settings, connections and caches that the routes use."""
 
 from dataclasses import dataclass
 

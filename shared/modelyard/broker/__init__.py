@@ -1,1 +1,1 @@
-"""Everything that is kept in NATS: the event log, logs and progress, and key-value tables."""
+"""Everything that is kept in NATS: streams, key-value buckets, and requests between services."""

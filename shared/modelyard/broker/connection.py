@@ -22,7 +22,7 @@ from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 
 BrokerError = nats.errors.Error
-"""What any call raises while NATS is away."""
+"""What any call raises while NATS is unavailable."""
 
 
 # nats-py writes what is pending to a connection that is lost; asyncio's TLS answers that with an AttributeError.
@@ -56,7 +56,7 @@ class Broker:
 async def connect(
     settings: Settings, on_fault: Callable[[OperatorError], None] = lambda _: None, service: str | None = None
 ) -> AsyncIterator[Broker]:
-    """Waits for as long as NATS is away or refuses, saying so. `on_fault` hears of each failed attempt."""
+    """Retries for as long as NATS is unavailable or refuses us. `on_fault` is called after each failed attempt."""
     access = ConnectionOptions(settings)
     log = structlog.get_logger()
     reported: set[str] = set()

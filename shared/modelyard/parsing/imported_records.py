@@ -1,4 +1,4 @@
-"""A record of the old system as a `submitted` event that is history from the start."""
+"""Turning a record from Chaiverse into a `submitted` event that counts as history."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Cancelling that sticks."""
+"""Cancelling a task again and again until it has ended."""
 
 import asyncio
 from typing import Any

@@ -1,4 +1,4 @@
-"""What an error means for a job. Pure."""
+"""The retry policy: whether an error fails a job, retries it or pauses the worker. Pure."""
 
 import errno
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How the installation fares: workers, queues, room and storage."""
+"""The health of the installation: workers, queues, reserved memory and storage."""
 
 import time
 from collections import Counter
@@ -77,7 +77,7 @@ async def overview_of(context: Context) -> Overview:
 
 
 async def _queues(context: Context) -> list[Queue]:
-    """From the log, not the consumers: a submission that waits for room has no message left."""
+    """From the log, not the consumers: a submission that waits for memory has no message left."""
     await context.projection.catch_up()
     held = {job for job, claim in (await context.buckets.claims.all()).items() if claim.is_held}
     due, now = context.projection.due(), time.time()

@@ -1,4 +1,4 @@
-"""Routes for whoever runs the installation."""
+"""Routes for the operator: probes, workers, sweeps and stored Hub tokens."""
 
 from typing import Annotated, Literal
 

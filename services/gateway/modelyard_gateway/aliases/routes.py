@@ -1,4 +1,4 @@
-"""Routes that name submissions."""
+"""Routes that list, move and remove aliases."""
 
 from fastapi import APIRouter
 from pydantic import BaseModel
@@ -41,7 +41,7 @@ async def move_alias(caller: Admin, name: str, target: JsonBody[Target]) -> Move
         raise Refusal("invalid_request", f"An alias {error}.", "Choose another name.") from None
     state = await caller.readable(target.submission_id)
     if not state.takes_requests:
-        hint = "An alias names only what serves. `submit --alias` moves one when its model is ready."
+        hint = "An alias can name only a deployed submission. `submit --alias` moves it when the model is ready."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}.", hint)
     await caller.context.buckets.aliases.move(name, state)
     caller.context.broker.journal.write(state.submission_id, "INFO", f"The alias {name} now names it")

@@ -60,7 +60,9 @@ async def store_battles(context: Context, body: bytes) -> BattlesReport:
     async def store_row(row: BattleRow) -> None:
         try:
             if row.battle is None or row.battle_id is None:
-                raise ValueError(row.problem or "battle_id is missing; it is what makes importing again harmless.")
+                raise ValueError(
+                    row.problem or "battle_id is missing; it is needed so that a second import adds no duplicates."
+                )
             battle = Battle(id_of(row.battle.left), id_of(row.battle.right), row.battle.winner)
             if battle.left == battle.right:
                 raise ValueError(f"left and right are both {battle.left!r}.")

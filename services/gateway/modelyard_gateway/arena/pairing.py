@@ -29,7 +29,7 @@ class Pairing:
         self._excluded_until: dict[str, float] = {}
 
     async def contenders(self) -> dict[str, float | None]:
-        """With the doubt about each one's rating."""
+        """The models that can battle, each with the standard error of its rating."""
         if len(self._standard_errors) < 2 or time.monotonic() > self._read_at + _KEPT_SECONDS:
             await self._read()
         return dict(self._standard_errors)
@@ -50,7 +50,7 @@ class Pairing:
             for state in gone:
                 del standard_errors[state.submission_id]
         hint = "Submit another chat model, or wait until one is measured."
-        raise Refusal("too_few_models", "A battle takes two chat models that are serving.", hint)
+        raise Refusal("too_few_models", "A battle needs two chat models that are serving.", hint)
 
     def exclude(self, state: State) -> None:
         self._excluded_until[state.submission_id] = time.monotonic() + _EXCLUDED_SECONDS

@@ -85,7 +85,7 @@ async def _both_reply(context: Context, pairing: Pairing, pair: tuple[State, Sta
             cause = with_hint(error.message, error.hint)
             context.broker.journal.write(state.submission_id, "WARNING", f"It gave no reply in a battle. {cause}")
             # Not the cause, which may name the model.
-            message = f"One of the two models gave no reply ({error.code}), so the battle counts for nobody."
+            message = f"One of the two models gave no reply ({error.code}), so the battle is not counted."
             raise ModelyardError("battle_failed", message, "Ask again.") from None
 
     try:
@@ -107,7 +107,7 @@ async def vote(caller: Voter, battle_id: BattleId, cast: JsonBody[Vote]) -> Outc
     battle = Battle(fought.left, fought.right, winner)
     counted = await broker.battles.append(battle_id, battle)
     if not counted and (earlier := await broker.battles.get(battle_id)) != battle:
-        message = f"This battle has its vote{f', which was {earlier.winner}' if earlier else ''}."
+        message = f"This battle already has a vote{f', which was {earlier.winner}' if earlier else ''}."
         raise Refusal("already_voted", message, "Start another battle.")
     return Outcome(battle_id=battle_id, **battle._asdict(), counted=counted)
 

@@ -1,4 +1,4 @@
-"""Who is asking, and whether they may. Every route names one of the audiences at the end."""
+"""Authentication by API key. Every route names the roles that it requires, with one of the types at the end."""
 
 import hmac
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Caller:
 
     def require(self, *roles: Role, to: str = "do this") -> None:
         if self.key.role not in roles:
-            message = f"A key with the role {self.key.role} may not {to}; that takes {' or '.join(roles)}."
+            message = f"A key with the role {self.key.role} may not {to}; that needs the role {' or '.join(roles)}."
             raise Refusal("forbidden", message, "Ask an admin.")
 
 

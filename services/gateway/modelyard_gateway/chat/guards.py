@@ -1,4 +1,4 @@
-"""What the chat routes share: who may be talked to, how many at once, and giving up with the client."""
+"""Checks that the chat routes share: access to the model, the limit on chats, and client disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator

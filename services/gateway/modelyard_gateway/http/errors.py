@@ -16,7 +16,7 @@ from modelyard.errors import ModelyardError, SubmissionError
 
 
 class Refusal(ModelyardError):
-    """An error of the request itself."""
+    """An error in the request itself."""
 
     retry_after = 1
 

@@ -1,4 +1,4 @@
-"""Each key's request rate. Gateways tell each other what they admit, and no request waits for that."""
+"""Each key's rate limit. Gateways tell each other which requests they accept, but no request waits for that."""
 
 import math
 import time

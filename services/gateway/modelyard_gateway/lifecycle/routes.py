@@ -1,4 +1,4 @@
-"""Routes that change a submission's course."""
+"""Routes that scale, pin, deactivate or tear down a submission."""
 
 from typing import Annotated
 

@@ -36,5 +36,7 @@ async def _to_be_ended(caller: Caller, name: str, force: bool) -> State:
             shown = ["a private submission" if user in hidden else user for user in users[:_SHOWN]]
             more = f" and {len(users) - _SHOWN} more" if len(users) > _SHOWN else ""
             message = f"{state.submission_id} is the scorer of {', '.join(shown)}{more}."
-            raise Refusal("scorer_in_use", message, "End those first, or use force, and they do without it.")
+            raise Refusal(
+                "scorer_in_use", message, "Tear those down first, or use force to leave them without this scorer."
+            )
     return state

@@ -1,4 +1,4 @@
-"""Whole records: a state, with what the buckets, the progress reports and the ratings say of it."""
+"""Loading complete records: the state, plus the buckets, the progress reports and the ratings."""
 
 import asyncio
 

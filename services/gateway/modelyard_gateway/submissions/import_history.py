@@ -21,7 +21,9 @@ async def import_history(context: Context, fields: dict[str, Any]) -> ImportRepo
     name, event, ignored = imported_from(fields)
     require_within_size(event)
     if await context.buckets.aliases.target(name):
-        raise Refusal("id_taken", f"{name} is an alias, which the record would hide.", "Give it another submission_id.")
+        raise Refusal(
+            "id_taken", f"{name} is an alias, and the record would hide it.", "Give it another submission_id."
+        )
     is_new = await context.broker.events.append(name, event)
     found = (await context.broker.events.state(name)).get(Submitted)
     if not (found and found.imported and found.model_repo == event.model_repo):

@@ -13,7 +13,11 @@ from modelyard_gateway.http.errors import Refusal
 async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any], same_revision: bool) -> SubmitRequest:
     submitted, uploaded = state.get(Submitted), state.get(Uploaded)
     if submitted is None:
-        raise Refusal("not_replayable", f"{state.submission_id} was never a valid submission.", "Submit it anew.")
+        raise Refusal(
+            "not_replayable",
+            f"{state.submission_id} was never a valid submission.",
+            "Correct it and use `modelyard submit`.",
+        )
     # An experiment on what serves `prod` must not take its place unasked.
     dropped = ("alias", "replace", *(() if caller.key.role == "admin" else ADMIN_FIELDS))
     fields = {key: value for key, value in submitted.as_given().items() if key not in dropped}

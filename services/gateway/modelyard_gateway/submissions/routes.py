@@ -1,4 +1,4 @@
-"""Routes that make a submission, or say what one would come to."""
+"""Routes that submit, inspect, import and resubmit."""
 
 from typing import Annotated, Any
 

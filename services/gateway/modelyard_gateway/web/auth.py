@@ -1,4 +1,4 @@
-"""Who is at the browser. The cookie opens only these pages, never the API, and a change needs the page's token too."""
+"""Authentication by session cookie. It opens only the pages, never the API, and a POST also needs a CSRF token."""
 
 import hmac
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ class RequireSession:
         token = request.cookies.get(cookie_name(context), "")
         if (key := await sessions.key_of(context, token) if token else None) is None:
             raise Refusal(
-                "unauthorized", "You are not signed in.", "Sign in, in another tab if you have typed something."
+                "unauthorized", "You are not signed in.", "Sign in. Use another tab, to keep what you have typed here."
             )
         form = await read_form(request) if request.method == "POST" else {}
         visitor = request.state.visitor = Visitor(context, key, digest_of(f"csrf {token}"), form)

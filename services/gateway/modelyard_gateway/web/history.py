@@ -25,7 +25,7 @@ class Change(NamedTuple):
 
 
 def timeline_of(state: State, now: datetime) -> list[Step]:
-    """A step's time includes its wait for a worker or for room."""
+    """A step's time includes its wait for a worker or for free memory."""
     at = {stored.name: stored.timestamp for stored in state.history}
     ended = min((at[name] for name in _ENDINGS if name in at), default=None)
     steps: list[Step] = []

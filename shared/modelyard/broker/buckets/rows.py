@@ -29,7 +29,7 @@ class Endpoints(BaseModel, frozen=True):
 
 
 class Condition(BaseModel, frozen=True):
-    """How a deployed submission's engines fare, as the deployer last saw them."""
+    """The health of a deployed submission's engines, as the deployer last saw them."""
 
     ready: int
     alert: Problem | None = None

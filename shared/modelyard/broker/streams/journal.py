@@ -62,7 +62,7 @@ class Journal:
         if len(lines) > topology.LOG_LINES:
             lines[0] = _notice(lines[0].sequence, lines[0].timestamp, f"were cut; a log keeps {topology.LOG_LINES:,}")
         elif since and (dropped := await self._dropped_after(since)):
-            lines.insert(0, _notice(dropped, since, "may have been cut, for their age or for room"))
+            lines.insert(0, _notice(dropped, since, "may have been cut, because of their age or to free space"))
         return lines
 
     async def _dropped_after(self, moment: datetime) -> int:

@@ -1,4 +1,4 @@
-"""The submissions."""
+"""The list of submissions."""
 
 from typing import Annotated, Literal, get_args
 

@@ -1,4 +1,4 @@
-"""One submission: how it fares, its figures, its log, its versions, a chat, and ending it."""
+"""A submission's page: its status, measurements, log, versions, a chat, and teardown."""
 
 from datetime import UTC, datetime
 from typing import Annotated
