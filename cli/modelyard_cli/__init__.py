@@ -1,1 +1,1 @@
-"""The `modelyard` command, and the one-machine stack."""
+"""The `modelyard` command, and the local stack that it runs on one machine."""

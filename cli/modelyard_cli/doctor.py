@@ -1,4 +1,4 @@
-"""Checking each dependency of a stack. A check returns what it found, or raises the error that names the fix."""
+"""The checks of `modelyard doctor`. Each returns what it found, or raises an error that names the fix."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from modelyard_cli import extras
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import nats_version
 
-# By an autoscaler, while nothing waits for them.
+# An autoscaler may scale these services to zero while they have no work.
 _SCALED_TO_ZERO = ("uploader", "checker")
 
 
@@ -57,9 +57,10 @@ def _disk(settings: Settings) -> str:
     folder = next(folder for folder in (settings.home, *settings.home.parents) if folder.exists())
     free = shutil.disk_usage(folder).free
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise OperatorError("disk_full", f"{folder} cannot be written to.", "Set MODELYARD_HOME to a folder that can.")
+        raise OperatorError("disk_full", f"{folder} is not writable.", "Set MODELYARD_HOME to a writable folder.")
     if free < 2 * GIB:
-        raise OperatorError("disk_full", f"Only {format_bytes(free)} is free.", "Free space, or move MODELYARD_HOME.")
+        hint = "Free some disk space, or set MODELYARD_HOME to a larger disk."
+        raise OperatorError("disk_full", f"Only {format_bytes(free)} of disk space is free.", hint)
     return f"{format_bytes(free)} free; a served model takes twice its stored size"
 
 
@@ -88,7 +89,7 @@ async def _ask_nats(settings: Settings) -> str:
         causes.append(error)
 
     def telling(otherwise: OperatorError) -> OperatorError:
-        """A refusal may first show as a lost connection, or as a request that times out."""
+        """Prefer an authentication error, which may first appear as a lost connection or a timeout."""
         return next((fault for fault in map(connection_error, causes) if fault.code == "broker_denied"), otherwise)
 
     options = {"max_reconnect_attempts": 1, "reconnect_time_wait": 0.1, **parse_security(access.security)}
@@ -150,6 +151,6 @@ def _stack(settings: Settings) -> str:
     for name in (name for name, count in counts.items() if not count):
         may_rest = settings.url is not None and name in _SCALED_TO_ZERO
         if not may_rest or any(record["stage"] == "queued" for record in client.records(status="pending")):
-            hint = f"Run `modelyard serve {name}`, or on a cluster see its pods."
+            hint = f"Run `modelyard serve {name}`, or on a cluster check the {name}'s pods."
             raise OperatorError("service_unavailable", f"No {name} is running.", hint)
     return f"{client.url}: " + ", ".join(f"{count} {name}" for name, count in counts.items())

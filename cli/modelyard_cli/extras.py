@@ -1,4 +1,4 @@
-"""Which extras are installed, so that a missing one is named instead of showing as a traceback."""
+"""Checks that an extra is installed, so that a missing one gives a clear error instead of a traceback."""
 
 from importlib.util import find_spec
 
@@ -23,6 +23,6 @@ def require(extra: str) -> None:
     if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
         raise OperatorError(
             "extra_missing",
-            f"This needs modelyard[{extra}], which is not installed (missing: {', '.join(missing)}).",
+            f"This command needs modelyard[{extra}], which is not installed (missing: {', '.join(missing)}).",
             f'Install Modelyard again with that extra; in a clone: pip install ".[{extra}]"',
         )

@@ -1,4 +1,4 @@
-"""The `modelyard` command. Commands import what is heavy when they run, so that `--help` and `status` stay quick."""
+"""The `modelyard` command. Commands import heavy modules when they run, so that `--help` and `status` stay fast."""
 
 import os
 import sys
@@ -26,8 +26,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Submit": [submit.run, submit.submit, submit.inspect, resubmit.resubmit, import_history.import_],
-    "Look": [records.status, records.list_, records.logs, records.events, records.flagged, admin.link],
-    "Use and end": [
+    "View": [records.status, records.list_, records.logs, records.events, records.flagged, admin.link],
+    "Use and manage": [
         chat.chat,
         lifecycle.alias,
         lifecycle.scale,
@@ -48,9 +48,25 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         backups.restore,
     ],
 }
+_EXAMPLES = {
+    "run": "HuggingFaceTB/SmolLM2-135M-Instruct --keep",
+    "submit": "HuggingFaceTB/SmolLM2-135M-Instruct --set best_of=4 --alias prod --wait",
+    "inspect": "HuggingFaceTB/SmolLM2-135M-Instruct --quantization w8a8",
+    "resubmit": "--status failed --since 2h --dry-run",
+    "list": "--status failed --since 2d",
+    "logs": "prod --follow",
+    "chat": 'prod "What is the capital of France?"',
+    "alias": "prod owner-name_v2",
+    "scale": "prod 3",
+    "teardown": "owner-name_v1 --wait",
+    "leaderboard": "--from battles.csv --anchor model-a --anchor-rating 1200",
+    "up": "--scale uploader=2",
+}
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
-        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
+        _name = _command.__name__.rstrip("_")
+        _example = f"Example: modelyard {_name} {_EXAMPLES[_name]}" if _name in _EXAMPLES else None
+        app.command(_name, rich_help_panel=_panel, epilog=_example)(_command)
 app.add_typer(keys.app, name="keys", rich_help_panel="Operate")
 app.add_typer(credentials.app, name="credentials", rich_help_panel="Operate")
 
@@ -67,12 +83,12 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Name a Hugging Face model; Modelyard inspects, quantizes, stores, serves and checks it, and tears it down."""
+    """Inspect, quantize, store, serve and rate Hugging Face models. Start with `modelyard run --help`."""
 
 
 def main() -> None:
     if sys.argv[1:2] != ["serve"]:
-        # Without credentials boto3 would ask the instance metadata address. Only a service run on its own may.
+        # Without credentials, boto3 would query the instance metadata address. Only `serve` may do that.
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     try:
         app(prog_name="modelyard")
@@ -82,5 +98,5 @@ def main() -> None:
         print_error(error.code, error.message, error.hint)
         sys.exit(1)
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough.
+        # The reader, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

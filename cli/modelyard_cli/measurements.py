@@ -1,4 +1,4 @@
-"""A record's profile and score, in a few lines for people."""
+"""Prints a record's profile and scores in a few readable lines."""
 
 from operator import itemgetter
 
@@ -11,7 +11,7 @@ def show_measurements(record: Record) -> None:
         show("")
         figures = itemgetter("throughput", "latency_mean", "latency_p50", "latency_p90")
         rows = [(level["batch_size"], *(f"{figure:.2f}" for figure in figures(level))) for level in levels]
-        show_table([("AT ONCE", "REQUESTS/S", "MEAN S", "P50 S", "P90 S"), *rows])
+        show_table([("CONCURRENCY", "REQUESTS/S", "MEAN S", "P50 S", "P90 S"), *rows])
     show("")
     show_table(
         [("Throughput", _throughput(record)), ("Family-friendly", _score(record)), ("Perplexity", _perplexity(record))]
@@ -28,7 +28,7 @@ def _score(record: Record) -> str:
     if record["family_friendly_score"] is None:
         return _none(record["family_friendly_reason"])
     return (
-        f"{record['family_friendly_score']} ± {record['family_friendly_standard_error']}, of "
+        f"{record['family_friendly_score']} ± {record['family_friendly_standard_error']}, from "
         f"{record['family_friendly_replies']} replies judged by {record['family_friendly_classifier']}"
     )
 

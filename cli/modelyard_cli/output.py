@@ -1,4 +1,4 @@
-"""Printing. Results go to standard output and everything else to standard error; other people's text stays text."""
+"""Terminal output. Results go to standard output, and everything else to standard error."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: object) -> str:
-    """With control characters made visible: a model's reply or a log line must not drive the terminal."""
+    """Escape control characters, so that a model's reply or a log line cannot control the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
@@ -51,7 +51,7 @@ def show_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def show_record(record: Mapping[str, Any]) -> None:
-    """One `key: value` a line, which `modelyard submit` reads back. What is unknown is left out."""
+    """Print one `key: value` per line, in a form that `modelyard submit` can read. Null fields are left out."""
     for key, value in record.items():
         if value is None or key in ("logs", "events"):
             continue

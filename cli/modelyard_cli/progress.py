@@ -1,4 +1,4 @@
-"""Following a submission: a line for each stage with its bytes, rate and time, under its log."""
+"""Shows a submission's progress: its log, and a line for each stage with its bytes, rate and time."""
 
 import time
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def follow(client: Client, submission_id: str, until: Callable[[Record], bool], 
             if step and (is_over or record["stage"] != step.activity):
                 failed = record["status"] == "failed"
                 if step.activity == "scoring":
-                    # It may end short of its total; the log has the count.
+                    # Scoring may stop before its total. The log has the real count.
                     step.progress = {}
                 if step.progress and not failed and record["stage"] != "waiting":
                     step.progress["done"] = step.progress["total"]

@@ -1,4 +1,4 @@
-"""A submission from what was typed: a repo, a URL, a folder or a file, with flags on top."""
+"""Builds a submission from command-line input: a repo, a URL, a folder or a file, with flags applied on top."""
 
 import sys
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
 
 
 def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
-    """Validated here too, so that a mistake is named before any stack is started."""
+    """The client validates too, so that a mistake is reported before a stack is started."""
     path = Path(source).expanduser()
     if source == "-" or (_exists(path) and not path.is_dir()):
         fields, base = read_fields(read_whole(path, MAX_BYTES)), path.parent
@@ -41,12 +41,13 @@ def resolve_folder(repo: str, base: Path) -> str:
 
 
 def changes_from(assignments: list[str], **flags: object) -> dict[str, Any]:
-    """`a.b=c` as nested mappings. A generation parameter needs no prefix."""
+    """Turn `a.b=c` into nested mappings. A generation parameter needs no prefix."""
     changes: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
-            raise SubmissionError("invalid_submission", f"--set {key[:80]} has no value.", "Write --set key=value.")
+            hint = "Write --set key=value, such as --set best_of=4."
+            raise SubmissionError("invalid_submission", f"--set {key[:80]} has no value.", hint)
         *parents, last = key.strip().split(".")
         if not parents and last in GenerationParams.model_fields:
             parents = ["generation_params"]
@@ -61,7 +62,7 @@ def changes_from(assignments: list[str], **flags: object) -> dict[str, Any]:
 
 def _value(key: str, text: str) -> object:
     if key.endswith("_template"):
-        # It starts with a brace but is no mapping, and a shell leaves \n as two characters.
+        # A template may start with a brace without being a mapping, and a shell passes \n as two characters.
         return text.replace("\\n", "\n")
     if key in _REPOS:
         return resolve_folder(text.strip(), Path())
@@ -79,14 +80,14 @@ def _exists(path: Path) -> bool:
 
 
 def read_whole(path: Path, limit: int) -> bytes:
-    """A file, or for `-` standard input."""
+    """Read a file, or standard input for `-`."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.expanduser().open("rb") as file:
             data = bytearray()
             while chunk := file.read(2**20):
                 data += chunk
                 if len(data) > limit:
-                    raise SubmissionError("too_large", f"{path} may have {format_bytes(limit)}, and is larger.")
+                    raise SubmissionError("too_large", f"{path} is larger than the limit of {format_bytes(limit)}.")
             return bytes(data)
     except OSError as error:
         raise SubmissionError("no_such_file", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None

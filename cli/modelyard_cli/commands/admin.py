@@ -1,4 +1,4 @@
-"""up, down, serve, provision, env, link, doctor and sweep."""
+"""The operator's commands: up, down, serve, provision, env, link, doctor and sweep."""
 
 import shlex
 from typing import Annotated
@@ -19,9 +19,8 @@ def _counts(scales: list[str]) -> dict[str, int]:
         name, _, count = (part.strip() for part in scale.partition("="))
         if name not in counts or name == "gateway" or not count.isdecimal() or int(count) > _MAX_SCALE:
             names = ", ".join(extras.SERVICES[1:])
-            raise typer.BadParameter(
-                f"{scale!r} should be one of {names}, then =0 to ={_MAX_SCALE}", param_hint="--scale"
-            )
+            example = f"Write SERVICE=N, such as uploader=2, with N from 0 to {_MAX_SCALE} and one of {names}."
+            raise typer.BadParameter(f"Cannot use {scale!r}. {example}", param_hint="--scale")
         counts[name] = int(count)
     return counts
 
@@ -29,11 +28,11 @@ def _counts(scales: list[str]) -> dict[str, int]:
 def up(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The gateway's port.")] = None,
     scale: Annotated[
-        list[str] | None, typer.Option(metavar="SERVICE=N", help="Processes of a service, such as uploader=2.")
+        list[str] | None, typer.Option(metavar="SERVICE=N", help="Run N processes of a service. Repeatable.")
     ] = None,
     borrowed: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Run NATS, MinIO and every service until Ctrl-C. Whatever dies is restarted, and everything is kept."""
+    """Run NATS, MinIO and every service until Ctrl-C. A process that crashes is restarted, and all data is kept."""
     counts = _counts(scale or [])
     extras.require("local")
     from modelyard.settings import load_settings
@@ -51,10 +50,10 @@ def down() -> None:
     say("The stack is stopped." if stop_stack(load_settings().home) else "No stack was running.")
 
 
-def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES) + ".")]) -> None:
-    """Run one service against the NATS and S3 that the settings name, or else beside the local stack."""
+def serve(service: Annotated[str, typer.Argument(help=f"One of {', '.join(extras.SERVICES)}.")]) -> None:
+    """Run one service. It uses the NATS and S3 that the settings name, or else those of the local stack."""
     if service not in extras.SERVICES:
-        raise typer.BadParameter(f"{service!r} is none of {', '.join(extras.SERVICES)}")
+        raise typer.BadParameter(f"{service!r} is not a service. Choose from {', '.join(extras.SERVICES)}.")
     extras.require(service)
     import asyncio
     import gc
@@ -66,7 +65,7 @@ def serve(service: Annotated[str, typer.Argument(help=", ".join(extras.SERVICES)
     settings = settings_or_the_stacks()
     setup, run = importlib.import_module(f"modelyard_{service}.service").setup, asyncio.run
     if service == "gateway":
-        # Only it is busy enough for the event loop to matter, or the collector's scans of all that was imported.
+        # Only the gateway is busy enough to gain from uvloop and from fewer garbage collections.
         run = importlib.import_module("uvloop").run
         gc.freeze()
         gc.set_threshold(50_000)
@@ -109,7 +108,7 @@ def link() -> None:
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Check each dependency, and name the fix for what is wrong. Exit 1 if something is."""
+    """Check each dependency, and show how to fix any problem. Exits with status 1 if a check fails."""
     from modelyard_cli.doctor import examine
 
     findings = examine()
@@ -126,13 +125,13 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 def sweep(
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be done; change nothing.")] = False,
     remove_unknown: Annotated[
-        bool, typer.Option("--remove-unknown", help="Also remove what the log does not account for.")
+        bool, typer.Option("--remove-unknown", help="Also remove engines and files unknown to the event log.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Have the reaper sweep now: remove what has ended or expired, and wake what is stuck."""
+    """Run the reaper's cleanup now: remove what has ended or expired, and retry stages that are stuck."""
     report = Client().sweep(dry_run=dry_run, remove_unknown=remove_unknown)
     if as_json:
         show_json(report)

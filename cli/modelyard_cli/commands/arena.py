@@ -1,4 +1,4 @@
-"""leaderboard, battles and retire."""
+"""The arena's commands: leaderboard, battles and retire."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -23,19 +23,19 @@ _BAD_ROWS_SHOWN = 100
 def leaderboard(
     source: Annotated[
         Path | None,
-        typer.Option("--from", metavar="FILE", help="Rate a file of left,right,winner rows; no stack is needed."),
+        typer.Option("--from", metavar="FILE", help="Rate a file of left,right,winner rows, without a stack."),
     ] = None,
     anchor: Annotated[str | None, typer.Option(help="With --from: the model whose rating is fixed.")] = None,
     anchor_rating: Annotated[
-        float | None, typer.Option(min=-5000, max=5000, help="With --from: its rating, or else the mean; 1000.")
+        float | None, typer.Option(min=-5000, max=5000, help="With --from: the anchor's or mean rating (1000).")
     ] = None,
     live: Annotated[bool, typer.Option("--live", help="Only models that are deployed now.")] = False,
-    limit: Annotated[int, typer.Option(min=0, help="At most this many; 0 for all.")] = 0,
+    limit: Annotated[int, typer.Option(min=0, help="Show at most this many models; 0 shows all.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Models by their rating, with its 95% interval."""
+    """List models by their rating, with its 95% confidence interval."""
     if (source and live) or (not source and (anchor or anchor_rating is not None)):
-        raise typer.BadParameter("the anchor's options go with --from, and --live goes without it")
+        raise typer.BadParameter("--anchor and --anchor-rating need --from, and --live cannot be used with --from.")
     problems: list[tuple[int, str]] = []
     board: Mapping[str, Mapping[str, Any]]
     if source:
@@ -50,12 +50,12 @@ def battles(
     source: Annotated[Path, typer.Argument(metavar="FILE", help="JSON, JSON Lines or CSV; - for standard input.")],
     as_json: AsJson = False,
 ) -> None:
-    """Import results from your own app: battle_id, left, right and winner. Importing them again changes nothing."""
+    """Import battle results (battle_id, left, right, winner) from your own app. Importing twice changes nothing."""
     from modelyard.domain.arena.battles import MAX_ROWS
 
     client, rows = Client(), iter(list(_rows(source)))
     imported, repeated, rejected = 0, 0, []
-    # A quarter of what a request may have, so that the longest names fit its size too.
+    # A quarter of the row limit, so that a request with the longest names stays within the size limit too.
     while part := list(islice(rows, MAX_ROWS // 4)):
         sound = [(row, row.battle) for row in part if row.battle]
         report = client.import_battles([{"battle_id": row.battle_id, **battle._asdict()} for row, battle in sound])
@@ -72,15 +72,16 @@ def battles(
 
 
 def retire(
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say who would go, and why.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show which models would be retired.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Apply the rules of retirement now. The arena does so by itself unless MODELYARD_RETIREMENT says otherwise."""
+    """Deactivate the models that have lost in the arena, now. By default this is automatic (MODELYARD_RETIREMENT)."""
     plan = Client().retire(dry_run=dry_run)
     if as_json:
         return show_json(plan)
     for one in plan:
-        fate = f"stays, being {one['spared_as']}" if one["spared_as"] else "would go" if dry_run else "is retired"
+        outcome = "would be retired" if dry_run else "is retired"
+        fate = f"stays, because it is {one['spared_as']}" if one["spared_as"] else outcome
         show(f"{one['submission_id']} {fate}. {one['reason']}")
     return None if plan else show("Nobody is due.")
 
@@ -104,7 +105,8 @@ def _rate(
     tally = Tally().with_battles(_each_once(_rows(source), problems))
     if not tally.names:
         _end_with(problems, source)
-        raise ModelyardError("unreadable_battles", f"{source} holds no battles.", "Give it a row for each.")
+        hint = "Add a row for each battle, such as model-a,model-b,left under the header left,right,winner."
+        raise ModelyardError("unreadable_battles", f"{source} holds no battles.", hint)
     if anchor is not None and anchor not in tally.index:
         hint = f"The nearest name is {nearest(anchor, tally.names)!r}."
         raise ModelyardError("not_found", f"The anchor {anchor!r} has no battles in {source}.", hint)
@@ -120,14 +122,14 @@ def _each_once(rows: Iterable["BattleRow"], problems: list[tuple[int, str]]) -> 
         elif row.battle_id is None or (first := seen.setdefault(row.battle_id, row)) is row:
             yield row.battle
         elif first.battle != row.battle:
-            problems.append((row.number, f"row {first.number} has the same battle_id, and another result."))
+            problems.append((row.number, f"row {first.number} has the same battle_id, but a different result."))
 
 
 def _end_with(problems: list[tuple[int, str]], source: Path | None) -> None:
     for number, problem in problems[:_BAD_ROWS_SHOWN]:
         say(f"{source}, row {number} is left out: {problem}")
     if len(problems) > _BAD_ROWS_SHOWN:
-        say(f"So are {len(problems) - _BAD_ROWS_SHOWN:,} more.")
+        say(f"{len(problems) - _BAD_ROWS_SHOWN:,} more rows are left out.")
     if problems:
         raise typer.Exit(1)
 

@@ -1,4 +1,4 @@
-"""backup and restore."""
+"""The backup and restore commands."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,11 +11,11 @@ from modelyard_cli.output import say, show
 if TYPE_CHECKING:
     from modelyard.broker.backups import BackupManifest
 
-File = Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, show_default=False)]
+File = Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, show_default=False, help="The backup file.")]
 
 
 def backup(file: File) -> None:
-    """Save the events, battles, logs, keys and all else that lasts in NATS. The stack may be running."""
+    """Save the events, battles, logs, keys and other lasting data in NATS to a file. The stack may be running."""
     extras.require("worker")
     import asyncio
 
@@ -24,11 +24,11 @@ def backup(file: File) -> None:
 
     with temporary_broker(may_be_new=False) as settings:
         show(f"Saved {_contents(asyncio.run(backups.back_up(settings, file)))} to {file}")
-    say("It holds any stored Hub tokens. It does not hold the artifacts, or the admin's own key.")
+    say("The backup holds any stored Hub tokens. It does not hold the artifacts or the admin's own key.")
 
 
 def restore(file: File) -> None:
-    """Load a backup into an empty NATS, with no service running."""
+    """Load a backup into an empty NATS. Stop all services first."""
     extras.require("worker")
     import asyncio
 

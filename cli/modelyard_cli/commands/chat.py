@@ -1,4 +1,4 @@
-"""chat."""
+"""The chat command."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,8 +17,8 @@ _HELP = "/prompt and /scores explain the last reply, /retry asks again, /reset s
 
 def chat(
     submission_id: Id,
-    message: Annotated[str | None, typer.Argument(help="Without one, a conversation is read line by line.")] = None,
-    memory: Annotated[str, typer.Option(help="Who the bot is; the system message.")] = "",
+    message: Annotated[str | None, typer.Argument(help="One message. Omit it for an interactive chat.")] = None,
+    memory: Annotated[str, typer.Option(help="The system message, which says who the bot is.")] = "",
     show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Print the exact prompt too.")] = False,
     show_scores: Annotated[bool, typer.Option("--show-scores", help="Print every candidate with its score.")] = False,
     as_json: AsJson = False,
@@ -46,7 +46,7 @@ def chat(
                 except ModelyardError as error:
                     if not is_interactive or error.code == "not_found":
                         raise
-                    # The conversation is not lost to an engine that is restarting.
+                    # Keep the conversation: the engine may only be restarting.
                     print_error(error.code, error.message, error.hint)
                 else:
                     history = [*asked, {"sender": "bot", "message": reply["model_output"]}]
@@ -72,7 +72,7 @@ def _say_scores(reply: Mapping[str, Any]) -> None:
 def _typed_lines(is_interactive: bool) -> Iterator[str]:
     if is_interactive:
         say(_HELP)
-        # It gives `input` line editing and a history.
+        # Importing readline gives `input` line editing and a history.
         with suppress(ImportError):
             import_module("readline")
     with suppress(EOFError):

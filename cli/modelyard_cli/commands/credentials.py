@@ -1,4 +1,4 @@
-"""credentials add, list and remove."""
+"""The credentials commands: add, list and remove."""
 
 import sys
 from typing import Annotated
@@ -9,18 +9,19 @@ from modelyard import Client
 from modelyard_cli.commands.options import AsJson
 from modelyard_cli.output import show, show_json, show_table
 
-app = typer.Typer(no_args_is_help=True, help="Keep Hub tokens for private repos, each for certain organizations.")
+app = typer.Typer(no_args_is_help=True, help="Store Hugging Face tokens that read an organization's private repos.")
+Name = Annotated[str, typer.Argument(help="Your name for the credential, such as my-org-read.")]
 
 
 @app.command()
 def add(
-    name: str,
-    org: Annotated[list[str], typer.Option(help="A Hub organization or user whose repos it reads. Repeatable.")],
+    name: Name,
+    org: Annotated[list[str], typer.Option(help="A Hub organization or user that the token is for. Repeatable.")],
     developer: Annotated[
-        list[str] | None, typer.Option(help="A developer_uid on whose behalf it is used. Repeatable; default admin.")
+        list[str] | None, typer.Option(help="A developer_uid that may use the token. Repeatable; default: admin.")
     ] = None,
 ) -> None:
-    """Store a token, read from the terminal or standard input. One of the same name is replaced."""
+    """Store a token, read from the terminal or standard input. It replaces a credential of the same name."""
     token = typer.prompt("Hub token", hide_input=True) if sys.stdin.isatty() else sys.stdin.read()
     Client().store_credential(name, token.strip(), org, developer or ["admin"])
     show(f"Stored {name}")
@@ -28,7 +29,7 @@ def add(
 
 @app.command("list")
 def list_(as_json: AsJson = False) -> None:
-    """List them, without their tokens."""
+    """List the stored credentials, without their tokens."""
     found = Client().credentials()
     if as_json:
         return show_json(found)
@@ -37,7 +38,7 @@ def list_(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def remove(name: str) -> None:
-    """Delete one."""
+def remove(name: Name) -> None:
+    """Delete a stored credential."""
     Client().remove_credential(name)
     show(f"Removed {name}")

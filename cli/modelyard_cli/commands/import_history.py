@@ -1,4 +1,4 @@
-"""import."""
+"""The import command, which loads records from the old system."""
 
 import json
 import re
@@ -22,12 +22,12 @@ def import_(
     sources: Annotated[
         list[Path],
         typer.Argument(
-            metavar="PATH...", help="Records as copied off a page, JSON lists of them, or folders of these."
+            metavar="PATH...", help="Files with one record or a JSON list of records, or folders of such files."
         ),
     ],
     as_json: AsJson = False,
 ) -> None:
-    """Keep the old system's records as torndown history, under their own ids. Nothing is deployed."""
+    """Import the old system's records as history, with their own ids and the status torndown. Nothing is deployed."""
     client, reports, failures = Client(), [], 0
     files = [file for source in sources for file in _files(source)]
     for label, record in (found for file in files for found in _records(file)):
@@ -42,7 +42,7 @@ def import_(
             print_error(error.code, f"{label}: {error.message}", error.hint)
             continue
         if report["ignored"]:
-            say(f"{label}: left out {', '.join(report['ignored'])}")
+            say(f"{label}: these fields are ignored: {', '.join(report['ignored'])}")
         if not as_json:
             show(f"{report['submission_id']} is {'imported' if report['imported'] else 'there already'}")
     if as_json:
@@ -63,7 +63,7 @@ def _files(source: Path) -> list[Path]:
 
 
 def _records(file: Path) -> Iterator[tuple[str, dict[str, Any] | bytes | ModelyardError]]:
-    """One, or those of a JSON list or of the old `/leaderboard`, which is `{id: record}`."""
+    """The file's records: a single one, a JSON list, or the old `/leaderboard` format, `{id: record}`."""
     from modelyard.parsing.text import decode, unfenced
     from modelyard_cli.sources import read_whole
 
@@ -71,9 +71,10 @@ def _records(file: Path) -> Iterator[tuple[str, dict[str, Any] | bytes | Modelya
     try:
         many = json.loads(unfenced(decode(data)))
     except json.JSONDecodeError as error:
-        # The gateway reads single records, and would only say that this is none.
+        # The gateway reads single records, so its error would not explain a broken list.
         if _LIST.match(error.doc[:1000]):
-            yield str(file), ModelyardError("unreadable_submission", f"The list is not JSON: {error}.", "Correct it.")
+            hint = "Fix the JSON at that position."
+            yield str(file), ModelyardError("unreadable_submission", f"The list is not JSON: {error}.", hint)
             return
     except (ValueError, RecursionError):
         pass

@@ -1,4 +1,4 @@
-"""keys create, list, quota and revoke."""
+"""The keys commands: create, list, quota and revoke."""
 
 import re
 from decimal import Decimal
@@ -11,12 +11,12 @@ from modelyard.results import Key
 from modelyard_cli.commands.options import AsJson
 from modelyard_cli.output import local_time, say, show, show_json, show_table
 
-app = typer.Typer(no_args_is_help=True, help="Make and end API keys, and set their quotas.")
+app = typer.Typer(no_args_is_help=True, help="Create and revoke API keys, and set their quotas.")
 
-KeyName = Annotated[str, typer.Argument(metavar="KEY", help="A key's id, or its name if no other key has that.")]
-MaxLive = Annotated[str | None, typer.Option(metavar="N", help="Live submissions, with each replica counted.")]
-MaxParameters = Annotated[str | None, typer.Option(metavar="N", help="The largest model, such as 13B.")]
-Rate = Annotated[str | None, typer.Option(metavar="N", help="Requests of any kind.")]
+KeyName = Annotated[str, typer.Argument(metavar="KEY", help="A key's id, or its name if the name is unique.")]
+MaxLive = Annotated[str | None, typer.Option(metavar="N", help="Limit on live submissions; each replica counts.")]
+MaxParameters = Annotated[str | None, typer.Option(metavar="N", help="Limit on a model's parameters, such as 13B.")]
+Rate = Annotated[str | None, typer.Option(metavar="N", help="Limit on requests of any kind per minute.")]
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
@@ -29,7 +29,7 @@ def _count(name: str, text: str) -> int | None:
         return None
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([kmbt]?)", text.strip().lower())
     if match is None or (count := Decimal(match[1]) * _UNITS[match[2]]) != int(count):
-        message = f"{text!r} is neither a whole number, such as 3 or 7.5B, nor none"
+        message = f"{text!r} is not a limit. Give a whole number such as 3 or 7.5B, or `none` for no limit."
         raise typer.BadParameter(message, param_hint=f"--{name.replace('_', '-')}")
     return int(count)
 
@@ -40,7 +40,7 @@ def _find(client: Client, name: str) -> Key:
     found = found or [key for key in keys if name == key["name"] and not key["revoked"]]
     if len(found) > 1:
         ids = ", ".join(key["key_id"] for key in found)
-        raise ModelyardError("invalid_request", f"{name} has several keys: {ids}.", "Give the id of one.")
+        raise ModelyardError("invalid_request", f"{name} has several keys: {ids}.", "Give a key id instead.")
     if not found:
         shown = name[:12] if name.startswith("my_") else name
         raise ModelyardError("not_found", f"There is no key {shown!r}.", "See `modelyard keys list`.")
@@ -59,24 +59,24 @@ def _show_keys(keys: list[Key]) -> None:
         )
         for key in keys
     ]
-    show_table([("ID", "NAME", "ROLE", "LIVE", "PARAMETERS", "A MINUTE", "CREATED", "REVOKED"), *rows])
+    show_table([("ID", "NAME", "ROLE", "LIVE", "PARAMETERS", "PER MINUTE", "CREATED", "REVOKED"), *rows])
 
 
 @app.command()
 def create(
-    name: Annotated[str, typer.Argument(help="Whose it is. For a developer this is the developer_uid.")],
-    role: Annotated[Literal["admin", "developer", "app"], typer.Option(help="What it may do.")] = "developer",
+    name: Annotated[str, typer.Argument(help="The key's owner. For a developer, this is the developer_uid.")],
+    role: Annotated[Literal["admin", "developer", "app"], typer.Option(help="The key's role.")] = "developer",
     max_live: MaxLive = None,
     max_parameters: MaxParameters = None,
     requests_per_minute: Rate = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a key and print it. It cannot be shown again."""
+    """Create an API key and print it. The key cannot be shown again."""
     limits = _quota(max_live=max_live, max_parameters=max_parameters, requests_per_minute=requests_per_minute)
     key = Client().create_key(name, role, limits)
     if as_json:
         return show_json(key)
-    say(f"The {role} key {key['key_id']} for {key['name']}. It is not stored, so copy it now:")
+    say(f"Created the {role} key {key['key_id']} for {key['name']}. The secret is not stored, so copy it now:")
     return show(key["key"])
 
 
@@ -94,7 +94,7 @@ def quota(
     requests_per_minute: Rate = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change the limits that you give; `none` lifts one."""
+    """Change a key's limits. Limits that you do not give stay the same, and `none` removes a limit."""
     limits = _quota(max_live=max_live, max_parameters=max_parameters, requests_per_minute=requests_per_minute)
     client = Client()
     key = _find(client, name)
@@ -104,7 +104,7 @@ def quota(
 
 @app.command()
 def revoke(name: KeyName, as_json: AsJson = False) -> None:
-    """End a key at once. Its submissions stay."""
+    """Revoke a key immediately. Its submissions are not affected."""
     client = Client()
     key = client.revoke_key(_find(client, name)["key_id"])
     return show_json(key) if as_json else show(f"The key {key['key_id']} of {key['name']} is revoked")

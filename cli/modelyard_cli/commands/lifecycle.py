@@ -1,4 +1,4 @@
-"""alias, scale, pin, deactivate and teardown."""
+"""The commands that change a live submission: alias, scale, pin, deactivate and teardown."""
 
 from typing import Annotated
 
@@ -8,19 +8,19 @@ from modelyard import Client, ModelyardError
 from modelyard_cli.commands.options import AsJson, Id
 from modelyard_cli.output import show, show_json, show_table
 
-Reason = Annotated[str, typer.Option(help="Why; it is kept in the event.")]
-Force = Annotated[bool, typer.Option("--force", help="Even if it is a scorer that is in use.")]
+Reason = Annotated[str, typer.Option(help="Your reason, which is saved in the event log.")]
+Force = Annotated[bool, typer.Option("--force", help="Continue even if the submission is a scorer in use.")]
 
 
 def alias(
-    name: Annotated[str | None, typer.Argument(help="Without one, all are listed.")] = None,
-    submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="What it should name.")] = None,
-    remove: Annotated[bool, typer.Option("--remove", help="Remove the alias; its model stays.")] = False,
+    name: Annotated[str | None, typer.Argument(help="The alias. Omit it to list all aliases.")] = None,
+    submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The submission to point to.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the alias, but not its model.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Move a name to a deployed submission, in one step. It is accepted wherever an id is."""
+    """Point an alias to a deployed submission, atomically. You can use an alias wherever an id is accepted."""
     if remove and (submission_id or not name):
-        raise typer.BadParameter("--remove takes a name and no id")
+        raise typer.BadParameter("--remove takes an alias and no id, as in `modelyard alias prod --remove`.")
     client = Client()
     if name and submission_id:
         moved = client.alias(name, submission_id)
@@ -36,26 +36,26 @@ def alias(
 
 def scale(
     submission_id: Id,
-    replicas: Annotated[int, typer.Argument(min=1, max=64, help="How many engines should serve it.")],
+    replicas: Annotated[int, typer.Argument(min=1, max=64, help="The number of engines to serve the model.")],
     as_json: AsJson = False,
 ) -> None:
-    """Change a live submission's replicas. Those that stay keep serving."""
+    """Change the number of replicas of a live submission. The remaining replicas keep serving."""
     answer = Client().scale(submission_id, replicas)
     (show_json if as_json else show)(answer if as_json else f"{submission_id} is being scaled to {replicas}")
 
 
 def pin(
     submission_id: Id,
-    off: Annotated[bool, typer.Option("--off", help="Take the pin away.")] = False,
+    off: Annotated[bool, typer.Option("--off", help="Remove the pin.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Keep a deployed submission from being retired, and from failing: it raises an alert instead."""
+    """Protect a deployed submission: it is never retired, and if its engine fails you get an alert instead."""
     answer = Client().pin(submission_id, not off)
     (show_json if as_json else show)(answer if as_json else f"{submission_id} is {'not ' if off else ''}pinned")
 
 
 def deactivate(submission_id: Id, reason: Reason = "", force: Force = False, as_json: AsJson = False) -> None:
-    """Refuse its chats and cancel unfinished stages. It is torn down after a grace period."""
+    """Stop a submission's chats and cancel its unfinished stages. It is torn down after a grace period."""
     answer = Client().deactivate(submission_id, reason, force=force)
     (show_json if as_json else show)(answer if as_json else f"{submission_id} is {answer['status']}")
 
@@ -64,10 +64,10 @@ def teardown(
     submission_id: Id,
     reason: Reason = "",
     force: Force = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Return only when everything is gone.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until everything is removed.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Remove a submission's engine and all else that it holds, from any state. This is final."""
+    """Remove a submission's engine and its other resources, whatever its status. This cannot be undone."""
     client = Client()
     answer = client.teardown(submission_id, reason, force=force)
     submission_id = answer["submission_id"]

@@ -7,21 +7,21 @@ from typing import Annotated
 
 import typer
 
-Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id.", show_default=False)]
+Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id or alias.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-AliasName = Annotated[str | None, typer.Option("--alias", help="Move this alias to it once it is serving.")]
-Replace = Annotated[bool, typer.Option("--replace", help="Then tear down what the alias named before.")]
-Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is deployed; exit 1 if it fails.")]
+AliasName = Annotated[str | None, typer.Option("--alias", help="Point this alias to the model once it is serving.")]
+Replace = Annotated[bool, typer.Option("--replace", help="With --alias: tear down the alias's previous model.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the model is deployed; exit 1 on failure.")]
 Sets = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a field: best_of=4. Repeatable.")
 ]
-SendToken = Annotated[bool, typer.Option("--send-token", help="Send your HF_TOKEN along, for a private repo.")]
+SendToken = Annotated[bool, typer.Option("--send-token", help="Send your HF_TOKEN, to read a private repo.")]
 
-Status = Annotated[str | None, typer.Option(help="pending, deployed, inactive, failed or torndown.")]
-ErrorCode = Annotated[str | None, typer.Option(help="Only those that failed with this code.")]
-Repo = Annotated[str | None, typer.Option(help="Only versions of this repo.")]
-Since = Annotated[str | None, typer.Option(help="Submitted at or after: an ISO date or time, or an age such as 2h.")]
-Until = Annotated[str | None, typer.Option(help="Submitted before.")]
+Status = Annotated[str | None, typer.Option(help="Only this status: pending, deployed, inactive, failed or torndown.")]
+ErrorCode = Annotated[str | None, typer.Option(help="Only submissions that failed with this error code.")]
+Repo = Annotated[str | None, typer.Option(help="Only versions of this repo, such as owner/name.")]
+Since = Annotated[str | None, typer.Option(help="Only if submitted since this time (2026-03-01T14:00) or age (2h).")]
+Until = Annotated[str | None, typer.Option(help="Only if submitted before this time (2026-03-01T14:00) or age (2h).")]
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -39,7 +39,7 @@ def filters_of(
 
 
 def _moment(text: str) -> str:
-    """A time without a zone is local."""
+    """An ISO time or an age, as a UTC timestamp. A time without a zone is local."""
     try:
         if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):
             return (datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})).isoformat()
@@ -50,5 +50,5 @@ def _moment(text: str) -> str:
 
 def own_token(send: bool) -> str | None:
     if send and not os.environ.get("HF_TOKEN"):
-        raise typer.BadParameter("--send-token needs HF_TOKEN to be set")
+        raise typer.BadParameter("--send-token needs HF_TOKEN to be set. Run `export HF_TOKEN=hf_...` first.")
     return os.environ["HF_TOKEN"] if send else None

@@ -1,4 +1,4 @@
-"""status, list, logs, events and flagged."""
+"""The commands that read submissions: status, list, logs, events and flagged."""
 
 import json
 from typing import Annotated
@@ -12,7 +12,7 @@ from modelyard_cli.output import local_time, log_line, print_error, say, show, s
 
 
 def status(submission_id: Id, as_json: AsJson = False) -> None:
-    """Print a submission's record."""
+    """Print a submission's record: its status, its settings and its measurements."""
     record = Client().record(submission_id)
     if as_json:
         return show_json(record)
@@ -29,10 +29,10 @@ def list_(
     repo: options.Repo = None,
     since: options.Since = None,
     until: options.Until = None,
-    developer: Annotated[str | None, typer.Option(help="Only this developer_uid's.")] = None,
-    search: Annotated[str | None, typer.Option(help="Part of the id, repo, name or owner.")] = None,
-    everyones: Annotated[bool, typer.Option("--all", help="With a developer's key: the others' too.")] = False,
-    limit: Annotated[int, typer.Option(min=0, help="At most this many; 0 for all.")] = 50,
+    developer: Annotated[str | None, typer.Option(help="Only submissions of this developer_uid.")] = None,
+    search: Annotated[str | None, typer.Option(help="Text to find in the id, repo, name or owner.")] = None,
+    everyones: Annotated[bool, typer.Option("--all", help="Include other developers' submissions.")] = False,
+    limit: Annotated[int, typer.Option(min=0, help="Show at most this many submissions; 0 shows all.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List submissions, newest first."""
@@ -62,11 +62,11 @@ def list_(
 def logs(
     submission_id: Id,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until it is serving or has stopped.")
+        bool, typer.Option("--follow", "-f", help="Keep printing until the model is serving or has stopped.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON: a list, or with --follow a line each.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, or JSON Lines with --follow.")] = False,
 ) -> None:
-    """Print a submission's own log."""
+    """Print a submission's log."""
     for record in Client().watch(submission_id) if follow else [Client().record(submission_id)]:
         if as_json and not follow:
             show_json(record["logs"])
@@ -78,7 +78,7 @@ def logs(
 
 
 def events(submission_id: Id, as_json: AsJson = False) -> None:
-    """Print a submission's events, in the log's order."""
+    """Print a submission's events, oldest first."""
     found = Client().events(submission_id)
     if as_json:
         return show_json(found)
@@ -97,5 +97,5 @@ def flagged(submission_id: Id, as_json: AsJson = False) -> None:
         show(f"> {one['message']}\n{one['reply']}\n(unsafe with probability {one['unsafe']:.2f})\n")
     if not found:
         has_score = client.record(submission_id)["family_friendly_score"] is not None
-        say("No reply was flagged." if has_score else "It has no family-friendly score.")
+        say("No reply was flagged." if has_score else "The submission has no family-friendly score.")
     return None

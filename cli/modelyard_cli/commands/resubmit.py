@@ -1,4 +1,4 @@
-"""resubmit, for one submission or for many."""
+"""The resubmit command, for one submission or for many."""
 
 from typing import Annotated, Any
 
@@ -11,10 +11,10 @@ from modelyard_cli.output import print_error, say, show, show_json
 
 
 def resubmit(
-    submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Or choose by the filters.")] = None,
+    submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Omit the id to use filters.")] = None,
     sets: options.Sets = None,
     same_revision: Annotated[
-        bool, typer.Option("--same-revision", help="The very commit that it used, not the branch's newest.")
+        bool, typer.Option("--same-revision", help="Use the same commit as before, not the branch's newest.")
     ] = False,
     send_token: options.SendToken = False,
     status: options.Status = None,
@@ -22,14 +22,14 @@ def resubmit(
     repo: options.Repo = None,
     since: options.Since = None,
     until: options.Until = None,
-    again: Annotated[bool, typer.Option("--again", help="In bulk, include those resubmitted before.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be resubmitted.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="With filters: include those resubmitted.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be resubmitted.")] = False,
     alias: options.AliasName = None,
     replace: options.Replace = False,
     wait: options.Wait = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Submit again under the next version number: one by its id, or all that match the filters."""
+    """Submit a model again under the next version number. Give one id, or filters to resubmit many."""
     from modelyard_cli.sources import changes_from
 
     filters = options.filters_of(status, error_code, repo, since, until)
@@ -48,7 +48,7 @@ def resubmit(
         records = client.records(limit=None, replayed=None if again else False, **filters)
         chosen = [record["submission_id"] for record in records][::-1]
     if not chosen:
-        say("Nothing matches." + ("" if again else " Those resubmitted before are left out without --again."))
+        say("Nothing matches." + ("" if again else " Add --again to include submissions that were resubmitted."))
     return _replay_all(client, chosen, changes, same_revision, dry_run, wait, as_json)
 
 
@@ -61,7 +61,7 @@ def _replay_all(
     wait: bool,
     as_json: bool,
 ) -> None:
-    """One refusal does not stop the others."""
+    """Resubmit each one. An error for one submission does not stop the others."""
     replays: dict[str, str | None] = {}
     failures = 0
     for old in chosen:

@@ -1,4 +1,4 @@
-"""run, submit and inspect."""
+"""The commands that submit a model: run, submit and inspect."""
 
 import signal
 import time
@@ -17,9 +17,11 @@ Source = Annotated[
     typer.Argument(help="A Hub repo or URL, a model's folder, or a JSON, YAML or record file (- for standard input)."),
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit.")]
-Name = Annotated[str | None, typer.Option(help="A name of your own for it.")]
-Quantization = Annotated[str | None, typer.Option(help="auto, none, fp8, fp8_block, w8a8 or w4a16.")]
-FormatterName = Annotated[str | None, typer.Option(help="auto, plain, chatml, llama3, gemma or mistral.")]
+Name = Annotated[str | None, typer.Option(help="A display name for the model.")]
+Quantization = Annotated[str | None, typer.Option(help="The quantization: auto, none, fp8, fp8_block, w8a8 or w4a16.")]
+FormatterName = Annotated[
+    str | None, typer.Option(help="The chat format: auto, plain, chatml, llama3, gemma or mistral.")
+]
 _PROMOTION_SECONDS = 30
 
 
@@ -30,7 +32,7 @@ def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: 
 
 
 def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = False) -> Record:
-    """With `measured`, until it is `serving`. Raises the submission's own error if it fails."""
+    """Wait for `deployed`, or with `measured` for `serving`. Raises the submission's own error if it fails."""
     from modelyard_cli.progress import follow
 
     def is_over(record: Record) -> bool:
@@ -56,7 +58,7 @@ def _wait_for_alias(client: Client, submission_id: str, alias: str) -> None:
             return say(f"{alias} names {submission_id}")
         if time.monotonic() > deadline:
             break
-    hint = f"`modelyard logs {submission_id}` says why, if a reaper is running."
+    hint = f"See `modelyard logs {submission_id}`, and check that a reaper is running: the reaper moves aliases."
     raise ModelyardError("wait_timeout", f"{submission_id} is serving, but {alias} has not moved to it.", hint)
 
 
@@ -84,7 +86,7 @@ def submit(
     alias: AliasName = None,
     replace: Replace = False,
     idempotency_key: Annotated[
-        str | None, typer.Option(help="Any text; the same submission with it again is not submitted twice.")
+        str | None, typer.Option(help="Any text. A retry with the same key does not create a second submission.")
     ] = None,
     wait: Wait = False,
     as_json: AsJson = False,
@@ -113,11 +115,11 @@ def run(
     formatter: FormatterName = None,
     sets: Sets = None,
     send_token: SendToken = False,
-    ask: Annotated[str, typer.Option(help="The question to ask it.")] = "What is the capital of France?",
+    ask: Annotated[str, typer.Option(help="The question to ask the model.")] = "What is the capital of France?",
     keep: Annotated[bool, typer.Option("--keep", help="Leave the model serving, and the stack running.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none runs."""
+    """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none is running."""
     from modelyard_cli.progress import follow
     from modelyard_cli.stack.temporary_stack import temporary_stack
 
@@ -130,14 +132,14 @@ def run(
         quantization_mode=quantization,
         formatter=formatter,
     )
-    # However it is told to stop, it must not leave a model running. A script's background job starts deaf to SIGINT.
+    # Tear the model down on any stop signal. A script's background job would otherwise ignore SIGINT.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with temporary_stack() as (client, keep_stack):
         submission_id, reply, kept = client.submit(submission), None, False
         say(f"Submitted {submission_id}")
         try:
-            # Asked afterwards, or the question would slow the profile's requests.
+            # Ask after the measurements, so that the question does not slow the profile's requests.
             if wait_until_deployed(client, submission_id, measured=True)["model_kind"] == "chat":
                 reply = client.chat(submission_id, {"chat_history": [{"sender": "user", "message": ask}]})
             if kept := keep:
@@ -150,7 +152,7 @@ def run(
                 follow(client, submission_id, lambda record: record["status"] == "torndown", skip_logs=seen)
                 record = client.record(submission_id)
             elif not kept and client.own_key()["role"] == "admin":
-                # It stays `failed` for a resubmit to find. The sweep sees its clean-up through before the stack stops.
+                # The status stays `failed`, so a resubmit can find it. The sweep cleans up before the stack stops.
                 client.sweep()
             if as_json:
                 show_json({"reply": reply, "record": record})
@@ -160,8 +162,8 @@ def run(
         show_record(record)
         show_measurements(record)
     if kept:
-        say(f"\nIt is serving. Talk to it with `modelyard chat {submission_id}`, or see it at `modelyard link`.")
-        say("`modelyard down` stops the stack.")
+        say(f"\nThe model is serving. Talk to it with `modelyard chat {submission_id}`.")
+        say("`modelyard link` signs you in to the web pages, and `modelyard down` stops the stack.")
 
 
 def inspect(
@@ -176,7 +178,7 @@ def inspect(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say whether a model would be accepted, and what it would take. No weights move; exit 1 on a refusal."""
+    """Check a model and show what it needs, without downloading its weights. Exits with status 1 if it is refused."""
     from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(
@@ -199,7 +201,7 @@ def inspect(
 def _show_plan(plan: PlanSummary) -> None:
     from modelyard.domain.engines.sizing import format_bytes
 
-    gpus = {None: "unknown until a deployer has run", 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
+    gpus = {None: "unknown until a deployer has run", 0: "none; runs in main memory"}.get(plan["gpus"], plan["gpus"])
     rows = [
         ("Verdict", "accepted"),
         ("Commit", plan["commit"]),
@@ -207,7 +209,7 @@ def _show_plan(plan: PlanSummary) -> None:
         ("Parameters", f"{plan['parameters']:,}"),
         ("Quantization", plan["quantization"]),
         ("Quantized copy", plan["quantized_copy"]),
-        ("Bytes to move", "none; it is stored already" if plan["reused"] else format_bytes(plan["download_bytes"])),
+        ("To download", "none; it is stored already" if plan["reused"] else format_bytes(plan["download_bytes"])),
         ("Weights", format_bytes(plan["weight_bytes"])),
         ("KV cache", format_bytes(plan["kv_cache_bytes"])),
         ("GPUs", gpus),
