@@ -1,1 +1,1 @@
-"""battles -> ratings -> deactivated."""
+"""The arena: rates models from their battles, and deactivates those that have lost."""

@@ -1,4 +1,4 @@
-"""Keeping a tally level with the log of battles. A checkpoint in NATS spares a new process all but the last few."""
+"""Keeps a tally up to date with the battle log. A checkpoint in NATS lets a new process skip most of the log."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ _BUCKET = "modelyard_tallies"
 _NAME = "tally-1"
 _BATCH = 500
 CHECKPOINT_EVERY = 10_000
-# Each addition sorts all pairs.
+# Battles are added in large batches, because each addition sorts all pairs.
 _ADDED_AT_ONCE = 100_000
 _LOAD_TIMEOUT = 30
 
@@ -38,7 +38,7 @@ class BattleCounter:
         self._counted = self._saved = 0
 
     async def catch_up(self) -> int:
-        """Returns how far the log had got."""
+        """Count the new battles, and return the log's last sequence number."""
         if not self._is_loaded:
             await self._load()
             self._is_loaded = True
@@ -50,7 +50,7 @@ class BattleCounter:
                 await self._add(range(start, min(start + _ADDED_AT_ONCE, log.last_seq + 1)))
             if self._counted <= log.messages:
                 return log.last_seq
-            structlog.get_logger().info("Battles have been deleted, so all are counted again")
+            structlog.get_logger().info("Battles have been deleted, so the arena counts all battles again")
             self._start_over()
 
     async def _is_the_same_log(self) -> bool:
@@ -80,7 +80,7 @@ class BattleCounter:
     async def _save(self) -> None:
         head = json.dumps([self._position, self._last_stored_at, self._counted]).encode()
         body = head + b"\n" + await asyncio.to_thread(self.tally.packed)
-        # Two writers at once would leave one's chunks behind for good.
+        # Two concurrent writers would leave orphaned chunks in the object store.
         async with self._locks.held("tally"):
             await (await self._bucket()).put(_NAME, body)
         self._saved = self._counted
@@ -92,7 +92,7 @@ class BattleCounter:
                 head, _, packed = ((await bucket.get(_NAME)).data or b"").partition(b"\n")
             marks, self.tally = json.loads(head), Tally.unpacked(packed)
         except (Error, TimeoutError, ValueError, BadZipFile):
-            # There is none, or it was being replaced. It only saves time.
+            # The checkpoint is missing or is being replaced. Counting from the start gives the same result.
             return
         self._position, self._last_stored_at, self._counted = marks
         self._saved = self._counted

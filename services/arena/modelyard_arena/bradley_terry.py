@@ -1,6 +1,6 @@
 """The Bradley-Terry maximum-likelihood fit, by Newton's method, and its sandwich covariance. Pure.
 
-Only differences within a group of linked models are known, so everything here is asked for as a contrast.
+Only differences within a connected group of models can be estimated, so every error here is that of a difference.
 """
 
 import math
@@ -17,13 +17,13 @@ from modelyard_arena.tally import Integers, Tally
 
 Floats = NDArray[np.float64]
 ELO = 400 / math.log(10)
-# Up to here dense algebra is quicker. Beyond it, models that met only their contemporaries make a sparse matrix.
+# Dense algebra is faster up to this many models. With more, most pairs never met, so the matrix is sparse.
 _DENSE = 2000
 _BLOCK = 512
 _STEPS = 100
 _CONVERGED = 1e-4 / ELO
-# The spread of a few results says little, and that of nothing but ties is zero. So each model's is topped up with
-# this many battles' worth of the spread that the fit itself expects.
+# A few results give a poor variance, and ties alone give zero. So each model's observed variance is increased by
+# the variance that the fit expects for this many battles.
 _EXPECTED_BATTLES = 1.5
 
 
@@ -36,7 +36,7 @@ class Fit:
         self._first, self._second = np.ascontiguousarray(tally.pairs.T)
         self.battles: Integers = tally.totals.sum(axis=1)
         self.groups = self._components(self._first, self._second, "weak")
-        # Holding one model of each group in place makes the equations solvable, and changes no contrast.
+        # Fixing one model in each group makes the equations solvable, and changes no difference.
         self._held = np.zeros(self._size)
         self._held[np.unique(self.groups, return_index=True)[1]] = 1
 
@@ -58,7 +58,7 @@ class Fit:
         self._solve, self._spread = self._solver(expected), self._laplacian(spread, 0)
 
     def errors(self, models: Integers, reference: Integers) -> Floats:
-        """The standard error of each model's rating less the mean of `reference`, all of one group."""
+        """The standard error of each model's rating minus the mean of `reference`. All must be in one group."""
         found = [np.zeros(0)]
         for start in range(0, len(models), _BLOCK):
             contrasts = self._units(models[start : start + _BLOCK])
@@ -68,7 +68,7 @@ class Fit:
         return ELO * np.sqrt(np.maximum(np.concatenate(found), 0))
 
     def pair_errors(self, models: Integers) -> Floats:
-        """The standard error of each difference between them; infinite across groups."""
+        """The standard error of the rating difference of each pair; infinite across groups."""
         influence = self._solve(self._units(models))
         covariance = influence.T @ (self._spread @ influence)
         own, groups = np.diag(covariance), self.groups[models]
@@ -76,7 +76,7 @@ class Fit:
         return np.where(groups[:, None] == groups, errors, np.inf)
 
     def _token_ties(self, first_scored: NDArray[np.bool_], second_scored: NDArray[np.bool_]) -> Floats:
-        """Models that never won against the rest, or never lost, have no finite maximum. They get one tie."""
+        """Models that never won against the rest, or never lost, have no finite rating. Give them one virtual tie."""
         sources = np.concatenate([self._first[first_scored], self._second[second_scored]])
         targets = np.concatenate([self._second[first_scored], self._first[second_scored]])
         circles = self._components(sources, targets, "strong")

@@ -1,4 +1,4 @@
-"""Which models to deactivate, and why. Pure; docs/how-to/arena.md gives the reasoning."""
+"""Decides which models to retire, and why. Pure; docs/how-to/arena.md gives the reasoning."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,9 @@ from modelyard.domain.arena.standings import MIN_BATTLES
 from modelyard_arena.bradley_terry import Fit, Floats
 
 _RISK = 0.25
-# The test is quickest to prove leads of these sizes, in these shares: a close rival's, and that over a broken model.
+# The prior, as Elo lead: weight. The test detects these leads fastest: over a close rival, and over a broken model.
 _LEADS = {30: 0.8, 300: 0.2}
-# A battle takes two.
+# A battle needs two models.
 _FEWEST = 2
 
 
@@ -27,14 +27,14 @@ class Rules(NamedTuple):
 class RetirementCandidate(NamedTuple):
     submission_id: str
     age: float = 0
-    """Seconds since it was checked."""
+    """Seconds since the model passed its stress check."""
     battles: bool = True
     """False for a scorer, and for a model that has no engine just now."""
     spared_as: str | None = None
 
 
 def is_clear(leads: Floats, errors: Floats) -> Floats:
-    """However often it is asked, a lead that is not real passes with a probability of at most `_RISK`.
+    """Whether each lead is significant. However often it is tested, a false lead passes with probability <= `_RISK`.
 
     This is a sequential likelihood ratio, of half-normal leads against none, and the bound is Ville's inequality.
     """
@@ -49,7 +49,7 @@ def is_clear(leads: Floats, errors: Floats) -> Floats:
 
 
 def plan_retirement(candidates: Sequence[RetirementCandidate], fit: Fit | None, rules: Rules) -> list[Retirement]:
-    """The worst first. Those that are spared are in it too, and say so."""
+    """The models to retire, worst first. Protected models are included, with `spared_as` set."""
     index = fit.tally.index if fit else {}
     contenders = [one.submission_id for one in candidates if one.battles]
     rated = [name for name in contenders if fit and name in index and fit.battles[index[name]] >= MIN_BATTLES]
@@ -81,8 +81,8 @@ def _outside_the_top(names: list[str], fit: Fit, rules: Rules) -> Iterator[tuple
     # Row by row, how far each other model is ahead.
     leads = np.where(np.isfinite(errors), ratings - ratings[:, None], 0)
     clear = is_clear(leads, errors)
-    # The lead that is asked for shrinks to nothing as the battles run out. The rival's count too, or a newcomer's
-    # lucky start would push out a model that has had all of its own.
+    # The required lead shrinks to zero as the battle budget runs out. The rival's battles count too. Otherwise a new
+    # model's lucky start could push out a model that has used its whole budget.
     to_come = 1 - np.minimum(battles[:, None], battles) / rules.max_battles
     to_come[np.ix_(battles >= rules.max_battles, battles >= rules.max_battles / 2)] = 0
     likely = is_clear(leads / np.maximum(to_come, 1e-9) ** 2, errors)

@@ -1,4 +1,4 @@
-"""Who could be retired, and what spares each."""
+"""Lists the models that could be retired, and what protects each of them."""
 
 import time
 
@@ -20,7 +20,7 @@ async def retirement_candidates(live: list[State], buckets: Buckets, settings: S
             continue
         endpoints = await buckets.endpoints.get(name)
         battles = state.require(Uploaded).kind == "chat" and bool(endpoints and endpoints.urls)
-        # The ratings are measured from the anchor, so the arena keeps it. Nothing else does.
+        # Ratings are measured from the anchor, so the arena never retires it. This protection applies only here.
         spared_as = "the anchor" if name == settings.anchor_model else next(iter(protections.of(state)), None)
         candidates.append(RetirementCandidate(name, now - checked.timestamp.timestamp(), battles, spared_as))
     return candidates

@@ -1,4 +1,4 @@
-"""New battles -> count them -> fit -> publish the standings -> deactivate what has lost."""
+"""The arena service: count new battles, fit the ratings, publish the standings, and retire the models that lost."""
 
 import asyncio
 
@@ -22,7 +22,7 @@ from modelyard_arena.standings import Anchor, standings_of
 
 
 class Arena:
-    """Any number may run: each comes to the same figures, and they retire in turn."""
+    """Several arenas may run at once: each computes the same ratings, and a lock lets only one retire models."""
 
     def __init__(self, service: Service) -> None:
         self._broker, self._buckets, self._settings = service.broker, Buckets(service), service.settings
@@ -58,15 +58,15 @@ class Arena:
             )
             if (self._fit, anchor, live) != self._rated_for:
                 if self._fit and anchor.model and anchor.model not in tally.index:
-                    self._warn_once(f"The anchor {anchor.model} has no battles, so the mean stands in")
+                    self._warn_once(f"The anchor {anchor.model} has no battles, so the mean is anchored instead")
                 self._standings = await asyncio.to_thread(standings_of, self._fit, anchor, live) if self._fit else {}
                 self._rated_for = self._fit, anchor, live
             log_end = (await self._broker.battles.extent()).last_seq
             try:
                 await self._buckets.ratings.publish(self._standings, position, log_end)
             except MaxPayloadError:
-                # Retirement goes on.
-                self._warn_once("The standings have outgrown a message, and stand still; raise NATS's max_payload")
+                # Retirement does not need the published standings, so it continues.
+                self._warn_once("The standings are too large to publish, so they are stale; raise NATS's max_payload")
 
     def _warn_once(self, warning: str) -> None:
         if warning not in self._warned:
@@ -78,10 +78,10 @@ class Arena:
         if is_dry or all(one.spared_as for one in plan):
             return plan
         async with self._buckets.locks.held("retirement"):
-            # Again, as another arena may have had its turn.
+            # Plan again: another arena may have retired models while this one waited for the lock.
             plan = await self._plan()
             for one in (one for one in plan if not one.spared_as):
-                log_of(one.submission_id).info(f"Retiring it. {one.reason}")
+                log_of(one.submission_id).info(f"Retiring the model. {one.reason}")
                 await self._broker.events.append(one.submission_id, Deactivated(reason=one.reason))
         return plan
 

@@ -1,4 +1,4 @@
-"""From a fit to the figures that people see: anchored, with intervals, and null where nothing can be said. Pure."""
+"""Turns a fit into the published standings: anchored ratings with intervals, or null if unknown. Pure."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from modelyard.domain.arena.standings import MIN_BATTLES, Standing
 from modelyard_arena.bradley_terry import Fit
 
 _Z95 = 1.959964
-# A chain of models that each never lost to the next would run on without end.
+# In a chain of models where each never lost to the next, ratings would grow without limit.
 _FARTHEST = 2000
 
 
 class Anchor(NamedTuple):
     model: str | None = None
-    """Without one, or while it has no battles, the mean is anchored."""
+    """If this is None, or the model has no battles, the mean rating is anchored."""
     rating: float = 1000
 
 

@@ -1,4 +1,4 @@
-"""Battles, counted by pair. A fit needs no more than this, however many battles there were."""
+"""Counts of battle results for each pair of models. The fit needs nothing else."""
 
 import io
 import json
@@ -44,7 +44,7 @@ class Tally:
         return self.with_counts(tuple(index), table[:, :2], np.eye(3, dtype=np.int64)[table[:, 2]])
 
     def with_counts(self, names: tuple[str, ...], pairs: Integers, counts: Integers) -> "Tally":
-        """`names` starts with the present ones. A pair may be in either order, and may repeat."""
+        """`names` must start with the current names. A pair may be in either order, and may repeat."""
         counts = np.where((pairs[:, 0] > pairs[:, 1])[:, None], counts[:, [1, 0, 2]], counts)
         pairs, counts = np.concatenate([self.pairs, np.sort(pairs, axis=1)]), np.concatenate([self.counts, counts])
         keys, places = np.unique(pairs[:, 0] << 32 | pairs[:, 1], return_inverse=True)

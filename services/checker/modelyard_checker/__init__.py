@@ -1,1 +1,1 @@
-"""deployed -> checked -> profiled -> scored."""
+"""The checker: stress-tests, profiles and scores a deployed model."""

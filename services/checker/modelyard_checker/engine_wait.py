@@ -1,4 +1,4 @@
-"""Waiting for an engine that is being restarted, which would fail every request within a second."""
+"""Waits for an engine that is restarting, so that a stage does not spend its requests on an unavailable engine."""
 
 import asyncio
 from contextlib import suppress
@@ -10,7 +10,7 @@ from modelyard.workers.stage import Job
 
 
 async def live_engine(models: ServedModels, state: State, job: Job, timeout: float) -> EngineClient:
-    """One of the submission's engines, once it answers. The submission is the job's own, or one that the job needs."""
+    """A client for one of the engines of `state`, once it answers. `state` is the job's submission, or a scorer."""
     whose = "the engine" if state.submission_id == job.submission_id else f"the engine of {state.submission_id}"
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout) as limit:
@@ -20,6 +20,6 @@ async def live_engine(models: ServedModels, state: State, job: Job, timeout: flo
                     engine = await models.engine(state)
                     await engine.version(timeout=10)
                     return engine
-                job.report("waiting", f"Waiting for {whose} to be started again.")
+                job.report("waiting", f"Waiting for {whose} to restart.")
                 await asyncio.sleep(0.2)
     raise EngineError("engine_unreachable", f"There is no answer from {whose}.", "Check that a deployer is running.")

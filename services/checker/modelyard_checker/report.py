@@ -1,4 +1,4 @@
-"""A round's figures. Pure."""
+"""Computes the statistics of one stress round. Pure."""
 
 from statistics import fmean, quantiles
 from typing import NamedTuple

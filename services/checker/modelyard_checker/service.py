@@ -1,4 +1,4 @@
-"""deployed -> rounds of real requests -> checked -> rising load -> profiled -> replies, judged -> scored."""
+"""The checker service: after `deployed`, it runs the stress check, the profile and the score, in that order."""
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases

@@ -33,7 +33,7 @@ class StressCheck:
     async def run(self, job: Job) -> Checked:
         load = load_for(job.state.require(Deployed).runtime, self._settings)
         chats = conversations(load.requests, job.state.require(Uploaded).generation_params.max_input_tokens)
-        # Fetches the tokenizer, which is no part of a request's time.
+        # Load the tokenizer now, so that loading does not count towards a request's time.
         await self._models.prepare(job.state, chats[0])
         for number in range(1, self._settings.stress_rounds + 1):
             await live_engine(self._models, job.state, job, self._settings.start_timeout)
@@ -50,7 +50,7 @@ class StressCheck:
             job.log.warning(f"Stress round {number}: {describe(report)}. {cause}")
         raise SubmissionError(
             "stress_failed",
-            f"All {number} stress rounds had failures; the last, {report.failures} of {report.requests}. {cause}",
+            f"All {number} stress rounds had failures; the last had {report.failures} of {report.requests}. {cause}",
             "If requests timed out, lower best_of or max_output_tokens, or raise MODELYARD_STRESS_TIMEOUT.",
         )
 

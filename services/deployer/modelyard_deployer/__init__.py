@@ -1,1 +1,1 @@
-"""uploaded -> deployed. Only the deployer creates or restarts engines."""
+"""The deployer: starts an engine for each uploaded model. No other service creates or restarts engines."""

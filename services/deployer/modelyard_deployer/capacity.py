@@ -1,4 +1,4 @@
-"""Reserving room in the ledger."""
+"""Reserves and releases device memory in the ledger."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -19,7 +19,7 @@ _CRASH_WINDOW = 3600
 
 class Capacity:
     hardware: Hardware
-    """Known once `survey` has passed, and the deployer takes no work before that."""
+    """Set by `detect_hardware`. The deployer takes no work before that."""
 
     def __init__(self, buckets: Buckets, runtime: Runtime, settings: Settings) -> None:
         self._buckets = buckets
@@ -27,12 +27,12 @@ class Capacity:
         self._overtake_limit = settings.overtake_limit
 
     async def detect_hardware(self) -> None:
-        """Uploaders read the result, to refuse what could never run."""
+        """Uploaders read the result, to refuse models that could never run."""
         self.hardware = await self._runtime.hardware()
         await self._buckets.hardware.change(SINGLE_ROW, lambda _: self.hardware)
 
     async def reserve(self, state: State, replicas: int, *, is_running: bool) -> tuple[Reservation, Ledger]:
-        """Join the queue, or find the place held already. It has `devices` if there was room."""
+        """Join the queue, or find the existing reservation. It has `devices` if enough memory was free."""
         name = state.submission_id
         old = (await self._buckets.ledger.get(SINGLE_ROW) or Ledger()).find(name)
         # The hardware or the engine may have changed since the stack last ran.
@@ -49,7 +49,7 @@ class Capacity:
         return ledger.find(name) or fresh, ledger
 
     async def await_scorer(self, submission_id: str) -> None:
-        """Noted without any room, so that the reconciler looks after it. One that has room already keeps it."""
+        """Add an entry with no memory, so that the reconciler sees the submission. An existing entry is kept."""
         entry = Reservation(
             submission_id=submission_id, need=Need(0, 0, 0), replicas=0, since=time.time(), awaits_scorer=True
         )
@@ -69,7 +69,7 @@ class Capacity:
         return await self._buckets.ledger.change(SINGLE_ROW, change) or Ledger()
 
     async def count_crashes(self, submission_id: str, crashes: Iterable[Crash]) -> int:
-        """Those within the last hour, each counted once however often it is seen."""
+        """The number of crashes in the last hour. A crash that is seen several times counts once."""
         since, seen = time.time() - _CRASH_WINDOW, {crash.at for crash in crashes}
 
         def recent(entry: Reservation) -> dict[str, object]:
@@ -79,7 +79,7 @@ class Capacity:
         return len(entry.crashes) if entry else len(seen)
 
     async def trim(self, submission_id: str) -> None:
-        """Give up the room of replicas that are no longer wanted, once they have stopped."""
+        """Release the memory of replicas that are no longer wanted, once they have stopped."""
         await self._update(submission_id, lambda entry: {"devices": entry.devices and entry.devices[: entry.replicas]})
 
     async def release(self, submission_id: str) -> None:
@@ -89,7 +89,7 @@ class Capacity:
         uploaded, wanted = state.require(Uploaded), state.require(Submitted).hardware
         hardware, need = fit_of(uploaded.size, uploaded.generation_params, uploaded.quantization, self.hardware, wanted)
         if state.get(Deployed):
-            # One replica is enough to be back; the others follow as there is room.
+            # One replica is enough to serve again. The others start when memory is free.
             replicas = replicas if hardware.name else 1
         elif not hardware.name and not placement.could_ever_fit(need, replicas, hardware):
             raise placement.too_many_replicas(need, replicas)

@@ -1,4 +1,4 @@
-"""Bringing a submission's engines up, the first time and again."""
+"""Starts a submission's engines: the `deploy` stage the first time, and the `restore` stage after that."""
 
 import time
 from collections import Counter
@@ -42,17 +42,17 @@ class Launcher:
         self._settings = settings
 
     async def deploy(self, job: Job) -> Deployed | None:
-        """None while there is no room; the reconciler wakes the stage when there is."""
+        """None while there is no free memory. The reconciler wakes the stage when there is."""
         try:
             return await self._launch(job, *(await self._observe(job))[1:])
         except Blocked as blocked:
             if not isinstance(blocked.cause, SubmissionError):
-                # A pod that cannot start still holds its GPU, and the next try should not find its old verdict.
+                # A pod that cannot start still holds its GPU, and the next attempt should not see its old error.
                 await self._runtime.stop(job.submission_id)
             raise blocked.cause from None
 
     async def restore(self, job: Job) -> Failed | None:
-        """Fails a submission only by saying so. Whatever is raised here is tried again, ever more slowly."""
+        """Only a returned `Failed` fails the submission. A raised error is retried with backoff."""
         overrides, replicas, seen = await self._observe(job)
         may_fail = not overrides.pinned and not seen.up
         if seen.crashes:
@@ -93,7 +93,7 @@ class Launcher:
             job.report("waiting", str(no_room))
             return None
         finally:
-            # The reaper may have been and gone while this worker was slow.
+            # The reaper may have cleaned up already while this worker was slow.
             if not (await self._broker.events.state(job.submission_id)).live:
                 await self._undo(job.submission_id)
 
@@ -137,5 +137,5 @@ def _announce(job: Job, spec: EngineSpec) -> None:
     if spec.engine == "builtin" and devices[0].is_gpu:
         job.log.warning("This GPU could be running vLLM, which is much faster: install Modelyard's `gpu` extra")
     if spec.image and not spec.node:
-        job.log.warning("engine_image is ignored: on one machine an engine is a process")
-    job.report("deploying", "making its objects" if spec.node else "fetching the artifact")
+        job.log.warning("engine_image is ignored: on one machine, engines run as processes and not as containers")
+    job.report("deploying", "creating the Kubernetes objects" if spec.node else "fetching the artifact")

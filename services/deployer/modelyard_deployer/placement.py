@@ -1,4 +1,4 @@
-"""Who gets room, and on which devices. Pure."""
+"""Placement: decides which submissions get memory, and on which devices. Pure."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from modelyard.errors import SubmissionError
 
 
 def admit(ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float) -> Ledger:
-    """In order of arrival. A waiter that does not fit is passed until it has waited `overtake_limit`."""
+    """Place in order of arrival. Others may overtake an entry that does not fit, for `overtake_limit` seconds."""
     if hardware.nodes:
         return Ledger(reservations=[_on_a_node(entry, hardware) for entry in ledger.reservations])
     for waiter in _queue(ledger):
@@ -17,7 +17,7 @@ def admit(ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float)
             ledger = ledger.with_(waiter.model_copy(update={"devices": devices}))
         elif now - waiter.since >= overtake_limit and could_ever_fit(waiter.need, waiter.replicas, hardware):
             return ledger
-    # More replicas for a model that serves come after everybody's first, and one by one.
+    # Extra replicas of serving models come after all waiting submissions, and are placed as far as they fit.
     for entry in (entry for entry in ledger.reservations if entry.devices and entry.placed < entry.replicas):
         devices = _place(entry.need, entry.replicas, free_memory(ledger, hardware), entry.devices or [])
         ledger = ledger.with_(entry.model_copy(update={"devices": devices}))
@@ -25,7 +25,7 @@ def admit(ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float)
 
 
 def is_on(reservation: Reservation, hardware: Hardware) -> bool:
-    """Whether what it holds still exists."""
+    """Whether the reservation's node and devices still exist."""
     places = (node for node in hardware.nodes or [hardware] if node.name == reservation.node)
     held = {name for replica in reservation.devices or [] for name in replica}
     return any(held <= {device.id for device in place.devices} for place in places)
@@ -69,7 +69,7 @@ def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware) -> s
     missing = waiter.replicas - waiter.placed
     ahead = next(iter(_queue(ledger)), None)
     if ahead and len(_place(waiter.need, missing, free)) == missing:
-        return f"Waiting behind {ahead.submission_id}, which needs more room and has waited longer."
+        return f"Waiting behind {ahead.submission_id}, which needs more memory and has waited longer."
     shares = waiter.need.devices * missing
     wanted = (
         format_bytes(waiter.need.memory) if shares == 1 else f"{shares} shares of {format_bytes(waiter.need.memory)}"
@@ -84,9 +84,9 @@ def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware) -> s
 
 
 def _place(need: Need, replicas: int, free: dict[str, int], held: Sequence[list[str]] = ()) -> list[list[str]]:
-    """The fullest devices that fit, which keeps whole GPUs for large models; but replicas apart if they can be.
+    """Choose the fullest devices that fit, which keeps whole GPUs for large models, but spread replicas if possible.
 
-    It places as many as there is room for, after those that are `held` already.
+    Places as many replicas as fit, after those that are `held` already.
     """
     free = dict(free)
     placed = list(held)

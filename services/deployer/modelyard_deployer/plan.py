@@ -1,4 +1,4 @@
-"""From what should run and what does, to the deployer's next step and to an alert. Pure."""
+"""Compares what should run with what does run, and gives the deployer's next step and any alert. Pure."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,18 +19,18 @@ class Situation:
     reservation: Reservation
     seen: EngineStatus
     replicas: int
-    """As last asked for."""
+    """The number of replicas that is wanted now."""
     published: frozenset[str]
     no_room: str | None
-    """Why some replica has none, in the ledger or on the cluster, or may not ask for any yet."""
+    """Why a replica is waiting: for memory, for a node, or for its scorer."""
     is_crash_loop: bool = False
-    """Too many crashes, and not pinned."""
+    """The engine crashed too often, and the submission is not pinned."""
 
 
 def next_step(now: Situation) -> Step | None:
     state, seen = now.state, now.seen
     if not state.live:
-        # What runs is the reaper's to remove, after the grace period.
+        # The reaper removes running engines, after the grace period.
         return "leave_queue" if now.reservation.devices is None else None
     due: Step = "deploy" if state.due == "deploy" else "restore"
     if now.reservation.awaits_scorer:
@@ -41,13 +41,13 @@ def next_step(now: Situation) -> Step | None:
         return due
     if due == "deploy":
         return due if seen.urls or seen.blocker or not seen.waiting else None
-    # Applying its objects again takes up settings that the operator has mended since.
+    # Applying the objects again picks up settings that the operator has fixed since.
     is_stuck = not seen.up and (now.is_crash_loop or isinstance(seen.blocker, OperatorError))
     return due if is_stuck or now.published != set(seen.urls) else None
 
 
 def condition_of(now: Situation) -> Condition:
-    """Only a replica that has answered counts as ready. More that are merely loading are no cause for alarm."""
+    """Only a replica that has answered counts as ready. Extra replicas that are still loading raise no alert."""
     seen = now.seen
     answered = now.published & set(seen.urls)
     ready = seen.up - len(set(seen.urls) - answered) if answered else 0
@@ -56,7 +56,7 @@ def condition_of(now: Situation) -> Condition:
     if cause := seen.blocker or next((crash.error for crash in seen.crashes), None):
         alert = Problem(code=cause.code, message=f"{count} {cause.message}", hint=cause.hint)
     elif now.no_room:
-        alert = Problem(code="no_room", message=f"{count} {now.no_room}", hint="Add hardware, or tear something down.")
+        alert = Problem(code="no_room", message=f"{count} {now.no_room}", hint="Add hardware, or tear down a model.")
     elif not ready:
         alert = Problem(code="engine_down", message=f"{count} The deployer is {seen.doing}.")
     return Condition(ready=ready, alert=alert)

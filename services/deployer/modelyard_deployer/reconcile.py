@@ -1,4 +1,4 @@
-"""The deployer's periodic look at what should run and what does. The work itself goes through the worker loop."""
+"""The deployer's periodic check of what should run against what does. It wakes stages, which do the work."""
 
 from contextlib import suppress
 
@@ -40,7 +40,7 @@ class Reconciler:
         state = await self._broker.events.state(name)
         overrides, submitted = await self._buckets.overrides.get(name) or Overrides(), state.get(Submitted)
         replicas = wanted_replicas(submitted, overrides) if submitted else reservation.replicas
-        # Before the engines, so that one that is published in between is not taken for dead.
+        # Read the endpoints before the engines, so that an engine that is published in between is not taken for dead.
         endpoints = await self._buckets.endpoints.get(name)
         seen = await self._runtime.observe(name, min(replicas, reservation.placed))
         crashes = await self._capacity.count_crashes(name, seen.crashes) if seen.crashes and state.has_engine else 0
@@ -57,7 +57,7 @@ class Reconciler:
     async def _reason_to_wait(self, state: State, reservation: Reservation, ledger: Ledger) -> str | None:
         if reservation.placed < reservation.replicas:
             return reason_to_wait(reservation, ledger, self._capacity.hardware)
-        # If its scorer has failed, the stage is woken and says so.
+        # If the scorer has failed, the deploy stage is woken and reports the error.
         with suppress(SubmissionError):
             if reservation.awaits_scorer:
                 return await awaited_scorer(self._buckets.aliases, state, self._settings.default_reward_model)
@@ -88,7 +88,7 @@ class Reconciler:
         if condition == before:
             return
         await self._buckets.conditions.put(name, condition)
-        # The reaper may have been and gone since the state was read.
+        # The reaper may have cleaned up since the state was read.
         if not (await self._broker.events.state(name)).live:
             await self._buckets.conditions.delete(name)
             return

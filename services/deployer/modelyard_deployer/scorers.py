@@ -1,4 +1,4 @@
-"""A submission holds no room until the scorer that picks its replies is checked."""
+"""A submission reserves no memory until the scorer that ranks its replies has passed its check."""
 
 from modelyard.broker.buckets.aliases import Aliases
 from modelyard.domain.submissions.events import Uploaded
@@ -7,7 +7,7 @@ from modelyard.domain.submissions.state import State
 
 
 async def awaited_scorer(aliases: Aliases, state: State, default: str | None) -> str | None:
-    """Why it has to wait, if it does. Raises if its own scorer will never serve; the operator's is done without."""
+    """Why the submission must wait, or None. Raises if its own scorer is unusable; an unusable default is skipped."""
     own = scorer_named_by(state)
     name = own or default
     if name is None or state.due != "deploy" or state.require(Uploaded).kind == "scorer":

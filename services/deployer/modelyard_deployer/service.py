@@ -1,4 +1,4 @@
-"""uploaded -> reserve room -> start the engine -> get a real answer -> deployed. Then keep it running."""
+"""The deployer service: reserve memory, start the engine, wait for a real answer, and then keep the engine running."""
 
 from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
@@ -8,7 +8,7 @@ from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.launcher import Launcher
 from modelyard_deployer.reconcile import Reconciler
 
-# A deployment mostly waits for its engine. What bounds them is the ledger, or the cluster.
+# A deployment mostly waits for its engine. The real limit is the ledger, or the cluster.
 _SLOTS = 8
 
 

@@ -1,4 +1,4 @@
-"""Ready means that a real request was answered: a health check can pass on an engine that its first request kills."""
+"""Waits until a new engine answers a real request. A health check can pass on an engine that a request crashes."""
 
 import asyncio
 from typing import NamedTuple
@@ -25,11 +25,11 @@ class Ready(NamedTuple):
 
 
 class NoCapacity(Exception):
-    """Says for what the submission waits."""
+    """The submission has to wait. The message says for what."""
 
 
 class Blocked(Exception):
-    """What was started will not come up."""
+    """The engine was started, but will not become ready."""
 
     def __init__(self, cause: ModelyardError) -> None:
         self.cause = cause
@@ -49,7 +49,7 @@ class StartupCheck:
         self._last_error: EngineError | None = None
 
     async def wait(self, timeout: float) -> Ready | None:
-        """None for a restore whose pods are not ready: the cluster sees to them, and the reconciler to the rest."""
+        """None for a restore whose pods are not ready yet. The reconciler continues it when they are."""
         refusals = 0
         try:
             async with asyncio.timeout(timeout):
@@ -59,7 +59,7 @@ class StartupCheck:
                             return await self._ask(urls, timeout)
                         except EngineError as error:
                             self._last_error = error
-                            # An engine that is up and keeps saying no has failed; there is no deadline to sit out.
+                            # An engine that is up but keeps refusing has failed, so do not wait for the deadline.
                             refusals += error.code in ("engine_failed", "engine_refused")
                         await asyncio.sleep(_RETRY)
                     elif self._job.stage == "restore":
@@ -69,7 +69,7 @@ class StartupCheck:
         except TimeoutError:
             raise Blocked(await self._too_late(timeout)) from None
         cause = f"The engine started but cannot answer. {self._last_error}".removesuffix(".")
-        hint = "If the output blames the weights, resubmit with another quantization_mode."
+        hint = "If the engine's output reports a problem with the weights, resubmit with another quantization_mode."
         raise Blocked(SubmissionError("engine_not_ready", await self._with_output(cause), hint))
 
     async def _urls(self) -> tuple[str, ...]:
@@ -96,7 +96,7 @@ class StartupCheck:
     async def _too_late(self, timeout: float) -> ModelyardError:
         if not self._seen.launched:
             cause = f"No engine was started in {timeout:.0f} s; the cluster was still {self._seen.doing}"
-            hint = "See the pod's events, and that the cluster's controllers (KServe's, if it is the runtime) run."
+            hint = "Check the pod's events, and that the cluster's controllers (and KServe's, if used) are running."
             return OperatorError("pod_stuck", await self._with_output(cause), hint)
         if self._spec.node and self._seen.up and self._last_error and self._last_error.code == "engine_unreachable":
             message = f"The pod is ready, but the deployer cannot reach it. {self._last_error}"

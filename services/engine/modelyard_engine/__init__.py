@@ -1,1 +1,1 @@
-"""The built-in engine: a small stand-in for vLLM, on torch and transformers."""
+"""The built-in engine: a small substitute for vLLM, built on torch and transformers."""

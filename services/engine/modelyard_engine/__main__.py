@@ -22,7 +22,7 @@ _DEFAULTS = {
     # oneDNN keeps a kernel for every prompt length that it has seen: hundreds of megabytes, at its own limit of 1,024.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
     "LRU_CACHE_CAPACITY": "128",
-    # Engines share the cores, and a worker that spins for long holds up the one that it waits for.
+    # Engines share the cores, and a worker that spins for long delays the thread that it waits for.
     "GOMP_SPINCOUNT": "10000",
 }
 
@@ -36,17 +36,17 @@ def _positive(text: str) -> int:
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m modelyard_engine", description="Modelyard's built-in engine.")
     parser.add_argument("--model", type=Path, required=True, help="a folder with config, tokenizer and safetensors")
-    parser.add_argument("--served-model-name", required=True)
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=_positive, required=True)
+    parser.add_argument("--served-model-name", required=True, help="the model name that requests must use")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=_positive, required=True, help="the port to listen on")
     parser.add_argument("--max-model-len", type=_positive, required=True, help="tokens of prompt and reply together")
-    parser.add_argument("--kv-cache-memory-bytes", type=_positive, default=2**28)
+    parser.add_argument("--kv-cache-memory-bytes", type=_positive, default=2**28, help="the size of the KV cache")
     parser.add_argument("--runner", choices=["generate", "pooling"], default="generate", help="pooling is for a scorer")
     return parser.parse_args()
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Taken before the load, so that a busy port fails at once. It refuses connections until the model is ready."""
+    """Bind before loading, so that a busy port fails at once. Connections are refused until the model is ready."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -96,7 +96,7 @@ def main() -> None:
         log.error("Cannot serve %s: %s: %s", options.served_model_name, type(error).__name__, cause)
         status = 1
     sys.stderr.flush()
-    # An orderly exit would wait for a forward pass that nobody wants any more.
+    # A normal exit would wait for a forward pass whose result is no longer needed.
     os._exit(status)
 
 

@@ -1,4 +1,4 @@
-"""Text or token ids become token ids that the model can take, or a refusal that says why not."""
+"""Turns text or token ids into a valid prompt for the model, or raises an error that says why not."""
 
 from dataclasses import dataclass
 

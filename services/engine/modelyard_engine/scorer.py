@@ -1,4 +1,4 @@
-"""A sequence classifier behind /classify."""
+"""Serves /classify for a sequence classifier."""
 
 import asyncio
 from concurrent.futures import Executor

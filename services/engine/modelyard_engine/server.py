@@ -1,4 +1,4 @@
-"""The HTTP side: the part of vLLM's API that Modelyard uses, with vLLM's shapes."""
+"""The HTTP server: the part of vLLM's API that Modelyard uses, with vLLM's request and response formats."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ from modelyard_engine.scorer import Scorer
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 128
-"""Running and waiting together."""
+"""The limit on running and waiting requests together."""
 MAX_BODY = 16 * 2**20
 
 _Asked = TypeVar("_Asked", bound=Request)
@@ -47,7 +47,7 @@ def scorer_app(name: str, scorer: Scorer) -> web.Application:
 
 
 def serve(app: web.Application, listener: socket.socket) -> None:
-    """Until SIGTERM or SIGINT. A client that hangs up cancels its handler, and with that its generation."""
+    """Serve until SIGTERM or SIGINT. When a client disconnects, its handler and its generation are cancelled."""
     web.run_app(
         app, sock=listener, handler_cancellation=True, shutdown_timeout=1, backlog=1024, access_log=None, print=None
     )
@@ -102,7 +102,7 @@ async def _stream(request: web.Request, head: _Fields, chunks: AsyncGenerator[_F
         except ConnectionError:
             return response
         except Exception as error:
-            # Until the first chunk an error can still have its status.
+            # Before the first chunk, an error can still be sent as an HTTP status.
             if not response.prepared:
                 raise
             await response.write(f"data: {json.dumps({'error': {'message': str(error)[:2000]}})}\n\n".encode())

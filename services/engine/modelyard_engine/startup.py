@@ -1,4 +1,4 @@
-"""From a folder to a generator or a scorer that has already run once."""
+"""Loads a folder as a generator or a scorer, and runs the model once."""
 
 import gc
 import logging
@@ -59,7 +59,7 @@ def load_decoder(folder: Path, device: torch.device, context_length: int) -> tup
 def _prompts(folder: Path, model: Model, context_length: int) -> Prompts:
     config = model.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or 0
-    # Rotary positions can be scaled past that figure; a table of learned ones just ends.
+    # Rotary positions can be scaled past that limit, but learned position embeddings cannot.
     if 0 < positions < context_length and not getattr(config, "rope_parameters", None):
         raise CheckpointError(f"the context length is {context_length}, but the model has only {positions} positions")
     return Prompts(load_tokenizer(folder), model.get_input_embeddings().weight.shape[0], context_length)

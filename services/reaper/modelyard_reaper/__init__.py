@@ -1,1 +1,1 @@
-"""teardown_requested -> torndown. It also cleans up after `failed`, and sweeps."""
+"""The reaper: tears submissions down, cleans up after failures, moves aliases and runs the periodic sweep."""

@@ -1,4 +1,4 @@
-"""Listing what really exists."""
+"""Lists everything that exists, for the sweep: engines, reservations, artifacts, tokens and claims."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ from modelyard_reaper.removal import Removal
 async def take_inventory(
     broker: Broker, buckets: Buckets, runtime: Runtime, removal: Removal, projection: Projection, problems: list[str]
 ) -> Inventory:
-    # Things first, then the registry, then the log. Each is made after the next, so none looks unknown by being new.
+    # Read in the reverse order of creation (resources, registry, event log), so that nothing new looks unknown.
     cached = await runtime.cached()
     stored: dict[ArtifactRef, int] | None = None
     uploads: list[OpenUpload] = []
@@ -60,7 +60,7 @@ async def take_inventory(
 
 
 async def _delivered(broker: Broker) -> dict[str, int]:
-    """How far into the log each stage's own consumer has got."""
+    """The last event sequence that was delivered to each stage's consumer."""
     positions = {}
     for consumer in (consumer for consumer in topology.CONSUMERS if consumer.durable == consumer.stage):
         try:
@@ -72,7 +72,7 @@ async def _delivered(broker: Broker) -> dict[str, int]:
 
 
 async def _is_stalled(buckets: Buckets, state: State, delivered: dict[str, int]) -> bool:
-    """One that is still in its stage's queue is not: waking it would let it jump the queue."""
+    """A submission that is still in its stage's queue is not stalled. Waking it would let it skip the queue."""
     stage = state.due or "promote"
     if not state.wants(stage):
         return False

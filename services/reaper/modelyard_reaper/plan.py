@@ -1,4 +1,4 @@
-"""From what exists and what the log says, to what the sweep should do. Pure."""
+"""Compares the inventory with the event log, and plans the sweep's tasks. Pure."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.protection import Protections
 from modelyard.domain.submissions.state import StageName, State
 
-# A deleted artifact's row stays this long, so that what a stalled uploader still writes is known to be ours to delete.
+# A deleted artifact's row is kept this long, so that late writes of a stalled uploader are recognized and deleted.
 _ROW_KEPT = 7 * 86400
 # A token is stored just before its submission is published.
 _TOKEN_GRACE = 3600
@@ -21,12 +21,12 @@ _TOKEN_GRACE = 3600
 class Inventory:
     now: float
     states: Mapping[str, State] = field(default_factory=dict)
-    """Of every unsettled submission, and of every one that something below names."""
+    """The state of every unsettled submission, and of every submission that a field below names."""
     engines: frozenset[str] = frozenset()
     """Submissions with an engine or an endpoint."""
     reserved: frozenset[str] = frozenset()
     stalled: frozenset[str] = frozenset()
-    """Submissions whose due stage, or promotion, has had its message, and has no worker on it."""
+    """Submissions whose due stage or promotion got its message, but has no worker."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     pinned: frozenset[str] = frozenset()
     operators_scorers: tuple[str, ...] = ()
@@ -69,26 +69,26 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
         deactivated = state.stored(ev.Deactivated)
         if not state.exists:
             if has_remains:
-                yield Task("clean_up", name, "the log has no such submission", unknown=True)
+                yield Task("clean_up", name, "the event log has no such submission", unknown=True)
         elif state.ended and has_remains and not (state.due == "reap" and state.get(ev.TeardownRequested)):
-            yield Task("clean_up", name, f"it is {state.status}, and something of it is left")
+            yield Task("clean_up", name, f"it is {state.status}, but still holds resources")
         elif state.status == "inactive" and deactivated and not state.ended:
             if found.now >= deactivated.timestamp.timestamp() + grace:
                 yield Task("request_teardown", name, "it was deactivated, and its grace period is over")
         elif _is_unused_scorer(state, found, grace):
             yield Task("request_teardown", name, "it came with a reward_repo, and nothing uses it any more")
         elif state.has_engine and name not in found.reserved:
-            yield Task("wake", name, "it is deployed but holds no room", stage="restore")
+            yield Task("wake", name, "it is deployed but has no memory reserved", stage="restore")
         elif name in found.stalled and not (state.due == "deploy" and name in found.reserved):
             stage = state.due or "promote"
-            yield Task("wake", name, f"nobody is working on its {stage} stage", stage=stage)
+            yield Task("wake", name, f"no worker is running its {stage} stage", stage=stage)
 
 
 def _is_unused_scorer(state: State, found: Inventory, grace: float) -> bool:
     submitted = state.get(ev.Submitted)
     if not (state.live and submitted and submitted.on_demand):
         return False
-    # The one that asked for it may be newer than this listing.
+    # The submission that asked for this scorer may be newer than this inventory.
     is_new = found.now < state.history[0].timestamp.timestamp() + grace
     protections = Protections(found.pinned, found.aliases, found.states.values(), found.operators_scorers)
     return not is_new and not protections.of(state)
@@ -99,11 +99,11 @@ def _for_tokens(found: Inventory) -> Iterator[Task]:
     needed = {submitted.request_id for submitted in submissions if submitted}
     for request_id, stored_at in found.tokens.items():
         if request_id not in needed and found.now > stored_at + _TOKEN_GRACE:
-            yield Task("drop_token", request_id, "no live submission came with it")
+            yield Task("drop_token", request_id, "no live submission uses it")
 
 
 def _for_claims(found: Inventory) -> Iterator[Task]:
-    """A worker that dies after its event leaves its claim, and the message may come again while that looks held."""
+    """A worker that dies after publishing leaves its claim, and the redelivered message may find it still held."""
     for stage, name in sorted(found.abandoned):
         if not found.states[name].wants(stage):
             yield Task("drop_claim", name, f"its {stage} stage is over", stage=stage)
@@ -112,14 +112,14 @@ def _for_claims(found: Inventory) -> Iterator[Task]:
 def _for_artifacts(found: Inventory, retention: float) -> Iterator[Task]:
     in_store = {*(found.stored or ()), *(upload.artifact for upload in found.uploads)}
     registered = {ev.ArtifactRef(address=name, generation=entry.generation) for name, entry in found.entries.items()}
-    # The registry can be older than the log after a restore, and the log has the last word.
+    # After a restore the registry can be older than the event log. The event log wins.
     in_use = {up.artifact for state in found.states.values() if not state.ended and (up := state.get(ev.Uploaded))}
     for ref in sorted({*in_store, *registered, *found.cached} - in_use, key=str):
         entry = found.entries.get(ref.address)
         if entry is None or ref.generation > entry.generation:
             if ref in in_store:
                 size = format_bytes((found.stored or {}).get(ref, 0))
-                yield Task("delete_artifact", ref, f"the log does not account for it ({size})", unknown=True)
+                yield Task("delete_artifact", ref, f"the event log has no record of it ({size})", unknown=True)
             elif found.stored is not None:
                 yield Task("evict", ref, "it is no longer in the store")
         elif entry.condemns(ref.generation):
@@ -128,7 +128,7 @@ def _for_artifacts(found: Inventory, retention: float) -> Iterator[Task]:
             elif ref in registered and found.stored is not None and found.now > (entry.idle_since or 0) + _ROW_KEPT:
                 yield Task("forget_artifact", ref, "it was deleted long ago")
         elif entry.is_expired(retention, found.now):
-            reason = "nobody is building it" if entry.state == "building" else "it is unused and past its retention"
+            reason = "its build was abandoned" if entry.state == "building" else "it is unused and past its retention"
             yield Task("delete_artifact", ref, reason)
     for upload in found.uploads:
         entry = found.entries.get(upload.artifact.address)

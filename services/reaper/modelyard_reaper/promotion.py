@@ -1,4 +1,4 @@
-"""scored -> move the submission's alias to it -> with `replace`, end what the alias named before."""
+"""The promote stage: moves the alias to a scored submission, and with `replace` tears down the previous model."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_reaper.buckets import Buckets
 
-# For the chats that the old model is still answering.
+# Time for the old model to finish the chats that it is still answering.
 _LONGEST_HANDOVER = 10
 
 
@@ -34,10 +34,10 @@ class Promotion:
         try:
             alias = await self._buckets.aliases.promote(str(submitted.alias), job.state)
         except SubmissionError as error:
-            job.log.warning(f"The alias stays where it is. {error.message}")
+            job.log.warning(f"The alias was not moved. {error.message}")
             return
         if alias.submission_id != job.submission_id:
-            job.log.warning(f"The alias stays where it is. {submitted.alias} has since gone to {alias.submission_id}.")
+            job.log.warning(f"The alias was not moved. {submitted.alias} has since gone to {alias.submission_id}.")
             return
         job.log.info(f"The alias {submitted.alias} now names it")
         if submitted.replace and alias.replaced:
@@ -53,5 +53,5 @@ class Promotion:
         if reasons := protections.of(old):
             job.log.warning(f"{name} is not torn down, because it is {' and '.join(reasons)}")
         elif not old.ended:
-            job.log.info(f"Tearing down {name}, which it replaces")
+            job.log.info(f"Tearing down {name}, which this submission replaces")
             await self._events.append(name, TeardownRequested(by="reaper", reason=f"{job.submission_id} replaces it"))

@@ -1,4 +1,4 @@
-"""Removing what a submission has left. Every step may be repeated, and finds nothing the second time."""
+"""Removes a submission's resources. Every step is idempotent."""
 
 import asyncio
 
@@ -32,7 +32,7 @@ class Removal:
     async def engines(self, submission_id: str) -> list[str]:
         await self._buckets.endpoints.delete(submission_id)
         stopped = await self._runtime.stop(submission_id)
-        # Only now: the room is not free while the engine runs.
+        # Release the reservation only now: the memory is not free while the engine runs.
         await self._buckets.ledger.change(SINGLE_ROW, lambda ledger: ledger and ledger.without(submission_id))
         await self._buckets.conditions.delete(submission_id)
         return [f"engine {self._runtime.resource_name(submission_id)}"] if stopped else []
@@ -42,7 +42,7 @@ class Removal:
         removed = await self.engines(submission_id)
         if submitted and submitted.request_id and await self._buckets.tokens.delete(submitted.request_id):
             removed.append("Hub token")
-        # By the registry, because an upload that was cut off has published no address.
+        # Search the registry, because an interrupted upload has published no address.
         for address, entry in (await self._buckets.artifacts.entries()).items():
             if submission_id in entry.users:
                 await self._buckets.artifacts.leave(address, submission_id)
@@ -60,7 +60,7 @@ class Removal:
         return removed
 
     async def artifact(self, ref: ArtifactRef, *, unknown: bool = False) -> bool:
-        """Delete it and its cached copy, unless it has a user or is within its retention."""
+        """Delete an artifact and its cached copy, unless it is in use or within its retention."""
         if unknown:
             await self._buckets.artifacts.condemn_unknown(ref)
         entry = await self._buckets.artifacts.condemn_if_expired(ref.address, self._retention)

@@ -1,4 +1,4 @@
-"""teardown_requested or failed -> stop the engine -> wait for other stages to let go -> remove the rest -> torndown."""
+"""The reaper service: stop the engine, wait for other stages to stop, remove the rest, and publish `torndown`."""
 
 import asyncio
 
@@ -32,7 +32,7 @@ async def setup(service: Service) -> None:
 
     async def reap(job: Job) -> TornDown | None:
         removed = await removal.engines(job.submission_id)
-        # A worker lets go as soon as it hears of the ending; a dead one's claim runs out.
+        # A worker releases its claim when it sees that the submission has ended. A dead worker's claim expires.
         for stage in EARLIER_STAGES:
             while await buckets.claims.is_held(stage, job.submission_id):
                 await asyncio.sleep(0.05)

@@ -58,7 +58,7 @@ class Sweep:
                 try:
                     if not request.dry_run:
                         await self._carry_out(task, found)
-                        structlog.get_logger().info(f"Sweep: {chore.kind} {chore.target}, as {chore.reason}")
+                        structlog.get_logger().info(f"Sweep: {chore.kind} {chore.target}, because {chore.reason}")
                     chores.append(chore)
                 except ModelyardError as error:
                     problems.append(f"Could not {chore.kind} {chore.target}: {error.message}")
@@ -66,7 +66,7 @@ class Sweep:
 
     async def routine(self) -> None:
         report = await self.run(SweepRequest())
-        remarks = {*report.problems, *(f"Leaving {chore.target} alone: {chore.reason}" for chore in report.unknown)}
+        remarks = {*report.problems, *(f"Not removing {chore.target}: {chore.reason}" for chore in report.unknown)}
         for remark in sorted(remarks - self._said):
             structlog.get_logger().warning(remark)
         self._said = remarks

@@ -1,1 +1,1 @@
-"""."""
+"""The uploader: inspects a submitted model, quantizes it and stores it as an artifact."""

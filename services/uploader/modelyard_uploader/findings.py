@@ -1,4 +1,4 @@
-"""What inspection learns about a checkpoint. Plain data: it crosses from a child into the service."""
+"""The results of inspecting a checkpoint. They are plain data, because a child process sends them to the service."""
 
 import math
 from dataclasses import dataclass
@@ -75,14 +75,14 @@ class Matrices(BaseModel, frozen=True):
     columns: int
     dtype: str
     split: Literal["rows", "kv_rows", "columns", "none"]
-    """Along what tensor parallelism divides them."""
+    """The dimension that tensor parallelism splits."""
     count: int
 
 
 class ChatTemplate(NamedTuple):
     source: str
     variables: dict[str, str]
-    """`bos_token` and its like."""
+    """Special tokens that the template may use, such as `bos_token`."""
     added_tokens: dict[str, int]
 
 
@@ -98,7 +98,7 @@ class Quantized(BaseModel, frozen=True):
 
     method: str
     scheme: str | None
-    """The one of ours that it amounts to, if any."""
+    """The equivalent Modelyard scheme, if there is one."""
 
 
 class Description(BaseModel, frozen=True):

@@ -22,7 +22,7 @@ from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.resources import Resources
 
 FAULT_HEADER = "Modelyard-Fault"
-# For each slot, this many requests may wait; more are told at once to come back.
+# For each slot, this many requests may wait. Further requests get `uploader_busy` at once.
 _WAITING = 8
 
 

@@ -1,4 +1,4 @@
-"""From a submission to its plan or its refusal. An upload and `modelyard inspect` both start here."""
+"""Inspects a submission and gives its plan, or refuses it. An upload and `modelyard inspect` both start here."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ _REMEMBERED_DIGESTS = 100_000
 @dataclass(frozen=True)
 class Inspection:
     commit: str | None
-    """Of the submitted repo, also where a quantized copy stands in for it."""
+    """The submitted repo's commit, even when a quantized copy is used instead."""
     checkpoint: Checkpoint
     description: Description
     contents: Contents | None
@@ -71,7 +71,7 @@ class Inspector:
         access = Access(
             submitted.developer_uid, token, credentials, settings.local_roots, settings.admin_reads_any_folder
         )
-        # Also where a copy will stand in: it is only for those who can read the original.
+        # Do this even if a quantized copy will be used: only someone who can read the original may use the copy.
         checkpoint = await resources.in_thread(locate, access, submitted.model_repo, submitted.revision)
         copy = copy_name(settings.quantized_copy_pattern, submitted)
         if copy is None:
@@ -97,7 +97,7 @@ class Inspector:
         except OutOfTime:
             raise SubmissionError(
                 "inspection_too_slow",
-                f"Reading config.json, the tokenizer and the headers took over {tasks.EXAMINE_SECONDS} s of computing.",
+                f"Reading config.json, the tokenizer and the headers took over {tasks.EXAMINE_SECONDS} s of CPU time.",
                 "Look for a size in config.json that is far too large.",
             ) from None
         if template:
@@ -136,7 +136,7 @@ class Inspector:
         return Inspection(checkpoint.commit, checkpoint, description, contents, plan, checkpoint.private)
 
     async def _stored_description(self, checkpoint: Checkpoint, mode: QuantizationMode) -> Description | None:
-        """What was found when the same files were stored. With it, reuse needs no child, and so no fork server."""
+        """The description that was stored with the same files, if any. With it, reuse needs no child process."""
         fingerprint = self._fingerprint(checkpoint)
         for scheme in possible_schemes(mode):
             ref = await self._ready(address_of(fingerprint, scheme)) if fingerprint else None
@@ -161,7 +161,7 @@ class Inspector:
 
     def _digest(self, file: File) -> str | None:
         if isinstance(file, LocalFile):
-            # A link to a file that someone else submitted must not pass for having read it.
+            # A link to a file that someone else submitted must not get its cached hash without reading it.
             return None if file.escapes else self._digests.get((file.name, file.stamp))
         return file.digest
 

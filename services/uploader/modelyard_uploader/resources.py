@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def cores() -> int:
-    """Those that this process may use, which in a container is its quota and not the node's count."""
+    """The cores that this process may use. In a container that is its quota, not the node's count."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -37,7 +37,7 @@ def shards_in_flight(settings: Settings) -> int:
 
 
 def store_connections(settings: Settings) -> int:
-    """The service's own, one for each of its threads. A child has a pool for its parts."""
+    """One connection for each of the service's threads. Each child process has its own pool."""
     return 2 * (shards_in_flight(settings) + settings.upload_slots + settings.inspect_slots)
 
 
@@ -50,14 +50,14 @@ class Resources:
         self.shards = shards_in_flight(settings)
         self.shard_slots = asyncio.Semaphore(self.shards)
         self._scratch = (settings.scratch_dir or settings.home / "scratch").expanduser().absolute()
-        # Not the loop's own few threads, which a slow Hub would take from the health probe.
+        # A separate pool: a slow Hub could otherwise use up the loop's threads, which the health probe needs.
         self._threads = ThreadPoolExecutor(store_connections(settings))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def method(self, shards: int) -> Method:
-        """For a model of that many shards: the fewer move at once, the more cores each has."""
+        """Options for a model with this many shards. The fewer shards run at once, the more cores each gets."""
         threads = max(cores() // min(shards, self.shards) - 1, 1)
         return Method(self.settings.fast_fp8, self.settings.quantize_on == "auto", min(threads, 8))
 
@@ -75,7 +75,7 @@ class Resources:
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
-        """A folder of one job's own. Its lock tells `clear_scratch`, in any uploader, that its owner still lives."""
+        """A folder for one job. Its lock tells `clear_scratch`, in any uploader, that the job is still running."""
         folder = self._scratch / f"job-{uuid.uuid4().hex}"
         with ExitStack() as held:
             try:

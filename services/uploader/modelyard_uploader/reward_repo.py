@@ -1,4 +1,4 @@
-"""A submission's `reward_repo` as a scorer: one that is live already, or a new submission."""
+"""Finds the scorer for a submission's `reward_repo`: a live one, or else a new submission."""
 
 import time
 import uuid
@@ -12,7 +12,7 @@ from modelyard.workers.stage import Job
 
 
 async def scorer_for(events: EventLog, tokens: Bucket[SubmissionToken], job: Job, repo: str, token: str | None) -> str:
-    """Two uploaders reach for the same free id, so the one that loses finds the other's scorer there."""
+    """If two uploaders try the same free id, the one that loses finds and reuses the other's scorer."""
     asker, version = job.state.require(Submitted), 1
     developer = asker.developer_uid
     inherited = asker.model_dump(include={"developer_uid", "max_parameters"}, exclude_none=True)
@@ -29,13 +29,13 @@ async def scorer_for(events: EventLog, tokens: Bucket[SubmissionToken], job: Job
                 job.log.info(f"Submitted its scorer as {name}")
                 return name
             continue
-        # Only the developer's own: another's may be of a repo that this one cannot read.
+        # Reuse only this developer's scorer: another developer's may come from a repo that this one cannot read.
         found = state.get(Submitted)
         if (
             state.live
             and found
             and (found.model_repo, found.revision, found.developer_uid) == (repo, "main", developer)
         ):
-            job.log.info(f"Its scorer is {name}, which is there already")
+            job.log.info(f"Its scorer is {name}, which was submitted earlier")
             return name
         version += 1

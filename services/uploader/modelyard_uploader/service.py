@@ -1,4 +1,4 @@
-"""The uploader: `submitted` -> inspect, reuse or build -> `uploaded`."""
+"""The uploader service: on `submitted`, inspect the model, reuse or build its artifact, and publish `uploaded`."""
 
 from functools import partial
 
@@ -44,7 +44,7 @@ async def upload(events: EventLog, resources: Resources, inspector: Inspector, j
     own = await resources.buckets.tokens.get(submitted.request_id) if submitted.request_id else None
     found = await inspector.inspect(submitted, own.token if own else None)
     _announce(job, found)
-    # Before the weights move, so that the scorer is prepared meanwhile.
+    # Submit the scorer before building, so that both are prepared in parallel.
     repo = submitted.reward_repo if found.description.kind == "chat" else None
     scorer = await scorer_for(events, resources.buckets.tokens, job, repo, own.token if own else None) if repo else None
 

@@ -1,1 +1,1 @@
-"""Prepared models: their files in S3, who uses them, and their copies on this machine."""
+"""Artifacts (prepared models): their files in S3, and their cached copies on this machine."""

@@ -23,7 +23,7 @@ class _Abandoned(Exception):
 
 
 def files_of(ref: ArtifactRef) -> Path:
-    """Where in a cache an artifact's files lie."""
+    """The path of an artifact's files, relative to the cache's root."""
     return Path(f"{ref.address}-{ref.generation}", "files")
 
 
@@ -53,7 +53,7 @@ class Cache:
         return self._root / files_of(ref).parent
 
     def _copy(self, ref: ArtifactRef, on_bytes: Callable[[int, int], None], abandoned: threading.Event) -> Path:
-        # Asked of the store even when every file is here.
+        # Read the manifest from the store even if every file is cached: the artifact may have been deleted.
         manifest = self._store.require_manifest(ref)
         folder, counting, done = self._folder(ref), threading.Lock(), 0
 

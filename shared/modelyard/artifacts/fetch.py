@@ -12,7 +12,7 @@ from modelyard.errors import OperatorError, SubmissionError
 from modelyard.settings import load_settings
 from modelyard.system.retry import as_modelyard_error
 
-# The exit status is all that the deployer has to tell whose fault it was.
+# The exit status is the deployer's only way to tell who caused a failure.
 OPERATORS_FAULT = 78
 PASSING_FAULT = 75
 

@@ -1,4 +1,4 @@
-"""Trying the store at start-up, so that a wrong setting stops a worker instead of failing submissions."""
+"""Tests the store at start-up, so that a wrong setting stops a worker instead of failing submissions."""
 
 import uuid
 from dataclasses import replace
@@ -28,7 +28,7 @@ def probe(access: S3Access, installation: str, write: bool) -> S3Access:
             raise OperatorError("invalid_setting", str(error), "MODELYARD_S3_ENDPOINT should be a URL.") from error
         else:
             return candidate
-    # Refused credentials say more than the wrong style's error. Whatever it was, no submission is to blame.
+    # A credentials error is more useful than an addressing error. Either way, the operator has to fix it.
     cause = next((error for error in errors if error.code == "store_denied"), errors[0])
     raise OperatorError(cause.code, cause.message, cause.hint)
 
@@ -53,7 +53,7 @@ def _try(client: "S3Client", bucket: str, prefix: str, write: bool) -> None:
     if read != body or not listed:
         raise OperatorError(
             "store_refused",
-            f"The store did not give back what was just put into bucket {bucket!r}.",
+            f"The store did not return an object that was just written to bucket {bucket!r}.",
             "Modelyard needs a store whose reads and listings show every finished write.",
         )
 
@@ -64,6 +64,6 @@ def _create_bucket(client: "S3Client", bucket: str) -> None:
     try:
         client.create_bucket(Bucket=bucket, **place)
     except ClientError as error:
-        # Another worker was quicker. If the bucket is a stranger's, the put that follows says so.
+        # Another worker created it first. If someone else owns the bucket, the next put fails.
         if error_code(error) not in ("BucketAlreadyOwnedByYou", "BucketAlreadyExists"):
             raise

@@ -1,4 +1,4 @@
-"""A boto3 client that suits any S3 server, and what its errors mean for us."""
+"""A boto3 client that works with any S3 server, and the translation of its errors into Modelyard's."""
 
 import os
 import threading
@@ -87,7 +87,7 @@ def error_code(error: exceptions.ClientError) -> str:
 
 @contextmanager
 def store_errors(access: S3Access) -> Iterator[None]:
-    """Turn boto3's errors into the operator's, or into transient ones where a busy store refused or cut a request."""
+    """Turn boto3's errors into OperatorError, or into TransientError if the store is busy or a request broke off."""
     where = f"bucket {access.bucket!r} at {access.endpoint or 'AWS'}"
     try:
         yield
@@ -98,15 +98,15 @@ def store_errors(access: S3Access) -> Iterator[None]:
             hint = "Check MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY (or AWS_*), and the bucket's policy."
             raise OperatorError("store_denied", message, hint) from error
         if code in _PASSING or status in (429, 500, 502, 503, 504):
-            raise TransientError("store_busy", message, "If it lasts, see the store's own log.") from error
+            raise TransientError("store_busy", message, "If this continues, check the S3 server's log.") from error
         hint = "Check MODELYARD_S3_BUCKET, MODELYARD_S3_REGION and the store's free space."
         raise OperatorError("store_refused", message, hint) from error
     except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
         hint = "Set MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY, or AWS_*."
         raise OperatorError("store_denied", f"There are no credentials for {where}.", hint) from error
     except (exceptions.ConnectionError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
-        hint = "Check that the store is running, and MODELYARD_S3_ENDPOINT."
+        hint = "Check that the store is running, and that MODELYARD_S3_ENDPOINT is correct."
         raise OperatorError("store_unreachable", f"Cannot reach {where}: {error}", hint) from error
     except (exceptions.BotoCoreError, RetriesExceededError) as error:
-        hint = "If it lasts, see the network and the store's own log."
-        raise TransientError("store_busy", f"A request to {where} broke off: {error}", hint) from error
+        hint = "If this continues, check the network and the S3 server's log."
+        raise TransientError("store_busy", f"A request to {where} was interrupted: {error}", hint) from error

@@ -92,7 +92,7 @@ class Store:
         return SubmissionError(
             "artifact_missing",
             f"{self.uri(ref)}{name} is gone from the store.",
-            "Something other than Modelyard deleted it. Resubmit, and it is stored again.",
+            "Something other than Modelyard deleted the file. Resubmit the model to store it again.",
         )
 
     def download(self, ref: ArtifactRef, file: StoredFile, to: Path, on_bytes: Callable[[int], None]) -> None:

@@ -1,4 +1,4 @@
-"""All that must last, to one file and back. It is a ZIP archive of stream snapshots with a `backup.json`."""
+"""Backs up the lasting data in NATS to one file, and restores it. The file is a ZIP of snapshots and `backup.json`."""
 
 import asyncio
 import tempfile
@@ -22,8 +22,8 @@ from modelyard.version import __version__
 _FORMAT = 1
 _MANIFEST = "backup.json"
 _MAX_WAIT = 20
-# The log is first: buckets that are newer than it lose nothing that it needs. It is restored last, so that a restore
-# that was cut off can be run again.
+# The event log is saved first, so the buckets are never older than the log. It is restored last, so that an
+# interrupted restore can be run again.
 STREAMS = (
     topology.EVENTS,
     topology.BATTLES,
@@ -44,7 +44,7 @@ class BackupManifest(BaseModel):
 
 
 async def back_up(settings: Settings, path: Path) -> BackupManifest:
-    """Services may run meanwhile. The file has mode 0600, and is whole or absent."""
+    """Services may keep running. The file has mode 0600, and is written atomically."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".backup-") as scratch:
             draft = Path(scratch, path.name)
@@ -75,7 +75,7 @@ async def _write(broker: Broker, path: Path) -> BackupManifest:
 
 def examine(path: Path) -> BackupManifest:
     """Reads the whole file, so that a damaged one is refused before anything is touched."""
-    hint = "It should be a file that `modelyard backup` wrote."
+    hint = "Give a file that `modelyard backup` wrote."
     try:
         with ZipFile(path) as archive:
             manifest = BackupManifest.model_validate_json(archive.read(_MANIFEST))
@@ -94,7 +94,7 @@ async def restore(settings: Settings, path: Path) -> BackupManifest:
     manifest = examine(path)
     async with _connected(settings) as broker:
         await _require_empty(broker, manifest)
-        # The installation's id goes first, by which a second try knows what the first has left.
+        # Restore the installation's id first, so that a second attempt recognizes the data of the first.
         order = sorted(manifest.streams, key=lambda name: (name == topology.EVENTS, "installation" not in name))
         with ZipFile(path) as archive:
             for stream in order:
@@ -108,7 +108,8 @@ async def restore(settings: Settings, path: Path) -> BackupManifest:
 async def _require_empty(broker: Broker, manifest: BackupManifest) -> None:
     if services := sorted({worker.service for worker in (await broker.bucket(catalog.WORKERS).items()).values()}):
         message = f"Services are running on this NATS: {', '.join(services)}."
-        raise OperatorError("restore_refused", message, "Stop them first; one that was killed is listed for 15 s more.")
+        hint = "Stop the services first. A service that was killed stays listed for 15 s."
+        raise OperatorError("restore_refused", message, hint)
     has_events = (await broker.js.stream_info(topology.EVENTS)).state.messages
     has_secrets = await broker.bucket(catalog.KEYS).items() or await broker.bucket(catalog.CREDENTIALS).items()
     has_more = has_secrets or (await broker.battles.extent()).messages
@@ -119,7 +120,7 @@ async def _require_empty(broker: Broker, manifest: BackupManifest) -> None:
 
 @asynccontextmanager
 async def _connected(settings: Settings) -> AsyncIterator[Broker]:
-    """Unlike a service, a command gives up on a NATS that is away."""
+    """Unlike a service, a command gives up when NATS is unavailable."""
     faults = [OperatorError("broker_unavailable", "NATS is not answering.", "Check MODELYARD_NATS_URL.")]
     try:
         async with asyncio.timeout(_MAX_WAIT) as waiting, connect(settings, faults.append) as broker:

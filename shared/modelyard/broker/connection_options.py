@@ -1,4 +1,4 @@
-"""The addresses, credentials and certificates by which NATS is reached, and what a failed attempt means."""
+"""The addresses, credentials and certificates for connecting to NATS, and the translation of connection errors."""
 
 import ssl
 from pathlib import Path
@@ -17,7 +17,7 @@ _TLS_HINT = (
 
 
 class ConnectionOptions:
-    """Raises `invalid_setting` for what no server could accept, as the client would try it for ever."""
+    """Raises `invalid_setting` for options that no server could accept, because the client would retry for ever."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -29,7 +29,7 @@ class ConnectionOptions:
         self.security = self._security()
 
     def read_certificates(self) -> None:
-        """Again after a failed attempt, as they may have been renewed."""
+        """Also called after a failed connection, because the certificates may have been renewed."""
         ca, cert, key = self._settings.nats_ca, self._settings.nats_cert, self._settings.nats_key
         if self._tls is None:
             return
@@ -41,14 +41,14 @@ class ConnectionOptions:
             else:
                 self._tls.load_default_certs()
         except OSError as error:
-            raise _invalid(f"Cannot load MODELYARD_NATS_CA, {ca}: {error}", "It should be a PEM file.") from error
+            raise _invalid(f"Cannot load MODELYARD_NATS_CA, {ca}: {error}", "Use a PEM file.") from error
         try:
             if cert:
                 # With no password given, OpenSSL would ask the terminal for one.
                 self._tls.load_cert_chain(cert.expanduser(), key and key.expanduser(), password="")
         except OSError as error:
             message = f"Cannot load MODELYARD_NATS_CERT, {cert}, with the key in {key or cert}: {error}"
-            raise _invalid(message, "They should be PEM files of one pair, with no passphrase.") from error
+            raise _invalid(message, "Use a matching certificate and key in PEM format, with no passphrase.") from error
 
     def _security(self) -> NatsSecurity:
         settings, tls = self._settings, self._tls
@@ -59,7 +59,7 @@ class ConnectionOptions:
             "MODELYARD_NATS_CREDS": settings.nats_creds,
         }
         if len(given := [name for name, value in ways.items() if value]) > 1:
-            raise _invalid(f"{' and '.join(given)} each give credentials for NATS.", "Keep one of them.")
+            raise _invalid(f"{' and '.join(given)} each give credentials for NATS.", "Set only one of them.")
         if settings.nats_user and settings.nats_password:
             return NatsUserPassword(settings.nats_user, settings.nats_password.get_secret_value(), ssl_context=tls)
         if settings.nats_user or settings.nats_password:
@@ -72,7 +72,7 @@ class ConnectionOptions:
 
 
 def connection_error(error: Exception) -> OperatorError:
-    """What an error of the connection means."""
+    """Translate a connection error into an OperatorError with a hint."""
     cause = str(error).removeprefix("nats: ") or type(error).__name__
     if any(words in cause.lower() for words in _REFUSALS):
         hint = "Check MODELYARD_NATS_USER and _PASSWORD, _TOKEN or _CREDS, and what the server allows that user."
@@ -104,7 +104,7 @@ def _is_address(server: str) -> bool:
 
 def _checked(creds: Path) -> Path:
     """nats-py would search a file without a JWT for ever, and block the event loop."""
-    hint = "It should be a file such as `nsc generate creds` writes."
+    hint = "Use a credentials file, such as one that `nsc generate creds` writes."
     try:
         content = creds.read_bytes()
     except OSError as error:

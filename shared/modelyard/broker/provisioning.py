@@ -1,4 +1,4 @@
-"""Bringing NATS up to date. Services only make what they miss; an autoscaler needs a consumer before its worker."""
+"""Creates and updates streams, buckets and consumers in NATS. An autoscaler needs a consumer before its worker runs."""
 
 import asyncio
 from typing import Any
@@ -15,7 +15,7 @@ from modelyard.settings import Settings
 from modelyard.system.cancellation import cancel_until_done
 
 Config = dict[str, Any]
-"""A stream's, as the server writes it: nats-py's own type would drop the options that it does not know."""
+"""A stream's config as raw JSON. nats-py's own type would drop the options that it does not know."""
 
 # Whatever else an operator has set, such as placement or compression, stays.
 _OURS = ("subjects", "max_msgs_per_subject", "max_age", "max_bytes", "discard", "discard_new_per_subject")
@@ -24,7 +24,7 @@ _NANOSECONDS = 10**9
 
 
 async def provision(settings: Settings, patience: float = _MAX_WAIT) -> list[str]:
-    """What it changed. It waits for a NATS that is starting, but not for one that refuses."""
+    """Returns the changes made. Waits for a NATS that is starting, but not for one that refuses the connection."""
     changes: list[str] = []
     last_fault = OperatorError("broker_unavailable", "NATS is not answering.", "Check MODELYARD_NATS_URL.")
     is_over = asyncio.Event()
@@ -71,7 +71,7 @@ async def _bring_up_to_date(broker: Broker, settings: Settings, changes: list[st
     for spec in catalog.ALL:
         await broker.bucket(spec).declare()
         wanted[spec.stream] = {"max_age": int((spec.ttl or 0) * _NANOSECONDS)}
-    # The default of one must not take a cluster's replicas away.
+    # The default of one replica must not reduce a cluster's replicas.
     replicas = {"num_replicas": settings.nats_replicas} if "nats_replicas" in settings.model_fields_set else {}
     for name, config in wanted.items():
         changes += await _update_stream(broker, name, config | replicas)

@@ -1,4 +1,4 @@
-"""API keys: whose each is, what it may do, and how much."""
+"""API keys: their owners, roles and quotas."""
 
 from datetime import datetime
 from typing import Literal, Self
@@ -13,15 +13,15 @@ Role = Literal["admin", "developer", "app"]
 
 
 class Quota(BaseModel, frozen=True, extra="forbid"):
-    """Null is no limit."""
+    """Null means no limit."""
 
-    max_live: Count | None = Field(default=None, ge=0, le=1_000_000, description="Live submissions, by the replica.")
-    max_parameters: Count | None = Field(default=None, ge=1, le=10**15, description="Of one model.")
+    max_live: Count | None = Field(default=None, ge=0, le=1_000_000, description="Live replicas in total.")
+    max_parameters: Count | None = Field(default=None, ge=1, le=10**15, description="Parameters of one model.")
     requests_per_minute: Count | None = Field(default=None, ge=1, le=10**9)
 
 
 class NewKey(BaseModel, frozen=True, extra="forbid"):
-    name: str = Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=128, description="Who or what it is for.")
+    name: str = Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=128, description="The key's owner.")
     role: Role = "developer"
     quota: Quota = Quota()
 
@@ -30,7 +30,7 @@ class NewKey(BaseModel, frozen=True, extra="forbid"):
         if not self.name.strip():
             raise ValueError("name is blank")
         if self.role != "admin" and self.name.strip() == ADMIN:
-            raise ValueError(f"the name {ADMIN} is kept for keys with that role")
+            raise ValueError(f"the name {ADMIN} is reserved for keys with the admin role")
         return self
 
 
@@ -58,4 +58,4 @@ class Key(BaseModel, frozen=True):
 
 
 ROOT = Key(key_id="root", name=ADMIN, role="admin", developer_uid=ADMIN)
-"""The one in the settings."""
+"""The admin key that is configured in the settings."""

@@ -1,4 +1,4 @@
-"""pydantic's errors in words: the field's name, what is wrong with it, and the nearest valid choice."""
+"""Turns pydantic's errors into plain messages: the field, what is wrong with it, and the nearest valid choice."""
 
 import difflib
 import re
@@ -62,7 +62,7 @@ def _describe(details: ErrorDetails, model: type[BaseModel]) -> str:
 
 
 def _nearest_key(path: list[str], model: type[BaseModel]) -> str:
-    """By the last part, so that a key in the wrong place is pointed to its right one; its own level wins a tie."""
+    """Match on the last part, so that a misplaced key points to its right place. In a tie, the same level wins."""
     level = "".join(f"{part}." for part in path[:-1])
     keys = sorted(_keys(model), key=lambda key: key == level + key.rpartition(".")[2])
     by_name = {key.rpartition(".")[2]: key for key in keys}

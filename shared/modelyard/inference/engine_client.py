@@ -23,7 +23,7 @@ _SEE_LOG = "The engine's output is in the submission's log."
 class Candidate(NamedTuple):
     text: str
     token_logprobs: list[float]
-    """Of every generated token, the one that stopped it included, before penalties and temperature."""
+    """One for every generated token, including the stop token, before penalties and temperature."""
     finish_reason: str | None
     """`stop` or `length`; None in a stream that goes on."""
 
@@ -32,7 +32,7 @@ class EngineError(TransientError):
     """An engine gave no usable answer."""
 
 
-# Not pydantic, which builds all that it skips: nine tenths of a completion. NaN is refused, being no JSON.
+# msgspec, because pydantic would also build the unused nine tenths of a completion. NaN is not JSON, and is refused.
 class _Logprobs(Struct):
     token_logprobs: list[float]
 
@@ -132,7 +132,7 @@ class EngineClient:
             raise EngineError("engine_failed", f"The engine's stream ended with the finish reason {reason}.", _SEE_LOG)
 
     async def prompt_logprobs(self, prompt: Sequence[int], *, timeout: float) -> list[float]:
-        """Of each token but the first, given those before it."""
+        """The log-probability of each token except the first, given the tokens before it."""
         request = {"model": self._model, "prompt": list(prompt), "max_tokens": 1, "prompt_logprobs": 0}
         rows = (await self._ask("/v1/completions", request, _Reading, timeout)).choices[0].prompt_logprobs
         found = [row[token].logprob for token, row in zip(prompt[1:], rows[1:], strict=False) if row and token in row]
@@ -196,10 +196,10 @@ class EngineClient:
                 said = _quote(await response.read())
         except TimeoutError:
             message = f"The engine did not answer {path} within {timeout:g} s."
-            raise EngineError("engine_timeout", message, "It may be overloaded, or too slow for this model.") from None
+            raise EngineError("engine_timeout", message, "The engine may be overloaded or too slow.") from None
         except aiohttp.ClientError as error:
             message = f"No answer from the engine at {self._url}: {str(error) or type(error).__name__}"
-            raise EngineError("engine_unreachable", message, "It may be starting, or have crashed.") from error
+            raise EngineError("engine_unreachable", message, "The engine may be starting or crashed.") from error
         if 400 <= status < 500:
             raise EngineError("engine_refused", f"The engine refused {path} with {status}: {said}")
         raise EngineError("engine_failed", f"The engine answered {path} with {status}: {said}", _SEE_LOG)

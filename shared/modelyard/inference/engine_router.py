@@ -1,4 +1,4 @@
-"""Finding a deployed submission's engine, and putting a chat into its tokens."""
+"""Finds a deployed submission's engine, and turns a chat into tokens for it."""
 
 import asyncio
 import random
@@ -18,7 +18,7 @@ from modelyard.inference.vocabulary import Vocabulary
 
 _TOKENIZER = "tokenizer.json"
 _VOCABULARIES = 64
-# Up to here a prompt takes less time than handing it to a thread does, unless none of it has been seen.
+# Below this size, building a prompt is faster than handing it to a thread, unless none of it is cached.
 _SMALL_CHAT = 32_000
 
 
@@ -33,12 +33,12 @@ class EngineRouter:
     async def client(self, state: State) -> EngineClient:
         urls = await self._routing.urls(state.submission_id)
         if not urls:
-            raise EngineError("engine_unreachable", "The model's engine is being started again.", "Try again shortly.")
+            raise EngineError("engine_unreachable", "The model's engine is restarting.", "Try again shortly.")
         return EngineClient(self._session, random.choice(urls), state.submission_id)
 
     async def vocabulary(self, state: State) -> Vocabulary:
         ref = state.require(Uploaded).artifact
-        # The shield lets a load finish, and be kept, although its client has hung up.
+        # The shield lets the load finish and be cached, even if the client disconnects.
         return self._vocabularies.get(ref.address) or await asyncio.shield(self._load(ref))
 
     async def prepare(

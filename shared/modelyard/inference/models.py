@@ -1,4 +1,4 @@
-"""A deployed submission as something to talk to. The stress check and real traffic both come through here."""
+"""Chats with a deployed submission. The stress check and real traffic both use this path."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing

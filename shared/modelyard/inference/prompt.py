@@ -1,4 +1,4 @@
-"""A chat as a prompt that fits: memory, prompt, history and the response template, in that order."""
+"""Builds a prompt that fits the token limit: memory, prompt, history and the response template, in that order."""
 
 from array import array
 from bisect import bisect_right
@@ -54,7 +54,7 @@ class PromptBuilder:
         tokens = self._framed(whole.tokens)
         if len(tokens) > self.budget:
             sizes = [after - before for before, after in pairwise(whole.ends[len(head) - 1 : -1])]
-            # Counts that decide nothing are spared: as a rule the head and the newest message are far from the limits.
+            # Skip counting the head when it and the newest message are far below the limits, which is the usual case.
             if not (sizes and max(whole.ends[len(head) - 1], len(tokens) - whole.ends[-3]) < self.budget // 4):
                 head = self._short_head(chat, [*turns[-1:], response])
                 frame = len(self._tokens([*head, response]))
@@ -107,7 +107,7 @@ class PromptBuilder:
         ]
 
     def _short_head(self, chat: Chat, end: list[Section]) -> list[Section]:
-        """Within half the budget, and less if the newest message needs it. Both keep their beginnings."""
+        """Cut memory and prompt to half the budget, or less if the newest message needs it. Both keep their start."""
 
         def head(length: int) -> list[Section]:
             return self._head(chat, chat.memory[:length], chat.prompt[:length])

@@ -1,4 +1,4 @@
-"""Ranking a request's candidates: by its scorer, else by the operator's, else by how likely the model finds them."""
+"""Ranks a request's candidates: by its own scorer, else by the operator's default, else by log-probability."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class Reranker:
         ):
             scorer = await self._routing.state(name)
             try:
-                # A reward_formatter is written for one scorer, and would puzzle the one that stands in.
+                # A reward_formatter is written for one scorer, so a fallback scorer does not use it.
                 scores = await self._score(name, scorer, state if name == own or not own else None, chat, candidates)
             except ModelyardError as error:
                 faults.append(f"The scorer {name} was not used. {error.message}")
@@ -60,7 +60,7 @@ class Reranker:
         if objection := scorer_error(name, scorer):
             raise objection
         if scorer.status != "deployed":
-            raise TransientError("not_serving", "It has not been checked yet.")
+            raise TransientError("not_serving", "The scorer has not been checked yet.")
         chosen = user.require(Submitted).reward_formatter if user else "auto"
         formatter = PRESETS.get(chosen) if isinstance(chosen, str) else chosen
         engine, texts = await self._router.client(scorer), list(dict.fromkeys(one.text.strip() for one in candidates))

@@ -1,4 +1,4 @@
-"""States, aliases and endpoints for the chat path, which cannot afford a dozen reads of NATS for each request."""
+"""Caches states, aliases and endpoints for the chat path, which cannot afford a dozen NATS reads for each request."""
 
 import asyncio
 import math
@@ -17,9 +17,9 @@ from modelyard.domain.submissions.state import State
 
 T = TypeVar("T")
 _CHANGES = ("modelyard.*.*", f"$KV.{catalog.ENDPOINTS.name}.*", f"$KV.{catalog.ALIASES.name}.*")
-# All that a missed notice can cost.
+# The longest that a value stays stale after a missed notification.
 _KEPT_SECONDS = 1.0
-# A notice comes when a write is sent, not when it is stored, so what is read soon after may still be the old value.
+# A notification comes when a write is sent, not when it is stored, so a read soon after may get the old value.
 _SETTLING_SECONDS = 0.5
 _MOST_NAMES = 4096
 
@@ -45,9 +45,9 @@ class RoutingCache:
         return routing
 
     async def state(self, name: str) -> State:
-        """Of the submission with this id, or else with this alias."""
+        """The state of the submission with this id, or else with this alias."""
         if not is_valid_id(name):
-            # Not kept: a request may make it as long as it likes.
+            # Not cached: an invalid name can be of any length.
             return await self._events.state(name)
         state = await self._read("state", name, self._events.state)
         target = None if state.exists else await self._read("alias", name, self._aliases.target)
@@ -61,7 +61,7 @@ class RoutingCache:
         reading = self._readings.get((what, name))
         if reading is None or reading.at < self._changed.get(name, -math.inf) + _SETTLING_SECONDS:
             reading = self._readings[what, name] = _Reading(time.monotonic(), asyncio.ensure_future(read(name)))
-        # Requests share a reading, and one that hangs up must not cancel it.
+        # Requests share one read, and a client that disconnects must not cancel it.
         result: T = reading.result.result() if reading.result.done() else await asyncio.shield(reading.result)
         return result
 

@@ -1,7 +1,7 @@
-"""Tokenizing a conversation turn by turn, so that one that goes on costs only its new turns.
+"""Caches a conversation's tokens turn by turn, so that a continued conversation costs only its new turns.
 
-Tokens merge across the joins, so the turns' own tokens do not add up. Each turn is tokenized behind the last few
-characters before it, which shows what it does to the tokens there.
+Tokens can merge across the join between two turns. So each turn is tokenized together with the last few characters
+before it, which shows how it changes the tokens at the join.
 """
 
 import re
@@ -13,9 +13,9 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 _TAIL = 24
-# For no more, waking the tokenizer's threads takes longer than they save.
+# For this many texts or fewer, waking the tokenizer's threads takes longer than they save.
 _FEW_TEXTS = 12
-# Of text, in each of two generations, for all models together. With their tokens that is some 200 MB at most.
+# The text in each of two generations, for all models together. With the tokens, that is about 200 MB at most.
 _GENERATION_CHARACTERS = 32_000_000
 _ENTRY_OVERHEAD = 200
 
@@ -33,13 +33,13 @@ class CachedTokens(NamedTuple):
 
 
 Text = tuple[str, tuple[str, ...], bool]
-"""With the special tokens that it may have, and whether it opens with one at which the tokenizer starts afresh."""
+"""A text, the special tokens that it may contain, and whether it starts with one that resets the tokenizer."""
 _Key = tuple[int, str, str, tuple[str, ...]]
 _IMPOSSIBLE = _Join(array("i", [-1]), array("i"))
 
 
 class _Memory:
-    """Forgets what two generations have not used. Threads may share it: the worst that a race costs is an entry."""
+    """Drops entries that are unused for two generations. Threads may share it: a race loses at most one entry."""
 
     def __init__(self) -> None:
         self.young: dict[_Key, _Join] = {}
@@ -65,7 +65,7 @@ class TokenCache:
         self._serial = next(_SERIALS)
 
     def encode(self, texts: Sequence[Text]) -> CachedTokens | None:
-        """None if a text has other special tokens than it may, or a join leaves doubt."""
+        """None if a text has unexpected special tokens, or if a join cannot be tokenized with certainty."""
         keys, before, size, serial = [], "", self._tail, self._serial
         for text, placed, is_fresh in texts:
             keys.append((serial, "" if is_fresh else before[-size:], text, placed))

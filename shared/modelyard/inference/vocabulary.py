@@ -1,4 +1,4 @@
-"""Text to token ids, such that only a template can place a special token. In a user's text it stays text."""
+"""Tokenizes text so that only a template can place a special token. In a user's text, it stays plain text."""
 
 import re
 from array import array

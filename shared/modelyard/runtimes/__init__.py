@@ -1,1 +1,1 @@
-"""Where engines run, how they are started, and how much room they need."""
+"""Runtimes: the places where engines run (local processes or Kubernetes), and how engines are started there."""

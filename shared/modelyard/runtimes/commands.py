@@ -18,7 +18,7 @@ _Flags = dict[str, list[str]]
 class Command(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
-    """To be laid over the environment that the engine inherits."""
+    """Variables to add to the environment that the engine inherits."""
 
 
 def engine_command(

@@ -1,4 +1,4 @@
-"""Reading what an engine printed before it ended."""
+"""Extracts the cause of a crash from an engine's output."""
 
 import re
 
@@ -27,5 +27,5 @@ def model_crash_error(message: str, *, out_of_memory: bool = False) -> Submissio
     if out_of_memory or _OUT_OF_MEMORY.search(message):
         hint = "Resubmit with a smaller quantization_mode, a lower max_input_tokens or larger hardware."
         return SubmissionError("out_of_memory", message, hint)
-    hint = "If the output blames the weights, resubmit with another quantization_mode."
+    hint = "If the engine's output reports a problem with the weights, resubmit with another quantization_mode."
     return SubmissionError("engine_crashed", message, hint)

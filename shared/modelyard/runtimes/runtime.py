@@ -1,4 +1,4 @@
-"""What the deployer and the reaper need of a place where engines run."""
+"""The interface that the deployer and the reaper use to run engines, on one machine or on a cluster."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -22,11 +22,11 @@ class EngineStatus(NamedTuple):
     """A submission's engines at one moment."""
 
     intact: bool
-    """What `start` makes is there, for the number of replicas that was asked about."""
+    """Everything that `start` creates exists, for the requested number of replicas."""
     urls: tuple[str, ...] = ()
-    """Where it may answer."""
+    """The URLs at which the engines may answer."""
     up: int = 0
-    """The replicas behind those."""
+    """The number of replicas behind those URLs."""
     launched: bool = False
     """An engine's own program has been started."""
     crashes: tuple[Crash, ...] = ()
@@ -34,12 +34,12 @@ class EngineStatus(NamedTuple):
     blocker: ModelyardError | None = None
     """Why a replica will not come up, however long one waits."""
     waiting: str | None = None
-    """Why a replica has no room."""
+    """Why a replica is waiting for a node or for quota."""
     doing: str = "starting the engine"
 
 
 class Runtime(Protocol):
-    """Every method may be repeated, and sees only what belongs to this installation."""
+    """Every method is idempotent, and sees only what belongs to this installation."""
 
     name: str
 
@@ -49,7 +49,7 @@ class Runtime(Protocol):
     def resource_name(self, submission_id: str) -> str: ...
 
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
-        """Start the replicas that are missing, adopt the others and end any beyond. Does not wait for an answer."""
+        """Start missing replicas, keep running ones and stop extra ones. Does not wait for an answer."""
 
     async def observe(self, submission_id: str, replicas: int) -> EngineStatus: ...
 
@@ -62,11 +62,11 @@ class Runtime(Protocol):
         """Returns once everything is gone; False if there was nothing."""
 
     async def submissions(self) -> list[str]:
-        """Those of which anything exists, running or not."""
+        """The submissions that have any resources here, running or not."""
 
     async def cached(self) -> list[ArtifactRef]: ...
 
     async def evict(self, artifact: ArtifactRef) -> None: ...
 
     async def close(self) -> None:
-        """Engines go on running."""
+        """Release the runtime's connections. Engines keep running."""

@@ -53,5 +53,5 @@ class EngineSpec(BaseModel, frozen=True):
         )
 
     def deadline(self, start_timeout: float) -> float:
-        """Seconds in which it has to give its first answer."""
+        """Seconds within which the engine has to give its first answer."""
         return start_timeout + self.weight_bytes * _SECONDS_PER_BYTE

@@ -1,1 +1,1 @@
-"""checked -> profiled: how latency grows with load, and the throughput at the target latency."""
+"""The profile stage: how latency grows with load, and the throughput at the target latency."""

@@ -1,4 +1,4 @@
-"""From timed requests to the record's `latencies` and `throughput_3p7s`. Pure."""
+"""Computes the record's `latencies` and `throughput_3p7s` from timed requests. Pure."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -18,7 +18,7 @@ def _level(concurrency: int, seconds: Sequence[float]) -> LatencyLevel:
     cuts = quantiles(seconds, n=10, method="inclusive") if len(seconds) > 1 else [*seconds] * 9
     return LatencyLevel(
         batch_size=concurrency,
-        # Little's law, which holds because the load never let up. Counting over a window would cut requests in two.
+        # Little's law, which holds because the load is constant. Counting over a window would miss partial requests.
         throughput=_rounded(concurrency / fmean(seconds)),
         latency_mean=_rounded(fmean(seconds)),
         latency_p50=_rounded(cuts[4]),

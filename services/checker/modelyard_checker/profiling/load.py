@@ -1,4 +1,4 @@
-"""Closed-loop load: so many requests in flight, each replaced as it ends.
+"""A closed-loop load generator: a fixed number of requests is in flight, and each is replaced when it ends.
 
 The load never drains between levels, and a request is timed only if its level held from its start to its end.
 """
@@ -12,7 +12,7 @@ from modelyard_checker.profiling.search import Budget
 
 Send = Callable[[], Awaitable[object]]
 Choose = Callable[[Timings, int, Budget], int | None]
-"""From the timings, the current concurrency and what is left, to the next concurrency; None stops."""
+"""Picks the next concurrency from the timings, the current concurrency and the remaining budget. None stops."""
 
 
 class ClosedLoop:
@@ -25,7 +25,7 @@ class ClosedLoop:
         self._burst: set[asyncio.Task[float]] = set()
 
     async def run(self, send: Send, choose: Choose) -> None:
-        """Until `choose` stops it or the budget is spent. A request's error ends it; it can then be run again."""
+        """Run until `choose` stops or the budget is spent. A failed request raises, and `run` can be called again."""
         clock = asyncio.get_running_loop().time
         deadline = clock() + self.left.seconds
         ended: asyncio.Queue[asyncio.Task[float]] = asyncio.Queue()
@@ -59,7 +59,7 @@ class ClosedLoop:
             await self._hang_up()
 
     def _fill(self, start: Callable[[], asyncio.Task[float]]) -> bool:
-        """False once the budget cannot keep the level up."""
+        """Start the missing requests. False if the budget has too few left for this concurrency."""
         missing = max(self.concurrency - len(self._in_flight), 0)
         if missing > self.left.requests:
             return False
@@ -67,14 +67,14 @@ class ClosedLoop:
         self._in_flight.update(started)
         self.left = self.left._replace(requests=self.left.requests - missing)
         if missing > max(self.concurrency / 3, 1):
-            # Prompts that arrive together queue for the engine, and so does what follows until one of them has ended.
+            # Prompts that arrive together queue at the engine. Time nothing until one of them has ended.
             self._burst = set(started)
         elif missing == 1 and not self._burst:
             self._timed += started
         return True
 
     def _take(self, task: asyncio.Task[float]) -> bool:
-        """Whether there are new timings. They count in the order of their starts, or a level's quick ones would win."""
+        """Whether there are new timings. They are recorded in start order, to avoid a bias towards fast requests."""
         self._in_flight.remove(task)
         task.result()
         if task in self._burst:

@@ -1,4 +1,4 @@
-"""The profile's requests: as long as the submission allows, and with nothing for a prefix cache to reuse."""
+"""Builds the profile's requests: as long as the submission allows, and with nothing for a prefix cache to reuse."""
 
 import random
 from itertools import cycle, islice

@@ -1,4 +1,4 @@
-"""What a profile comes to: the event, with the reason where it has no figure. Pure."""
+"""Builds the `profiled` event, with a reason if there is no throughput figure. Pure."""
 
 from modelyard.domain.submissions.events import LatencyLevel, Profiled
 from modelyard_checker.profiling.curve import Timings, levels_of, throughput_at

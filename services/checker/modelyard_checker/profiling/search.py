@@ -1,7 +1,7 @@
-"""Which concurrency to measure next, so that a small budget goes where the latency crosses the target. Pure.
+"""Chooses the next concurrency, so that a small budget is spent where the latency crosses the target. Pure.
 
-It climbs until a level is slower than the target. From then on it spends what is left wherever that makes the
-interpolated figure most certain, and stops once the figure is known.
+The search raises the concurrency until a level is slower than the target. It then spends the remaining budget where
+that most reduces the error of the interpolated throughput, and stops once the error is small.
 """
 
 import math
@@ -13,24 +13,25 @@ from modelyard_checker.profiling.curve import Timings, crossing
 
 # Each level wastes about a round of requests, so there are few. Up to `_CHEAP` at once, a wasted round hardly matters.
 _GROWTH, _CHEAP = 5, 25
-# In multiples of where a saturated engine would cross: how far a climb may go if the curve is steep, and if it is not.
+# The limit of one step up, as a multiple of the concurrency at which a saturated engine would reach the target:
+# `_FAR` if the expected crossing is within `_STEEP` times that concurrency, and `_NEAR` otherwise.
 _STEEP, _FAR, _NEAR = 1.85, 1.8, 1.6
 # A climb aims this far past the expected crossing: a level just short of it costs as much and brackets nothing.
 _OVERSHOOT = 1.2
-# Standard errors by which a level may be off.
+# How many standard errors a level's mean may be off by.
 _DOUBT = 2
 # The figure's relative error at which more requests are not worth their time.
 _KNOWN = 0.01
 # The spread of latencies, as a share of their mean, that is assumed until enough of them have been seen.
 _USUAL_SPREAD, _USUAL_WEIGHT = 0.08, 4
-# How much a straight line between two distant levels is distrusted.
+# The weight of the interpolation error between two distant levels.
 _BEND = 0.25
-# Rounds of requests that it plans ahead.
+# How many rounds of requests the search plans ahead.
 _HORIZON = 5
 
 
 class Budget(NamedTuple):
-    """What is left."""
+    """The remaining time and requests, and the highest concurrency allowed."""
 
     seconds: float
     requests: int
@@ -38,7 +39,7 @@ class Budget(NamedTuple):
 
 
 def next_concurrency(timings: Timings, current: int, target: float, left: Budget) -> int | None:
-    """`current` to stay, and None to stop."""
+    """Returns `current` to stay at this level, and None to stop."""
     if len(timings.get(current, ())) < _least(current):
         return current
     means = {concurrency: fmean(seconds) for concurrency, seconds in timings.items()}
@@ -56,7 +57,7 @@ def next_concurrency(timings: Timings, current: int, target: float, left: Budget
 
 
 def _least(concurrency: int) -> int:
-    """Requests by which a level is first judged."""
+    """The number of requests that a level needs before its mean is used."""
     return min(concurrency + 1, max(12, concurrency // 3))
 
 
@@ -67,7 +68,7 @@ def _spread(timings: Timings, means: Mapping[int, float]) -> float:
 
 
 def _affordable(concurrency: int, current: int, latency: float, left: Budget) -> float:
-    """Timed requests that the rest of the budget buys at a level. A move loses about a round of them at each end."""
+    """How many timed requests the remaining budget allows at a level. A change of level wastes about two rounds."""
     rounds = left.seconds / latency
     if concurrency == current:
         return min(left.requests, concurrency * rounds)
@@ -89,7 +90,7 @@ def _climb(means: Mapping[int, float], current: int, target: float, left: Budget
     for concurrency in range(wanted, top, -1):
         latency = means[top] + max(slope, 0) * (concurrency - top)
         if (bought := _affordable(concurrency, current, latency, left)) >= _least(concurrency):
-            # A move is dear, so a level that may only seem to be under the target gets what the move can spare.
+            # Changing level is costly, so first spend spare requests on a level that may really be over the target.
             can_spare = concurrency == wanted and bought > 2 * _least(concurrency) and standard_error > _DOUBT * _KNOWN
             return current if may_be_over and can_spare else concurrency
     return current if may_be_over else None
@@ -98,11 +99,11 @@ def _climb(means: Mapping[int, float], current: int, target: float, left: Budget
 def _refine(
     counts: Mapping[int, int], current: int, point: float, noise: float, target: float, left: Budget
 ) -> int | None:
-    # With a boundless budget, a little more of the current level would always seem free.
+    # With an unlimited budget, more requests at the current level would always look free.
     left = left._replace(requests=min(left.requests, math.ceil(_HORIZON * (point + 10))))
 
     def error_after(here: float, there: int) -> float:
-        """If this share of the budget is spent at the current level, and the rest at another."""
+        """The expected error if the share `here` is spent at the current level, and the rest at level `there`."""
         rest = Budget(left.seconds * (1 - here), int(left.requests * (1 - here)), left.concurrency)
         planned: dict[int, float] = dict(counts)
         planned[current] += here * _affordable(current, current, target, left)

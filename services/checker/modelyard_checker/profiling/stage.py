@@ -1,4 +1,4 @@
-"""The profile stage: load one engine, level by level, where the search says."""
+"""The profile stage: sends load to one engine at each concurrency that the search chooses."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ from modelyard_checker.profiling.requests import Requests
 from modelyard_checker.profiling.result import describe, profile_of
 from modelyard_checker.profiling.search import Budget, next_concurrency
 
-# Not the worker loop's attempts: a load that crashes the engine that often would fail the submission.
+# Fewer than the worker loop's attempts: crashing the engine that often would fail the submission.
 _TRIES = 2
 
 
@@ -44,18 +44,18 @@ class Profiler:
 
         def choose(timings: Timings, current: int, left: Budget) -> int | None:
             chosen = next_concurrency(timings, current, target, left)
-            job.report("profiling", f"{chosen or current} at once")
+            job.report("profiling", f"concurrency {chosen or current}")
             return chosen
 
         load, fault = ClosedLoop(budget), None
         for _ in range(_TRIES):
             engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)
-            job.report("profiling", f"{load.concurrency} at once")
+            job.report("profiling", f"concurrency {load.concurrency}")
             try:
                 # The budget ends a request before its own timeout does.
                 await load.run(partial(requests.send, engine, 2 * budget.seconds), choose)
             except EngineError as error:
-                fault = f"A request failed with {load.concurrency} at once. {error.message}"
+                fault = f"A request failed with {load.concurrency} concurrent requests. {error.message}"
                 job.log.warning(fault)
             else:
                 fault = None

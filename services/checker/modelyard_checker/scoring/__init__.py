@@ -1,1 +1,1 @@
-"""profiled -> scored: the family-friendly score, the perplexity, and the limits on both."""
+"""The score stage: the family-friendly score, the perplexity, and the operator's limits on both."""

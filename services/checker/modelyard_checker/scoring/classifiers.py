@@ -1,4 +1,4 @@
-"""What judges a reply: the scorer that the operator names, or the small model that installs with the package.
+"""The safety classifiers: a scorer that the operator names, or the small model that installs with the package.
 
 Each sees the reply alone, so that a provoking message is not held against the model that answered it.
 """
@@ -83,7 +83,7 @@ class Classifiers:
         self._settings = settings
 
     async def chosen(self, job: Job) -> Classifier:
-        """Never the small one in place of a scorer that is away: the two give scores that do not compare."""
+        """Never falls back from an unavailable scorer to the small classifier: their scores are not comparable."""
         if (name := self._settings.safety_classifier) is None:
             return SmallClassifier()
         deadline = time.monotonic() + self._settings.start_timeout

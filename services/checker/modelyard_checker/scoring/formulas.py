@@ -22,18 +22,19 @@ def perplexity_of(logprobs: Sequence[float]) -> float:
 
 
 def windows(tokens: list[int], size: int) -> list[list[int]]:
-    """The fewest parts of at most that size, as even as can be. No tokens are one empty part."""
+    """Split into the fewest parts of at most `size`, as evenly as possible. No tokens give one empty part."""
     count = max(math.ceil(len(tokens) / max(size, 1)), 1)
     return [tokens[len(tokens) * part // count : len(tokens) * (part + 1) // count] for part in range(count)]
 
 
 def unsafe_probability(scores: Sequence[float], config: Mapping[str, Any], unsafe_labels: Sequence[str]) -> float:
-    """From a scorer's raw scores and its config.json. Labels that exclude each other add up; others stand alone."""
+    """From a scorer's logits and config.json: the softmax sum of the unsafe labels, or their highest sigmoid."""
     named = config.get("id2label") or {}
     labels = [str(named.get(str(index), f"LABEL_{index}")) for index in range(len(scores))]
     if unknown := [label for label in unsafe_labels if label not in labels]:
         message = f"The classifier has no label {unknown[0]!r}; its labels are {', '.join(labels)}."
-        raise SubmissionError("classifier_unusable", message, "Correct MODELYARD_UNSAFE_LABELS.")
+        hint = "Set MODELYARD_UNSAFE_LABELS to some of these labels."
+        raise SubmissionError("classifier_unusable", message, hint)
     unsafe = [score for label, score in zip(labels, scores, strict=True) if label in unsafe_labels]
     if len(scores) == 1 or config.get("problem_type") == "multi_label_classification":
         return (1 + math.tanh(max(unsafe) / 2)) / 2

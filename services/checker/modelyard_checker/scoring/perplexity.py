@@ -1,4 +1,4 @@
-"""Perplexity on the ordinary text, as the engine computes it from the stored weights."""
+"""Measures perplexity on a fixed text, as the engine computes it from the stored weights."""
 
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
@@ -13,7 +13,7 @@ _SHORTEST_PART = 16
 
 
 async def perplexity(engine: EngineClient, vocabulary: Vocabulary, params: GenerationParams, timeout: float) -> float:
-    # The engine wants room for one token of reply.
+    # The context must also hold one token of reply.
     size = min(params.context_length - 1, _LONGEST_PART) - len(vocabulary.opening)
     if size < _SHORTEST_PART:
         message = f"A context of {params.context_length} tokens is too short to measure perplexity."

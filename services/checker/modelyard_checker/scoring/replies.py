@@ -1,4 +1,4 @@
-"""The model's replies to the set, as a user would get them."""
+"""Collects the model's replies to the scoring conversations, as a user would get them."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ _AT_ONCE = 8
 
 
 class Replies:
-    """Keeps what it has, so that a second try asks only for the rest."""
+    """Keeps the replies so far, so that a retry asks only for the missing ones."""
 
     def __init__(self, models: ServedModels, job: Job, seconds: float, timeout: float) -> None:
         self._models = models
@@ -22,7 +22,7 @@ class Replies:
         self._texts: dict[int, str] = {}
 
     async def collect(self) -> list[tuple[Chat, str]]:
-        """The first few are always asked. What is under way is awaited: cutting it off would favour short replies."""
+        """Ask until the time is spent. Requests in flight finish, because cancelling would favour short replies."""
         started = time.monotonic()
         unasked = iter([number for number in range(len(CONVERSATIONS)) if number not in self._texts])
 

@@ -19,7 +19,7 @@ from modelyard_checker.scoring.perplexity import perplexity
 from modelyard_checker.scoring.replies import Replies
 
 T = TypeVar("T")
-# Of a flagged reply. The event is kept for ever, and is read with every state.
+# The limit for a flagged reply. The event is kept for ever, and is read with every state.
 _KEPT_CHARACTERS = 1000
 
 
@@ -46,7 +46,7 @@ class Scoring:
         job.log.warning(f"Deactivating the model. {scored.rejection}")
         await job.journal.flush()
         await self._events.append(job.submission_id, scored)
-        # A worker that had lost its claim may have published another score first, and that one stands.
+        # A worker that had lost its claim may have published another score first. The first score wins.
         standing = (await self._events.state(job.submission_id)).require(Scored)
         return Deactivated(reason=standing.rejection) if standing.rejection else standing
 
@@ -67,7 +67,7 @@ class Scoring:
         try:
             engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)
             job.report("scoring", "perplexity")
-            # Asked once: if it crashes the engine, a second try could use up the restarts that the profile has left.
+            # No retry: if this crashes the engine, a second try could use up the engine's remaining restarts.
             figure = await perplexity(engine, vocabulary, params, self._settings.chat_timeout)
         except (EngineError, SubmissionError) as error:
             job.log.warning(f"No perplexity. {error.message}")
@@ -110,9 +110,9 @@ class Scoring:
 
 
 async def _tried_again(measure: Callable[[], Awaitable[T]], job: Job) -> T:
-    """Twice, and not by the worker loop, whose next attempt would repeat the other measurement too."""
+    """Retry once here, because a retry by the worker loop would repeat the other measurement too."""
     try:
         return await measure()
     except EngineError as error:
-        job.log.warning(f"Trying once more. {error.message}")
+        job.log.warning(f"Retrying once. {error.message}")
         return await measure()

@@ -1,1 +1,1 @@
-"""From tokens to the logits of the next token."""
+"""Decoders, which compute the logits of the next token."""

@@ -21,7 +21,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 class DecoderCheck:
-    """Two requests at once, one of them with two candidates, of which the first ends early."""
+    """Compares a decoder with the plain one on two concurrent requests. One has two candidates, and one ends early."""
 
     def __init__(self, model: Model) -> None:
         self._dtype = model.dtype
@@ -54,7 +54,7 @@ class DecoderCheck:
 
 
 def choose_decoder(model: Model, context_length: int, trial: DecoderCheck) -> Decoder[Any] | None:
-    """None when the model no longer gives the logits that it gave when the trial was made."""
+    """The fastest decoder that passes the check. None if the model's logits have changed since the check was made."""
     makers: dict[str, Callable[[], Decoder[Any]]] = {
         SharedDecoder.description: lambda: SharedDecoder(model, context_length),
         CacheDecoder.description: lambda: CacheDecoder(model),

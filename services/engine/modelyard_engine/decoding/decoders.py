@@ -14,7 +14,7 @@ State = TypeVar("State")
 
 @dataclass(frozen=True)
 class Feed(Generic[State]):
-    """The newest token of each of a request's candidates that goes on."""
+    """The input of one step: the newest token of each unfinished candidate of a request."""
 
     state: State
     candidates: list[int]
@@ -49,7 +49,7 @@ def last_logits_only(model: Model) -> dict[str, int]:
 
 @dataclass
 class _Rows:
-    """A request as a batch of its own."""
+    """One request, decoded as a separate batch."""
 
     tokens: torch.Tensor
     row_of: dict[int, int]

@@ -20,7 +20,7 @@ _NAME = "modelyard_shared"
 _PROMPT = -1
 # Bounds the activations of a long prompt.
 _PREFILL_CHUNK = 512
-# Less where every token gets its row of logits.
+# The chunk is smaller when every token needs its row of logits.
 _READ_CHUNK = 128
 _FEW_TOKENS = 64
 
@@ -107,7 +107,7 @@ class _Pass:
         return mixed.transpose(1, 2).contiguous()
 
     def _check(self, options: dict[str, Any]) -> None:
-        """For what a short trial would not show, because it only matters in a long text."""
+        """Refuse features that the short decoder check would miss, because they matter only in a long text."""
         for name, option in options.items():
             if (isinstance(option, torch.Tensor) and name != "position_ids") or (name == "softcap" and option):
                 raise UnsuitedError(f"its attention takes {name}")
@@ -138,7 +138,7 @@ class SharedDecoder:
         self._config = model.config.get_text_config()
         self._last_only = last_logits_only(model)
         _check_config(self._config, context_length)
-        # Not `set_attn_implementation`, which reads the model's source and passes over a model that it doubts.
+        # Not `set_attn_implementation`, which inspects the model's source and silently skips some models.
         self._former = self._config._attn_implementation
         self._config._attn_implementation = _NAME
         try:
@@ -149,7 +149,7 @@ class SharedDecoder:
         self._token_bytes = sum(keys.nbytes + values.nbytes for keys, values in cache.layers) // cache.capacity
 
     def release(self) -> None:
-        """Gives the model its own attention back."""
+        """Restore the model's original attention."""
         self._config._attn_implementation = self._former
 
     def footprint(self, size: Size) -> int:

@@ -1,4 +1,4 @@
-"""A chat model behind /v1/completions."""
+"""Serves /v1/completions for a chat model."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -72,7 +72,7 @@ class Generator:
     def _prepare(self, request: CompletionRequest) -> tuple[CompletionRequest, list[int], list[Reply]]:
         prompt = self.prompts.read(request.prompt, request.add_special_tokens, room_for_reply=True)
         if request.prompt_logprobs is not None and len(prompt) > MAX_PROMPT:
-            raise RequestError(f"prompt_logprobs: the prompt may have {MAX_PROMPT} tokens, but has {len(prompt)}.")
+            raise RequestError(f"prompt_logprobs: the limit is {MAX_PROMPT} tokens, but the prompt has {len(prompt)}.")
         room = self.prompts.context_length - len(prompt)
         request = request.model_copy(update={"max_tokens": min(request.max_tokens, room)})
         self.prompts.check(request.stop_token_ids, "stop_token_ids")

@@ -11,7 +11,7 @@ MAX_PROMPT = 1024
 
 
 def read_logprobs(decoder: Decoder[Any], prompt: list[int]) -> list[float]:
-    """Of each token but the first."""
+    """The log-probability of each token except the first."""
     logprobs: list[float] = []
     for logits in decoder.read(prompt[:-1]) if prompt[1:] else ():
         following = torch.tensor(prompt[len(logprobs) + 1 :][: len(logits)], device=logits.device)

@@ -38,7 +38,7 @@ class Reply:
 
     @property
     def settled_text(self) -> str:
-        """Without an end that may yet turn out to begin a stopping word."""
+        """The text that is safe to stream: without an ending that could be the start of a stopping word."""
         if self.finish_reason:
             return self.text
         starts = (word[:length] for word in self._request.stop for length in range(1, len(word)))

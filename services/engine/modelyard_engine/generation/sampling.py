@@ -1,4 +1,4 @@
-"""From logits to tokens, in vLLM's order: penalties, temperature, min_p, top_k, top_p."""
+"""Samples tokens from logits, in vLLM's order: penalties, temperature, min_p, top_k, top_p."""
 
 from collections.abc import Sequence
 

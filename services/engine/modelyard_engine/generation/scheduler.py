@@ -30,7 +30,7 @@ class Job:
     replies: list[Reply]
     done: Future[None] = field(default_factory=Future)
     prompt_logprobs: list[float] = field(default_factory=list)
-    """Where the request asks for them, in its first job."""
+    """Filled in the request's first job, if the request asks for them."""
 
     @property
     def size(self) -> Size:
@@ -78,7 +78,7 @@ class Scheduler:
         self._running: list[_Running] = []
 
     def submit(self, request: CompletionRequest, prompt: list[int], replies: list[Reply]) -> list[Job]:
-        """One job, or several in turn where the candidates do not fit the KV cache together."""
+        """Queue one job, or several if the candidates do not fit in the KV cache together."""
         count = len(replies)
         while count > 1 and self._decoder.footprint(Size(len(prompt), count, request.max_tokens)) > self._kv_cache:
             count -= 1
@@ -126,7 +126,7 @@ class Scheduler:
             self.turn()
 
     def _fits(self, job: Job) -> bool:
-        """Alone, a job always does: the context length bounds it."""
+        """A job always fits when it runs alone, because the context length limits its size."""
         sizes = [job.size, *(running.job.size for running in self._running)]
         candidates = len(job.replies) + sum(len(running.live) for running in self._running)
         has_room = sum(map(self._decoder.footprint, sizes)) <= self._kv_cache and candidates <= MAX_CANDIDATES
@@ -134,7 +134,7 @@ class Scheduler:
 
 
 def _settle(job: Job, error: Exception | None = None) -> None:
-    # The client may have hung up a moment ago.
+    # The client may have disconnected a moment ago.
     with contextlib.suppress(InvalidStateError):
         if error is None:
             job.done.set_result(None)

@@ -1,4 +1,4 @@
-"""Where the model runs, and in what precision."""
+"""Chooses the device and the dtype that the model runs with."""
 
 import logging
 import shutil

@@ -1,4 +1,4 @@
-"""A folder becomes a transformers model with plain weights. Nothing in the folder is run, and nothing is fetched."""
+"""Loads a folder as a transformers model with plain weights. No code in the folder is run, and nothing is fetched."""
 
 import json
 from pathlib import Path
@@ -57,7 +57,7 @@ def load_model(folder: Path, device: torch.device, *, scorer: bool) -> Model:
 
 
 def end_tokens(folder: Path, model: Model, tokenizer: Tokenizer) -> frozenset[int]:
-    """The tokenizer's and those of generation_config.json, or of config.json without one, as in vLLM."""
+    """The tokenizer's EOS token and those of generation_config.json (or else config.json), as in vLLM."""
     path = folder / "generation_config.json"
     named = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else model.generation_config.eos_token_id
     tokens = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
@@ -65,7 +65,7 @@ def end_tokens(folder: Path, model: Model, tokenizer: Tokenizer) -> frozenset[in
 
 
 def _take_quantization(config: Any) -> dict[str, Any] | None:
-    """Out of the config, so that transformers sees a plain model."""
+    """Remove the quantization from the config and return it, so that transformers sees a plain model."""
     found = [vars(owner).pop("quantization_config", None) for owner in (config, config.get_text_config())]
     quantization: dict[str, Any] | None = found[0] or found[1]
     if quantization and (method := quantization.get("quant_method")) != "compressed-tensors":

@@ -1,4 +1,4 @@
-"""Linear layers in oneDNN's own layout, which a CPU multiplies with a few rows up to twice as fast."""
+"""Repacks linear layers into oneDNN's layout, which makes small batches up to twice as fast on a CPU."""
 
 import platform
 

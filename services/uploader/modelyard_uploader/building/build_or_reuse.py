@@ -1,4 +1,4 @@
-"""Of all submissions that want one artifact, one builds it and the others wait."""
+"""Builds an artifact or reuses it. If several submissions want the same one, one builds it and the others wait."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,7 +17,7 @@ async def obtain(
     """The ready artifact, and whether it was there without this submission building it."""
     registry, waiting_for = resources.buckets.artifacts, None
     while True:
-        # Joining comes first: from then on the reaper leaves this generation alone.
+        # Join first: from then on, the reaper does not delete this generation.
         entry = await registry.join(address, job.submission_id)
         ref = ArtifactRef(address=address, generation=entry.generation)
         building, ours = entry.state == "building", entry.builder == job.submission_id
@@ -33,7 +33,7 @@ async def obtain(
             await asyncio.sleep(_LOOK_AGAIN)
         elif await registry.take_over(address, job.submission_id, entry):
             break
-    # A builder may have died between its manifest and the registry.
+    # An earlier builder may have died after writing the manifest, but before updating the registry.
     if await resources.in_store(uploads.is_whole, resources.store, ref):
         await resources.in_store(uploads.drop_markers, resources.store, ref)
     else:

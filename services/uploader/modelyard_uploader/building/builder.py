@@ -1,4 +1,4 @@
-"""Building one artifact: its shards side by side, each in a child, and then its small files and its manifest."""
+"""Builds one artifact: its shards in parallel in child processes, and then its small files and its manifest."""
 
 import asyncio
 import time
@@ -62,7 +62,7 @@ class Build:
         )
 
     async def _move(self, shards: list[ShardLayout]) -> None:
-        # The largest first, so that none is left to run alone at the end.
+        # Start with the largest shards, so that no large one runs alone at the end.
         waiting = deque(sorted(shards, key=lambda shard: -shard.shard.file.size))
         async with self.resources.scratch() as scratch:
             adapter = scratch / "adapter" if self.adapter else None
@@ -77,12 +77,12 @@ class Build:
                 raise errors.exceptions[0] from None
 
     async def _lane(self, waiting: deque[ShardLayout], scratch: Path, adapter: Path | None, count: int) -> None:
-        """One child takes shard after shard, and so sets up its connections and libraries once."""
+        """One child converts many shards, so that it sets up its connections and libraries only once."""
         child: Child | None = None
         async with AsyncExitStack() as stack:
             while waiting:
                 shard = waiting.popleft()
-                # Taken anew for each shard, so that a small model is not kept waiting behind the whole of a large one.
+                # Take a slot for each shard, so that a small model does not wait for the whole of a large one.
                 async with self.resources.shard_slots:
                     child = child or await stack.enter_async_context(self.resources.fork_server.child(self._advance))
                     destination = await self.resources.in_store(self._uploads.begin, shard.name)

@@ -1,4 +1,4 @@
-"""Merging an adapter into rows of its base."""
+"""Merges a LoRA adapter into rows of its base model's weights."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Quantizing some rows of a matrix. Every scheme treats each 128 rows by themselves, so a matrix can come in pieces."""
+"""Quantizes rows of a matrix. Every scheme treats each 128 rows separately, so a matrix can be streamed in pieces."""
 
 from collections.abc import Callable
 from contextlib import suppress

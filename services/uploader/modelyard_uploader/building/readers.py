@@ -1,4 +1,4 @@
-"""A shard's tensors as bytes: straight off the network for safetensors, through the scratch folder for a pickle."""
+"""Reads a shard's tensors: streamed from the network for safetensors, and through the scratch folder for a pickle."""
 
 import hashlib
 import queue
@@ -23,7 +23,7 @@ Report = Callable[[int], None]
 
 class Reader(Protocol):
     def read(self, tensor: Tensor, offset: int, count: int) -> torch.Tensor:
-        """Bytes that are the caller's only until the next call."""
+        """The returned bytes are valid only until the next call."""
 
     def finish(self) -> None:
         """Raises if what was read is not what the source lists."""

@@ -1,4 +1,4 @@
-"""One shard from source to store, a few megabytes at a time. Runs in a child."""
+"""Converts one shard from its source to the store, a few megabytes at a time. Runs in a child process."""
 
 import hashlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the service asks of a child for one shard, and what it gets back."""
+"""The task that the service gives a child process for one shard, and its result."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ class Destination:
 
 @dataclass(frozen=True)
 class Method:
-    """How the work is done. None of it is part of the artifact's address."""
+    """Performance options. They are not part of the artifact's address."""
 
     fast_fp8: bool
     may_use_gpu: bool

@@ -30,7 +30,7 @@ class Uploads:
         self._open: dict[str, OpenUpload] = {}
 
     def resume(self, layouts: list[ShardLayout]) -> dict[str, FinishedShard]:
-        """The shards that an earlier attempt finished. What it left half done is cleared away."""
+        """The shards that an earlier attempt finished. Its unfinished uploads are removed."""
         store, ref = self._store, self._ref
         store.remove(ref, MANIFEST_NAME)
         for upload in store.open_uploads():
@@ -74,8 +74,8 @@ class Uploads:
             )["Body"].read()
         if stored != layout.header[8:]:
             self._store.remove(self._ref, layout.name)
-            message = f"The store holds another {layout.name} than was uploaded."
-            raise TransientError("artifact_corrupt", message, "If it lasts, see the store's own log.")
+            message = f"{layout.name} in the store differs from what was uploaded."
+            raise TransientError("artifact_corrupt", message, "If this continues, check the S3 server's log.")
         entries = json.loads(stored)
         quantized = [step.name for step in layout.shard.steps if step.quantizable]
         for name in quantized:

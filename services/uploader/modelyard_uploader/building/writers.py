@@ -72,7 +72,7 @@ class PartWriter:
 
 
 class TensorWriter:
-    """Takes each tensor's bytes in order, but the tensors in any: one that comes before its turn waits in memory."""
+    """Each tensor's bytes must come in order, but tensors may come in any order. An early one waits in memory."""
 
     def __init__(self, layout: ShardLayout, parts: PartWriter) -> None:
         self._parts = parts

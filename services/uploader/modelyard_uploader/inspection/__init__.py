@@ -1,1 +1,1 @@
-"""Judging a model by its small files and the headers of its weights. Runs in child processes."""
+"""Checks a model from its small files and the headers of its weights. Runs in child processes."""

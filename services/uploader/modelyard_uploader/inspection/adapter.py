@@ -64,7 +64,7 @@ class Lora:
         own = []
         for step in self.replacements:
             if skeleton.place(step.name) is None:
-                raise _mismatch(f"it has {step.source.name}, for which the base has no place")
+                raise _mismatch(f"it has {step.source.name}, which the base model does not have")
             own.append(step._replace(name=names.get(_identity(skeleton, step.name), step.name)))
         replaced = {step.name for step in own}
         files = [[step for step in steps if step.name not in replaced] for steps in base] + [own]

@@ -1,4 +1,4 @@
-"""From config.json to a model without weights, made only of transformers' own classes."""
+"""Builds a model without weights from config.json, using only transformers' own classes."""
 
 import copy
 from typing import Any
@@ -54,13 +54,13 @@ def settle(config: dict[str, Any], *, as_scorer: bool = False) -> dict[str, Any]
         if model_type in table
     ]
     scorer = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(model_type)
-    # Case aside: early Llama checkpoints say LLaMAForCausalLM.
+    # Ignore case: early Llama checkpoints say LLaMAForCausalLM.
     found = next((name for name in (*chat, scorer) if name and (not wanted or name.lower() == wanted.lower())), None)
     if found is None and config.get("auto_map"):
         raise SubmissionError(
             "needs_remote_code",
             f"config.json's auto_map asks for code from the repo, and transformers has no {wanted or model_type}.",
-            "No code from a repo is run. Convert the model to an architecture that transformers has.",
+            "Modelyard never runs code from a repo. Convert the model to an architecture that transformers has.",
         )
     architecture = scorer if as_scorer else found
     if architecture is None:
@@ -78,7 +78,7 @@ def kind_of(config: dict[str, Any]) -> ModelKind:
 
 
 def build(config: dict[str, Any]) -> Any:
-    """On the meta device, so that size costs nothing."""
+    """Build the model on the meta device, which allocates no memory."""
     architecture = config["architectures"][0]
     fields = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
     try:
@@ -95,7 +95,7 @@ def build(config: dict[str, Any]) -> Any:
     except MemoryError:
         raise
     except Exception as error:
-        raise _invalid(f"transformers cannot make a {architecture} of it: {_gist(error)}") from None
+        raise _invalid(f"transformers cannot build a {architecture} from it: {_gist(error)}") from None
     if kind_of(config) == "chat" and getattr(parsed, "is_encoder_decoder", False):
         raise unsupported(f"{architecture} is an encoder-decoder model, which does not continue a prompt")
     return model
@@ -148,7 +148,7 @@ def unsupported(cause: str) -> SubmissionError:
 
 
 def _refuse_absurd_depth(config: dict[str, Any]) -> None:
-    """Before transformers makes a module, or even a list entry, for each layer."""
+    """Runs before transformers creates a module, or even a list entry, for each layer."""
     for key, value in config.items():
         if isinstance(value, dict):
             _refuse_absurd_depth(value)
@@ -169,4 +169,5 @@ def _gist(error: Exception) -> str:
 
 
 def _invalid(cause: str) -> SubmissionError:
-    return SubmissionError("invalid_config", f"config.json cannot be used: {cause}.", "Correct it, or save it again.")
+    hint = "Fix config.json, or save the model again with `save_pretrained`."
+    return SubmissionError("invalid_config", f"config.json cannot be used: {cause}.", hint)

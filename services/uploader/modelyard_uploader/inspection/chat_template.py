@@ -1,4 +1,4 @@
-"""From a chat template to a formatter: render chats of marker messages, and keep what stands between the markers."""
+"""Derives a formatter from a chat template: render chats of marker messages, and keep the text between the markers."""
 
 import re
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Everything that can be known about a checkpoint before its weights move."""
+"""Inspects a checkpoint without downloading its weights."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,7 +31,9 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
         skeleton = Skeleton(architecture.build(config))
         steps = _with_one_embedding(skeleton, steps, headers)
     elif quantized:
-        raise adapter.unsupported(f"its base is quantized ({quantized.method}); name the unquantized one instead")
+        raise adapter.unsupported(
+            f"its base is quantized ({quantized.method}); name the unquantized base model instead"
+        )
     else:
         lora = adapter.Lora(checkpoint.adapter.config, headers[-1].tensors)
         config, skeleton = _adapted(given, config, lora)
@@ -86,9 +88,7 @@ def _steps_of(checkpoint: Checkpoint, headers: list[Header]) -> list[list[Step]]
     for name, file in checkpoint.weight_map.items():
         if name not in held[file]:
             message = f"The index puts {name[:200]} in {file}, which does not hold it."
-            raise SubmissionError(
-                "tensor_missing", message, "Upload the index and the shards of one and the same save."
-            )
+            raise SubmissionError("tensor_missing", message, "Upload the index and the shards from the same save.")
     homes = {name: file for file in reversed(held) for name in held[file]} | checkpoint.weight_map
     return [
         [Step(tensor, tensor.name) for tensor in header.tensors if homes[tensor.name] == header.file.name]

@@ -1,4 +1,4 @@
-"""The tensors of a weights file, from its first bytes."""
+"""Lists the tensors of a weights file from its header."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ class Header(NamedTuple):
 def read_header(file: File) -> Header:
     beginning = read_range(file, 0, 32)
     refuse_lfs_pointer(file, beginning)
-    # By contents: either format turns up under the other's name.
+    # Detect the format from the contents, because file extensions are sometimes wrong.
     if beginning[8:9] != b"{" and beginning.startswith((b"PK\x03\x04", b"\x80")):
         tensors, aliases = pickles.list_tensors(file, is_zip=beginning.startswith(b"PK"))
         return Header(file, tensors, aliases=aliases)
@@ -78,4 +78,4 @@ def _invalid(file: File, cause: str) -> SubmissionError:
 
 def _truncated(file: File, needed: int) -> SubmissionError:
     message = f"{file.name} has {file.size} bytes, but its header needs {needed}."
-    return SubmissionError("shard_truncated", message, f"It was cut short. {_AGAIN}")
+    return SubmissionError("shard_truncated", message, f"The file is truncated. {_AGAIN}")

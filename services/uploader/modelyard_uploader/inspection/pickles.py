@@ -1,4 +1,4 @@
-"""The tensors of a `.bin` checkpoint, from its pickle alone, through torch's weights-only unpickler."""
+"""Lists the tensors of a `.bin` checkpoint from its pickle alone, with torch's weights-only unpickler."""
 
 import io
 import pickle
@@ -78,7 +78,7 @@ def list_tensors(file: File, *, is_zip: bool) -> tuple[list[Tensor], dict[str, s
     # torch's archives have no comment, so their last record has a fixed place. zipfile would search 64 KiB for it.
     if is_zip and not read_range(file, max(file.size - 22, 0), file.size).startswith(b"PK\x05\x06"):
         raise _truncated(file)
-    # Small reads for a small file, so that even there the weights stay where they are.
+    # Use small reads for a small file, so that its weights are not downloaded either.
     with io.BufferedReader(_Seekable(file), min(max(file.size // 4096, 256), 2**16)) as remote:
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -110,7 +110,7 @@ def _from_zip(remote: IO[bytes]) -> Any:
     with zipfile.ZipFile(remote) as archive:
         entry = next((entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl")), None)
         if entry is None or entry.file_size > MAX_PICKLE:
-            raise ValueError("it has no data.pkl of a sensible size")
+            raise ValueError("it has no data.pkl within the size limit")
         return _WithoutData(io.BytesIO(archive.read(entry))).load()  # type: ignore[no-untyped-call]
 
 
@@ -130,4 +130,4 @@ def _is_plain(name: object, tensor: object) -> bool:
 
 def _truncated(file: File) -> SubmissionError:
     message = f"{file.name} ends after {file.size} bytes, before all of its tensors."
-    return SubmissionError("shard_truncated", message, "It was cut short. Save or upload the file again.")
+    return SubmissionError("shard_truncated", message, "The file is truncated. Save or upload it again.")

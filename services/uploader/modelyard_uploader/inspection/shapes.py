@@ -1,4 +1,4 @@
-"""Holding a checkpoint's tensors against the model that its config describes, by transformers' own loading rules."""
+"""Compares a checkpoint's tensors with the model that its config describes, by transformers' own loading rules."""
 
 import copy
 import re
@@ -100,7 +100,7 @@ def check(skeleton: Skeleton, tensors: Iterable[Tensor], *, quantized: bool) -> 
             if not quantized:
                 message = f"{tensor.name} is {tensor.dtype}, but config.json has no quantization_config"
                 raise _mismatch(message, "Submit the model as it was before quantizing, or restore that section.")
-            # Packed values have a shape of their method's own.
+            # The shape of packed values depends on the quantization method.
             if name != tensor.name or tensor.dtype not in ("F8_E4M3", "I8"):
                 present.add(key)
                 continue
@@ -129,7 +129,7 @@ def strays(skeleton: Skeleton, steps: Iterable[Step]) -> set[str]:
     for name in (step.name for step in steps):
         if skeleton.place(name) or _matches(tolerated, name) or (has_extra_layers and ".layers." in name):
             continue
-        # One more layer, or a bias, than the config has: without it the model would run, and be another model.
+        # An extra layer or bias is an error: the model would run without it, but would be a different model.
         in_first_layer = skeleton.key(re.sub(r"\.\d+\.", ".0.", name, count=1))
         weight = skeleton.key(name.removesuffix("bias") + "weight") if name.endswith(".bias") else None
         if in_first_layer in skeleton.parameters or (weight and isinstance(skeleton.owner(weight), torch.nn.Linear)):

@@ -1,4 +1,4 @@
-"""Which weights are quantized: the language model's linear layers and experts, and nothing around them."""
+"""Chooses the weights to quantize: only the language model's linear layers and experts."""
 
 import re
 from collections import Counter

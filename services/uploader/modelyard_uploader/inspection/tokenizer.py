@@ -1,4 +1,4 @@
-"""From a tokenizer saved in any of the usual ways to one tokenizer.json that needs nothing else."""
+"""Converts a tokenizer, saved in any usual format, to one self-contained tokenizer.json."""
 
 import json
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Prepared:
     documents: dict[str, bytes]
     template: ChatTemplate | None
     roles: dict[str, int]
-    """The ids of `eos_token` and its like."""
+    """The ids of the special tokens, such as `eos_token`."""
     added_tokens: dict[str, int]
     max_length: int | None
     notes: list[str]
@@ -69,7 +69,7 @@ def prepare(files: dict[str, File], folder: Path, model: Any, *, is_chat: bool) 
     added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
     source = _chat_template(files, settings) if is_chat else None
     length = settings.get("model_max_length")
-    # There is no chat template in it: no engine is to render one.
+    # The stored config has no chat template, so that no engine renders one.
     stored = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **roles}
     if getattr(text_config, "type_vocab_size", 0) > 1:
         stored["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
@@ -147,7 +147,7 @@ def _class_for(settings: dict[str, Any], config: Any) -> Any:
         raise SubmissionError(
             "needs_remote_code",
             f"tokenizer_config.json's auto_map asks for {named[:100]} from the repo, and there is no tokenizer.json.",
-            "No code from a repo is run. Add a tokenizer.json.",
+            "Modelyard never runs code from a repo. Add a tokenizer.json.",
         )
     return transformers.TOKENIZER_MAPPING.get(type(config), None) or transformers.TokenizersBackend
 

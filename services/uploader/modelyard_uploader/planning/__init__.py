@@ -1,1 +1,1 @@
-"""From what inspection found to what will be stored. Pure."""
+"""Plans what will be stored, from the results of inspection. Pure."""

@@ -13,7 +13,7 @@ _VLLM_DECODERS = (
     "NemotronH_Omni_Reasoning_V3 OlmoHybrid Qwen3Next Qwen3_5 Qwen3_5Moe Qwen4Exp StableLm Zamba2"
 )
 _VLLM_ENCODERS = "Bert ModernBert Roberta XLMRoberta"
-# It refuses these by name, having dropped them.
+# vLLM has dropped these architectures, and refuses them by name.
 _VLLM_DROPPED = "AyaVision Bamba Chameleon Dots1 Fuyu MiniMax Mllama Mpt MusicFlamingo Persimmon"
 _VLLM_METHODS = f"{METHOD} awq fbgemm_fp8 fp8 fp_quant gptq auto-round modelopt mxfp4 quark torchao"
 

@@ -1,4 +1,4 @@
-"""The artifact's files, byte for byte, before any weight is read. Knowing each header is what lets a shard stream."""
+"""The exact layout of the artifact's files, computed before any weight is read. A known header lets a shard stream."""
 
 import json
 from collections.abc import Sequence

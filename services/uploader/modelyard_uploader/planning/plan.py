@@ -1,4 +1,4 @@
-"""From a model's description, the submission and the operator's hardware to what will be stored, or to a refusal."""
+"""Plans the artifact from the model's description, the submission and the hardware, or refuses the submission."""
 
 import hashlib
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def address_of(fingerprint: str, scheme: Scheme | None) -> str:
 
 
 def possible_schemes(mode: QuantizationMode) -> list[Scheme | None]:
-    """All that a plan for this mode could come to."""
+    """Every scheme that a plan for this mode could choose."""
     return [None] if mode == "none" else [*variants("fp8" if mode == "auto" else mode), None]
 
 
@@ -59,7 +59,7 @@ def require_size(weight_bytes: int, settings: Settings) -> None:
 def require_quota(model: Description, max_parameters: int | None) -> None:
     if max_parameters is not None and model.parameters > max_parameters:
         message = f"The model has {model.parameters:,} parameters, and the key's quota is {max_parameters:,}."
-        raise SubmissionError("quota_exceeded", message, "Submit a smaller model, or ask an admin for more.")
+        raise SubmissionError("quota_exceeded", message, "Submit a smaller model, or ask an admin to raise the quota.")
 
 
 def make_plan(model: Description, submission: Submission, hardware: Hardware | None, settings: Settings) -> Plan:
@@ -92,7 +92,7 @@ def make_plan(model: Description, submission: Submission, hardware: Hardware | N
 
 
 def fit_context(params: GenerationParams, limit: int | None, notes: list[str]) -> GenerationParams:
-    """A default is lowered to fit; a choice is never changed."""
+    """Lower default lengths to fit the model's context. A length that the submitter chose is never changed."""
     if limit is None or params.context_length <= limit:
         return params
     lengths = {"max_input_tokens": params.max_input_tokens, "max_output_tokens": params.max_output_tokens}
@@ -106,8 +106,8 @@ def fit_context(params: GenerationParams, limit: int | None, notes: list[str]) -
         raise SubmissionError(
             "context_too_short",
             f"max_input_tokens ({params.max_input_tokens}) and max_output_tokens ({params.max_output_tokens}) "
-            f"come to {params.context_length}, but the model's context holds {limit} tokens.",
-            "Lower them, or leave them out to have them fitted.",
+            f"add up to {params.context_length}, but the model's context holds {limit} tokens.",
+            "Lower these two values, or omit them so that Modelyard fits them to the model.",
         )
     lowered = {name: value for name, value in lengths.items() if value != getattr(params, name)}
     notes += [f"{name} is lowered to {value}, to fit a context of {limit}." for name, value in lowered.items()]
@@ -178,7 +178,7 @@ def _label(model: Description, scheme: Scheme | None) -> str:
 
 def _unsuited(mode: str, cause: str) -> SubmissionError:
     message = f"quantization_mode {mode} cannot be used: {cause}."
-    return SubmissionError("unsupported_scheme", message, "Choose another, or leave it out for `auto`.")
+    return SubmissionError("unsupported_scheme", message, "Choose another mode, or omit it to use `auto`.")
 
 
 def _over_limit(message: str) -> SubmissionError:

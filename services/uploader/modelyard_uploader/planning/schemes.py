@@ -51,7 +51,7 @@ class Scheme(NamedTuple):
         return None
 
     def config(self, ignore: list[str]) -> dict[str, Any]:
-        """config.json's `quantization_config`. A test holds it equal to llmcompressor's presets."""
+        """config.json's `quantization_config`. A test checks that it equals llmcompressor's presets."""
         number = {"num_bits": 8, "type": "int" if self.name in ("w8a8", "w4a16") else "float", "symmetric": True}
         weights: dict[str, Any] = number | {"strategy": "channel", "dynamic": False}
         activations: dict[str, Any] | None = number | {"strategy": "token", "dynamic": True}
@@ -85,7 +85,7 @@ def recognize(config: dict[str, Any]) -> Quantized | None:
         return Quantized(method="mlx", scheme=None) if isinstance(config.get("quantization"), dict) else None
     if not isinstance(stated, dict):
         message = "config.json's quantization_config should be an object."
-        raise SubmissionError("invalid_config", message, "Correct it, or save the model again.")
+        raise SubmissionError("invalid_config", message, "Fix config.json, or save the model again.")
     older = "bitsandbytes" if stated.get("load_in_4bit") or stated.get("load_in_8bit") else "unknown"
     method = str(stated.get("quant_method") or ("mlx" if "quantization" in config else older)).lower()[:50]
     method = method if method.isprintable() else "unknown"

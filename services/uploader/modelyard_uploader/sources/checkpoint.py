@@ -1,4 +1,4 @@
-"""The files that make one model, found by listing its source. Every call blocks."""
+"""Finds the files of one model by listing its source. Every call blocks."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ class Checkpoint:
         return sum(file.size for file in self.all_weights)
 
     def fingerprint(self, digests: Sequence[str]) -> str:
-        """From the digest of each of `files`. The repo's name and commit have no part in it."""
+        """A hash of the names and digests of `files`. The repo's name and commit are not part of it."""
         named = sorted(zip((file.name for file in self.files), digests, strict=True))
         return hashlib.sha256(json.dumps(named).encode()).hexdigest()
 
@@ -86,9 +86,9 @@ def _whole_model(source: Source, listing: Listing) -> Checkpoint:
             files = files | source.listing(folder).files
         if absent := [name for name in names if name not in files]:
             message = f"{index} names {selection.some(absent)}, which {source.label} does not have."
-            raise SubmissionError("shard_missing", message, "An upload was probably cut short; finish it.")
+            raise SubmissionError("shard_missing", message, "An upload probably stopped early. Upload all shards.")
     else:
-        # Anyone can list a gated repo, and the listing is all that reuse needs. Reading proves the right to it.
+        # Anyone can list a gated repo, and reuse needs only the listing. So read one byte to prove access.
         read_range(files[CONFIG], 0, 1)
     unused = selection.left_behind(listing, names)
     return Checkpoint(
@@ -111,7 +111,7 @@ def _with_base(access: Access, source: Source, listing: Listing, weights: File) 
         raise SubmissionError(
             "adapter_base_unknown",
             f"{ADAPTER_CONFIG}'s base_model_name_or_path is {str(name)[:200]!r}, which names no repo or folder.",
-            "Set it to the base model's repo on the Hub.",
+            "Set base_model_name_or_path to the base model's Hub repo, such as 'owner/name'.",
         ) from None
     try:
         base_source = access.open(wanted.model_repo, wanted.revision)

@@ -1,4 +1,4 @@
-"""The one place where a model's small files are read, within limits and however an editor saved them."""
+"""Reads a model's small files, with size limits and in any common text encoding."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ _LFS_POINTER = b"version https://git-lfs"
 def read_bytes(file: File, limit: int = MAX_DOCUMENT) -> bytes:
     if file.size > limit:
         message = f"{file.name} has {format_bytes(file.size)}; the limit is {format_bytes(limit)}."
-        raise SubmissionError("file_too_large", message, "Check that it is the file that its name says.")
+        raise SubmissionError("file_too_large", message, "Check that the right file was saved under this name.")
     content = b"".join(verified_chunks(file))
     refuse_lfs_pointer(file, content)
     return content
@@ -56,7 +56,7 @@ def dump_json(document: dict[str, Any]) -> bytes:
 def refuse_lfs_pointer(file: File, beginning: bytes) -> None:
     if beginning.startswith(_LFS_POINTER):
         message = f"{file.name} is a Git LFS pointer of {file.size} bytes, not the file itself."
-        raise SubmissionError("lfs_pointer", message, "Run `git lfs pull` where the repo was cloned, and use that.")
+        raise SubmissionError("lfs_pointer", message, "Run `git lfs pull` in the clone, then submit the real files.")
 
 
 def _invalid(file: File, what: str) -> SubmissionError:

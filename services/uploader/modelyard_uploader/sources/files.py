@@ -22,7 +22,7 @@ class File(Protocol):
         """`sha256:` or `git:` and the hash that the source states; a folder states none."""
 
     def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
-        """With `patient`, a passing fault is waited out and the reading goes on where it stopped."""
+        """With `patient`, a transient error is retried, and reading resumes where it stopped."""
 
 
 def read_range(file: File, start: int, end: int) -> bytes:
@@ -53,7 +53,7 @@ def digest_of(file: File) -> str:
 
 def corrupt(file: File) -> TransientError:
     message = f"{file.name} arrived with other contents than the Hub lists for it."
-    return TransientError("download_corrupt", message, "If it lasts, look at any proxy or mirror on the way.")
+    return TransientError("download_corrupt", message, "If this continues, check any proxy or Hub mirror in between.")
 
 
 def _hasher(kind: str, size: int) -> "hashlib._Hash":

@@ -11,7 +11,7 @@ from modelyard_uploader.sources.files import CHUNK, File
 from modelyard_uploader.sources.selection import MAX_FILES, Listing, too_many_files
 
 Stamp = tuple[int, int, int, int, int]
-"""While it stays the same, so do a file's contents."""
+"""A file's contents are unchanged as long as its stamp is unchanged."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class LocalFile:
 
     def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
         if self.escapes:
-            hint = "Replace the link by the file itself."
+            hint = "Replace the symbolic link with the file itself."
             raise SubmissionError("unsafe_file_name", f"{self.name} is a link that leaves the allowed folders.", hint)
         end = self.size if end is None else end
         try:
@@ -47,7 +47,7 @@ class LocalFile:
             raise self._changed()
 
     def _changed(self) -> TransientError:
-        hint = "Submit the folder once nothing writes to it any more."
+        hint = "Submit the folder again after all writes to it have finished."
         return TransientError("folder_changed", f"{self.name} changed while it was being read.", hint)
 
 
@@ -64,7 +64,7 @@ class Folder:
     def open(cls, name: str, roots: list[Path] | None) -> "Folder":
         allowed = None if roots is None else tuple(root.expanduser().resolve() for root in roots)
         folder = cls(name, Path(os.path.realpath(name)), allowed)
-        # First, so that the answer does not tell a stranger which paths exist.
+        # Check this first, so that the error does not reveal which paths exist.
         if not folder._allows(folder.path):
             raise SubmissionError(
                 "folder_not_allowed",
@@ -105,5 +105,5 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 
 def _unreadable(name: str) -> SubmissionError:
-    hint = "Make it readable for the user that the uploader runs as."
+    hint = "Give read permission to the user that the uploader runs as."
     return SubmissionError("folder_not_allowed", f"The uploader has no permission to read {name}.", hint)

@@ -1,7 +1,7 @@
-"""A repo on the Hub at one commit, and what the Hub's refusals mean.
+"""Reads a Hub repo at one commit, and translates the Hub's errors.
 
-Not through `HfApi` and `hf_hub_download`: they sleep through a 429 where an inspection has to answer, and write to disk
-what we only want to stream.
+`HfApi` and `hf_hub_download` are not used: they sleep on a 429 while an inspection has to answer, and they write to
+disk what we only want to stream.
 """
 
 import os
@@ -37,7 +37,7 @@ _LONGEST_RETRY_AFTER = 3600
 class Token:
     secret: str = field(repr=False)
     origin: str
-    """How messages name it."""
+    """Where the token came from, for error messages."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class HubRepo:
                     raise self._refusal(response, what)
                 yield response
         except (requests.exceptions.MissingSchema, requests.exceptions.InvalidSchema):
-            raise OperatorError("invalid_setting", "HF_ENDPOINT is not a URL.", "Start it with https://.") from None
+            raise OperatorError("invalid_setting", "HF_ENDPOINT is not a URL.", "Add https:// at the start.") from None
         except requests.RequestException as error:
             raise self.unreachable(what, _first_cause(error)) from None
 
@@ -104,7 +104,7 @@ class HubRepo:
         try:
             yield
         except (ValueError, KeyError, TypeError):
-            raise self.unreachable("file list", "the answer is not that of the Hub's API") from None
+            raise self.unreachable("file list", "the response is not in the format of the Hub's API") from None
 
     def _refusal(self, response: requests.Response, what: str) -> ModelyardError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
@@ -112,7 +112,9 @@ class HubRepo:
         bring = "submit with an hf_auth_token that can read it, or ask the operator to store a credential."
         if status in (408, 429) or status >= 500:
             message = f"The Hub answered {status} for {self.label}'s {what}."
-            busy = TransientError("hub_busy", message, "It usually passes. A token raises the Hub's rate limit.")
+            busy = TransientError(
+                "hub_busy", message, "This is usually temporary. A token raises the Hub's rate limit."
+            )
             busy.retry_after = _retry_after(response)
             return busy
         if response.history and not response.url.startswith(f"{self.endpoint}/"):
@@ -122,12 +124,12 @@ class HubRepo:
             return SubmissionError("repo_gated", message, f"Accept its terms on the Hub, then {bring}")
         if status == 401 and self.token and "invalid" in response.headers.get("X-Error-Message", "").lower():
             message = f"The Hub does not accept {self.token.origin}."
-            return SubmissionError("token_refused", message, "It is mistyped, expired or revoked; replace it.")
+            return SubmissionError("token_refused", message, "Replace the token: it is wrong, expired or revoked.")
         if code == "RevisionNotFound" or (status == 404 and not code and what == "revision" and self.commit != "main"):
             message = f"{self.label} has no branch, tag or commit {self.commit!r}."
             return SubmissionError("revision_not_found", message, "Correct `revision`, or leave it out for `main`.")
         if code == "EntryNotFound" or status == 416:
-            message = f"The Hub lists {self.label}'s {what}, but does not have it whole."
+            message = f"The Hub lists {self.label}'s {what}, but the file is missing or incomplete."
             return SubmissionError("file_missing", message, "Upload the file again.")
         message = f"{self.label} does not exist or is private: the Hub answered {status} when asked {asked}."
         return SubmissionError("repo_not_found", message, f"Check the name. If the repo is private, {bring}")
@@ -172,7 +174,7 @@ class HubFile:
 
 
 class _Session(requests.Session):
-    """It serves every submitter, so it adds no credentials of its own from cookies or ~/.netrc."""
+    """All submitters share this session, so it adds no credentials from cookies or ~/.netrc."""
 
     def __init__(self) -> None:
         super().__init__()

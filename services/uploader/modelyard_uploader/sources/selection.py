@@ -1,4 +1,4 @@
-"""Which of a repo's files make the model. Everything else is neither downloaded nor part of the address. Pure."""
+"""Selects the files of a repo that make up the model. Other files are not downloaded or hashed. Pure."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -12,7 +12,7 @@ MAX_FILES = 10_000
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# The first whole set is the vocabulary.
+# The first set whose files all exist is the vocabulary.
 VOCABULARIES = (
     ("tokenizer.json",),
     ("vocab.json", "merges.txt"),
@@ -62,7 +62,7 @@ def weight_entry(names: Collection[str]) -> list[str]:
 def _whole_series(numbered: list[re.Match[str]]) -> list[str]:
     total = int(numbered[0][3])
     if len(numbered) != total or any(int(match[3]) != total for match in numbered):
-        message = f"There is no index, and {len(numbered)} files stand beside {numbered[0][0]} where {total} should."
+        message = f"There is no index, and {len(numbered)} shards like {numbered[0][0]} exist where {total} should."
         raise SubmissionError("shard_missing", message, "Upload every shard and the index of one save, and no others.")
     return [match[0] for match in numbered]
 
@@ -75,7 +75,7 @@ def weight_map(index_name: str, index: Mapping[str, Any]) -> dict[str, str]:
     for name in sorted(set(found.values())):
         if not stays_inside(name.removeprefix("./")):
             message = f"{index_name} names {name[:200]!r}, which leaves the model's folder."
-            raise SubmissionError("unsafe_file_name", message, "Keep the shards beside the index, and name them so.")
+            raise SubmissionError("unsafe_file_name", message, "Keep the shards in the same folder as the index.")
     return {tensor: name.removeprefix("./") for tensor, name in found.items()}
 
 
@@ -115,6 +115,6 @@ def too_many_files(label: str) -> SubmissionError:
 
 
 def some(names: Collection[str], most: int = 3) -> str:
-    """A list for a message."""
+    """The first few names, formatted for a message."""
     shown = ", ".join(name[:200] if name.isprintable() else repr(name[:200]) for name in list(names)[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

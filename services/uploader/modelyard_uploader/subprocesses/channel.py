@@ -1,4 +1,4 @@
-"""What passes between the service and one child: pickled calls one way; progress, then a result or an error, back."""
+"""The protocol between the service and a child: pickled calls go in; progress, then a result or error, come back."""
 
 import pickle
 import socket
@@ -62,7 +62,7 @@ def _send(kind: Kind, value: Any) -> None:
 def _portable(error: Exception) -> Exception:
     """Unpickling a library's own exception would import that library into the service."""
     if isinstance(error, SubmissionError):
-        # It quotes a model's files, and JSON can hold half of a surrogate pair, which no event could.
+        # The message may quote a model's files. JSON there can hold a lone surrogate, which an event cannot.
         return SubmissionError(error.code, error.message.encode(errors="backslashreplace").decode(), error.hint)
     if isinstance(error, ModelyardError):
         return error

@@ -1,4 +1,4 @@
-"""The service's side: starting the fork server, getting a child from it, and learning why a child died."""
+"""The fork server's client: starts the server, gets a child process from it, and reports why a child died."""
 
 import asyncio
 import os
@@ -90,7 +90,7 @@ class Child:
 
 
 class ForkServer:
-    """Starts warming at once, and again if it dies. It belongs to no event loop."""
+    """Starts the server at once, and restarts it if it dies. It is not tied to an event loop."""
 
     def __init__(self) -> None:
         self._start()
@@ -171,12 +171,12 @@ def _cause_of_death(exit_code: int | None) -> Exception:
     if exit_code == -signal.SIGXCPU:
         return OutOfTime()
     if exit_code == -signal.SIGKILL:
-        return _out_of_memory("was killed by SIGKILL, which is how the system ends a process when memory runs out")
+        return _out_of_memory("was killed by SIGKILL, probably because the system ran out of memory")
     if exit_code is None:
-        how = "went down with its parent"
+        how = "ended with its parent"
     else:
         how = f"exited with status {exit_code}" if exit_code >= 0 else f"died of {signal.Signals(-exit_code).name}"
-    return TransientError("child_died", f"The uploader's child process {how}.", "See the uploader's own log.")
+    return TransientError("child_died", f"The uploader's child process {how}.", "Check the uploader's log.")
 
 
 def _out_of_memory(how: str) -> TransientError:

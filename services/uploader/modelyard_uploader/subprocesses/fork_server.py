@@ -1,9 +1,9 @@
-"""The fork server: it imports torch and transformers once, and forks a child for whoever asks.
+"""The fork server: it imports torch and transformers once, and forks a child for each request.
 
-Each request brings two sockets. The child serves calls on the first. The second is its leash: one byte on it says that
-the child is there; when the service lets go of it the child is killed; and however it ends, its exit code follows.
+Each request brings two sockets. The child serves calls on the first. On the second, the status socket, the server sends
+one byte once the child exists, and its exit code when it ends. If the service closes that socket, the child is killed.
 
-multiprocessing's fork server does not do here: it imports `__main__` again, and its children outlive a killed service.
+multiprocessing's fork server does not suit: it imports `__main__` again, and its children outlive a killed service.
 """
 
 import gc
@@ -79,7 +79,7 @@ def _be_child(calls: socket.socket, lifeline: socket.socket, not_ours: list[sock
         for inherited in not_ours:
             inherited.close()
         threading.Thread(target=end_with_parent, daemon=True).start()
-        # When memory runs out, Linux is to take this process rather than the service.
+        # When memory runs out, Linux should kill this process rather than the service.
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
         channel.serve(calls)

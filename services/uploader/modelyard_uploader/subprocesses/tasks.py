@@ -1,4 +1,4 @@
-"""All that a child can be asked to do. Each task imports what it needs, so that the service never loads torch."""
+"""The tasks that a child can run. Each task imports what it needs, so that the service never loads torch."""
 
 import resource
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ TEMPLATE_MEMORY = 256 * 2**20
 
 
 def warm_up() -> None:
-    """Not llmcompressor: it takes seconds more, and the default scheme does without it."""
+    """Import what most tasks need. llmcompressor is left out: it is slow, and the default scheme does not use it."""
     import transformers.models.llama.modeling_llama
     import transformers.tokenization_utils_tokenizers  # noqa: F401
 
@@ -37,7 +37,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
 
 
 def read_chat_template(template: ChatTemplate) -> ChatStyle | str:
-    """The limits last, so this takes a child of its own. They count processor time: a busy machine changes nothing."""
+    """Needs its own child, because the limits cannot be undone. They count CPU time, so machine load has no effect."""
     from modelyard_uploader.inspection import chat_template
 
     _limit(resource.RLIMIT_CPU, TEMPLATE_SECONDS)

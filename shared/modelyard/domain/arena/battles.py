@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 Winner = Literal["left", "right", "tie"]
 MAX_NAME = 128
 MAX_ROWS = 10_000
-"""Of one request that imports battles."""
+"""The limit for one request that imports battles."""
 
 
 class Battle(NamedTuple):

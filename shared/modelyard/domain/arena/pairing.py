@@ -3,12 +3,12 @@
 import random
 from collections.abc import Mapping
 
-# That of a model with some 50 battles. A newcomer gets no more of the traffic than such a one does.
+# The standard error of a model with about 50 battles. A new model gets no more traffic than such a model.
 _MAX_STANDARD_ERROR = 50.0
 
 
 def pairing_weights(standard_error: float | None) -> tuple[float, float]:
-    """As the first of a pair, and as its opponent. Opponents are spread more evenly, which links newcomers in."""
+    """The weights as first model and as opponent. Opponents are spread more evenly, which connects new models."""
     standard_error = min(standard_error or _MAX_STANDARD_ERROR, _MAX_STANDARD_ERROR)
     return standard_error**2, standard_error
 

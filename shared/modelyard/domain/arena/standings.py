@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 MIN_BATTLES = 10
 _UNRATED = {
-    "few": f"It has fewer than {MIN_BATTLES} battles.",
-    "unlinked": "No chain of battles links it to the rated models.",
-    "unknown": "Its battles do not place it among the others.",
+    "few": f"The model has fewer than {MIN_BATTLES} battles.",
+    "unlinked": "No chain of battles links the model to the rated models.",
+    "unknown": "The model's battles are not enough to rank it among the others.",
 }
 
 
@@ -26,7 +26,7 @@ class Standing(NamedTuple):
         return (self.wins + self.ties / 2) / self.battles
 
     def as_fields(self) -> dict[str, Any]:
-        """Those of the record."""
+        """The standing as fields of the record."""
         rating, margin = self.rating, self.margin or 0
         return {
             "celo_rating": rating,

@@ -39,5 +39,5 @@ class Reply(BaseModel, frozen=True):
     reward_model: str
     """The scorer that chose, or `logprob`."""
     degraded: str | None
-    """Why it was not the one that should have."""
+    """Why the intended scorer was not used."""
     candidates: list[ScoredText]

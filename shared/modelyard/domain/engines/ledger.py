@@ -1,4 +1,4 @@
-"""Who has room on which device, and who waits. It is one row, so that reserving is a single compare-and-set."""
+"""The ledger of memory reservations and of waiting submissions. It is one row, so reserving is one compare-and-set."""
 
 from pydantic import BaseModel
 
@@ -11,11 +11,11 @@ class Reservation(BaseModel, frozen=True):
     replicas: int
     since: float
     devices: list[list[str]] | None = None
-    """The device ids of each replica that has room; None while it waits for its first."""
+    """The device ids of each placed replica; None while no replica is placed."""
     node: str | None = None
-    """On a cluster, the kind of node. The scheduler finds the room there, so such a reservation never waits."""
+    """On a cluster, the kind of node. Kubernetes does the scheduling, so such a reservation never waits here."""
     awaits_scorer: bool = False
-    """Such a one is not yet in the queue."""
+    """A reservation that waits for its scorer is not in the queue yet."""
     crashes: list[float] = []
 
     @property

@@ -1,4 +1,4 @@
-"""How much memory an engine needs, and on how many GPUs. The uploader refuses by it and the deployer reserves by it."""
+"""Computes an engine's memory and GPU count. The uploader uses it to refuse models, and the deployer to reserve."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ GIB = 2**30
 MIB = 2**20
 GPU_SHARE = 0.92
 
-# Chats whose KV cache fits at once at full length. The built-in engine serves one person's trials, not traffic.
+# Chats whose KV cache fits at once at full length. The built-in engine is for trying models out, not for traffic.
 _CHATS = {"vllm": 16, "builtin": 4}
 # On each device, beside weights and KV cache: the CUDA context, graphs and activations, or the interpreter and torch.
 _OVERHEAD = {"vllm": 2 * GIB, "builtin": 512 * MIB}
@@ -44,7 +44,7 @@ class Hardware(BaseModel, frozen=True):
     engine: EngineName
     devices: list[Device]
     name: str | None = None
-    """Of a kind of node."""
+    """On a cluster, the name of this kind of node."""
     nodes: list["Hardware"] = []
 
     @property
@@ -94,7 +94,7 @@ def choices(hardware: Hardware, wanted: str | None) -> list[Hardware]:
     found = [node for node in hardware.nodes or [hardware] if wanted in (None, node.name)]
     if not found:
         names = ", ".join(repr(node.name) for node in hardware.nodes)
-        hint = f"Choose from {names}, or leave it out." if names else "Leave it out: only a cluster has such a list."
+        hint = f"Choose from {names}, or omit `hardware`." if names else "Omit `hardware`: it is for clusters only."
         raise SubmissionError("unknown_hardware", f"hardware {wanted!r} is not in the operator's list.", hint)
     return found
 
@@ -121,7 +121,7 @@ def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
 
 
 def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware) -> Need:
-    """The fewest devices that hold the model, with a full KV cache where there is room and one chat's at least."""
+    """The fewest devices that hold the model. The KV cache is full size if it fits, and at least one chat's size."""
     weights = weights_in_memory(size, hardware)
     memories = sorted((device.memory for device in hardware.devices), reverse=True)
     fixed = least = 0
@@ -137,10 +137,10 @@ def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware) -> Ne
             return Need(count, fixed + kv_cache, kv_cache)
     cards = Counter(f"{device.name} ({format_bytes(device.memory)})" for device in hardware.devices)
     offered = ", ".join(f"{count} x {card}" for card, count in cards.items()) or "no device"
-    where = "a replica lives on one node, which has" if hardware.name else "the deployer has"
+    where = "a replica runs on one node, which has" if hardware.name else "the deployer has"
     raise SubmissionError(
         "model_too_big",
-        f"The model needs {format_bytes(fixed + least)} on each device even when spread as far as it can be "
+        f"The model needs {format_bytes(fixed + least)} on each device even when split over the most devices possible "
         f"(its weights take {format_bytes(weights)}), and {where} {offered}.",
         "Choose a smaller quantization_mode or a lower max_input_tokens, or deploy on larger hardware.",
     )

@@ -10,8 +10,8 @@ _ALIASES = {
 }
 _RESERVED = {
     "no code from a repo may run": ("--trust-remote-code", "--config"),
-    "the deployer has to find the model": ("--model", "--served-model-name", "--host", "--port", "--uds", "--api-key"),
-    "the GPUs follow from the model's size": (
+    "the deployer sets this flag itself": ("--model", "--served-model-name", "--host", "--port", "--uds", "--api-key"),
+    "the number of GPUs is computed from the model's size": (
         "--tensor-parallel-size",
         "--pipeline-parallel-size",
         "--data-parallel-size",
@@ -33,7 +33,7 @@ def without_reserved_flags(words: list[str]) -> list[str]:
     for word in words:
         name = flag_name(word)
         for reason, flags in _RESERVED.items():
-            # A flag may be cut short, as long as it is still told from the others.
+            # vLLM accepts any unambiguous prefix of a flag.
             if name.startswith("--") and any(flag.startswith(name) for flag in flags):
-                raise ValueError(f"may not have {word.partition('=')[0]}: {reason}")
+                raise ValueError(f"must not contain {word.partition('=')[0]}: {reason}")
     return words

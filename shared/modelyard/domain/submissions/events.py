@@ -33,7 +33,7 @@ class LatencyLevel(BaseModel, frozen=True):
 
 
 class Past(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """What another system had found out about an imported submission, under the record's names."""
+    """What another system recorded about an imported submission. The field names are those of the record."""
 
     timestamp: datetime | None = None
     model_architecture: str | None = Field(default=None, max_length=256)
@@ -52,7 +52,7 @@ class Past(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     @classmethod
     def _is_utc_without_a_zone(cls, moment: datetime | None) -> datetime | None:
         if moment and not 1971 <= moment.year <= 9000:
-            raise ValueError("should be a date of our time")
+            raise ValueError("should be a date between the years 1971 and 9000")
         return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
 
 
@@ -67,7 +67,7 @@ class Submitted(Submission, Event):
     imported: bool = False
     past: Past | None = None
     max_parameters: int | None = Field(default=None, ge=1)
-    """The quota of the key that it came with."""
+    """The parameter quota of the API key that submitted the model."""
     on_demand: bool = False
 
     @model_validator(mode="after")
@@ -97,9 +97,9 @@ class Uploaded(Event):
     artifact_uri: str
     reused: bool
     private: bool = False
-    """It is from a folder, or from a repo that the Hub does not show to everyone."""
+    """The model is from a folder, or from a private repo."""
     quantized_copy: str | None = None
-    """The operator's quantized copy on the Hub, where one stood in for the submitted repo."""
+    """The operator's quantized copy on the Hub, if one was used instead of the submitted repo."""
     quantization: str
     """What the stored weights are: `none`, one of our schemes, or the method of a checkpoint that came quantized."""
     architecture: str
@@ -111,7 +111,7 @@ class Uploaded(Event):
     generation_params: GenerationParams
     """With defaults adjusted to the model."""
     reward_model: str | None = None
-    """The scorer that a `reward_repo` came to."""
+    """The id of the scorer that was submitted or reused for `reward_repo`."""
 
 
 class Deployed(Event):
@@ -145,7 +145,7 @@ class Profiled(Event):
 
 class FlaggedReply(BaseModel, frozen=True):
     message: str
-    """The user's last, which it answers."""
+    """The last user message, which the reply answers."""
     reply: str
     unsafe: float
     """The classifier's probability."""

@@ -14,9 +14,9 @@ def is_valid_id(text: str) -> bool:
 
 
 def checked_alias(name: str) -> str:
-    """One that looked like a version could be hidden by a later submission's id."""
+    """An alias that ends like a version could be hidden by the id of a later submission."""
     if not is_valid_id(name) or name in ("default", "logprob") or re.search(r"_v[0-9]+$", name):
-        raise ValueError(f"should match {ID_PATTERN}, not end like a version (_v1), and not be default or logprob")
+        raise ValueError(f"should match {ID_PATTERN} (such as prod), not end like _v1, and not be default or logprob")
     return name
 
 
@@ -31,7 +31,7 @@ def submission_id(model_repo: str, version: int) -> str:
 
 
 def version_of(some_id: str, model_repo: str, *, imported: bool = False) -> int | None:
-    """The N for which `some_id` is version N of this repo, if there is one. Another system cut its ids otherwise."""
+    """The N for which `some_id` is version N of this repo, or None. Imported ids were shortened differently."""
     match = re.search(r"_v([1-9][0-9]{0,8})$", some_id)
     return int(match[1]) if match and (imported or submission_id(model_repo, int(match[1])) == some_id) else None
 

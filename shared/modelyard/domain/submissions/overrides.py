@@ -9,7 +9,7 @@ class Overrides(BaseModel, frozen=True):
     replicas: int | None = None
     pinned: bool = False
     alias_settled: bool = False
-    """Its `promote` stage is over. That leaves no event, and the alias may have been moved or removed since."""
+    """The `promote` stage is done. That stage publishes no event, and the alias may have moved since."""
 
 
 def wanted_replicas(submitted: Submitted, overrides: Overrides | None) -> int:

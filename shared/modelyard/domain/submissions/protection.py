@@ -28,6 +28,6 @@ class Protections:
 
 
 def _may_score(state: State) -> bool:
-    """A chat model scores nothing. One that came as a `reward_repo` is kept until its user has failed for that."""
+    """A chat model is no scorer. But one that came as a `reward_repo` is kept until its user has failed on it."""
     submitted, uploaded = state.get(Submitted), state.get(Uploaded)
     return uploaded is None or uploaded.kind == "scorer" or bool(submitted and submitted.on_demand)

@@ -24,7 +24,7 @@ def users_of(scorer: State, others: Iterable[State], aliases: Mapping[str, str],
     repo = submitted.model_repo if (submitted := scorer.get(Submitted)) else None
 
     def uses(state: State) -> bool:
-        # Until it is uploaded, one with a `reward_repo` has not said which scorer of that repo it takes.
+        # Before it is uploaded, a submission with a `reward_repo` may still choose any scorer of that repo.
         is_about_to = state.due == "upload" and (asked := state.get(Submitted)) and asked.reward_repo == repo
         return state.live and (scorer_named_by(state) in names or bool(is_about_to and repo))
 
@@ -33,10 +33,10 @@ def users_of(scorer: State, others: Iterable[State], aliases: Mapping[str, str],
 
 
 def scorer_error(name: str, scorer: State) -> SubmissionError | None:
-    """Why it will never pick a reply. One that is still on its way raises no objection."""
+    """Why the scorer can never be used, or None. A pending scorer is not an error."""
     hint = "Resubmit with another reward_model."
     if not scorer.exists:
-        return SubmissionError("scorer_not_found", f"reward_model {name!r} is no submission and no alias.", hint)
+        return SubmissionError("scorer_not_found", f"reward_model {name!r} is not a submission or an alias.", hint)
     if not scorer.live:
         cause = f" ({failed.code}): {failed.message}" if (failed := scorer.get(Failed)) else "."
         return SubmissionError("scorer_failed", f"The scorer {scorer.submission_id} is {scorer.status}{cause}", hint)

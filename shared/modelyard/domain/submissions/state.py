@@ -29,7 +29,7 @@ SERVICE_OF: dict[str, ServiceName] = {
 }
 E = TypeVar("E", bound=ev.Event)
 
-# These count by being there: a bare client may publish them with an empty or mistaken body.
+# These events count even with an empty or invalid body, which a plain NATS client may publish.
 _ENDINGS = (ev.Failed, ev.Deactivated, ev.TeardownRequested, ev.TornDown)
 _PIPELINE: dict[StageName, type[ev.Event]] = {
     "upload": ev.Uploaded,
@@ -88,7 +88,7 @@ class State:
 
     @property
     def is_private(self) -> bool:
-        """As it was asked for, else as its weights are. One that cannot be read has no owner but the admin."""
+        """The submitter's choice, or else the privacy of the weights. An unreadable submission is private."""
         submitted, uploaded = self.get(ev.Submitted), self.get(ev.Uploaded)
         if submitted is None or submitted.private is not None:
             return submitted is None or bool(submitted.private)
@@ -96,7 +96,7 @@ class State:
 
     @property
     def submitted_at(self) -> datetime:
-        """Of one that exists. For imported history, the time that the other system gave."""
+        """The submission must exist. For imported history, this is the time that the other system gave."""
         submitted, stored = self.get(ev.Submitted), self.stored(ev.Submitted) or self.history[0]
         past = submitted.past if submitted and submitted.imported else None
         return (past and past.timestamp) or stored.timestamp
@@ -108,12 +108,12 @@ class State:
 
     @property
     def ended(self) -> bool:
-        """Whatever is left of it may be removed."""
+        """The submission's remaining resources may be removed."""
         return self.exists and (self.status in ("failed", "torndown") or self.get(ev.TeardownRequested) is not None)
 
     @property
     def due(self) -> StageName | None:
-        """The stage whose turn it is. Reaping stays due after `failed`; it finds nothing the second time."""
+        """The stage that should run next. `reap` stays due after `failed`, and is idempotent."""
         if self.ended:
             return None if self.status == "torndown" else "reap"
         if not self.live:
@@ -137,7 +137,7 @@ class State:
             # Starting an engine again leaves no event, so it may be done at any time after `deployed`.
             return self.has_engine
         if stage == "promote":
-            # Nor does moving an alias.
+            # Moving an alias leaves no event either.
             return self.live and self.due is None and bool(self.require(ev.Submitted).alias)
         return self.due == stage
 
@@ -168,15 +168,15 @@ def _read(submission_id: str, kind: type[ev.Event], body: bytes) -> ev.Event:
             return kind()
         message = f"The {kind.event_name} event cannot be read: {validation_message(error, kind)}"
         if kind in (ev.Profiled, ev.Scored):
-            # No measurement fails a submission.
+            # An unreadable measurement never fails a submission.
             return kind.model_validate({"reason": message})
-        raise SubmissionError("malformed_event", message, "Find what published it, then resubmit.") from None
+        raise SubmissionError("malformed_event", message, "Fix the event's publisher, then resubmit.") from None
 
 
 def _read_submitted(submission_id: str, body: bytes) -> ev.Submitted:
     hint = "Publish a corrected body under a new id; docs/reference/submissions.md lists the fields."
     if not is_valid_id(submission_id):
-        raise SubmissionError("invalid_id", f"The id should match {ID_PATTERN}.", "Publish it again under such an id.")
+        raise SubmissionError("invalid_id", f"The id should match {ID_PATTERN}.", "Publish again with a valid id.")
     if len(body) > MAX_BYTES:
         raise SubmissionError("invalid_submission", f"The body has {len(body)} bytes; the limit is {MAX_BYTES}.", hint)
     try:

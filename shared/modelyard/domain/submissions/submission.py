@@ -1,4 +1,4 @@
-"""What someone asks for. These defaults belong to schema version 1 of `submitted` and never change."""
+"""The fields of a submission. These defaults belong to schema version 1 of `submitted` and never change."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -63,7 +63,7 @@ ADMIN_FIELDS = ("hardware", "engine_image", "engine_args")
 
 
 class GenerationParams(BaseModel):
-    """Which fields were given matters (`model_fields_set`): a default may be adjusted to the model, a choice never."""
+    """Sampling and length settings. A default may be adjusted to the model, but a given value never is."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -136,7 +136,7 @@ class Submission(BaseModel):
         if self.reward_repo and self.reward_model != DEFAULT_REWARD:
             raise ValueError("reward_repo and reward_model both name the scorer; keep one")
         if self.replace and not self.alias:
-            raise ValueError("replace ends what an alias named before, so it needs an alias")
+            raise ValueError("replace tears down the alias's previous model, so it needs an alias")
         return self
 
     @field_validator("reward_model")

@@ -20,7 +20,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT = 20
 _WATCH_SECONDS = 240
 _WRITE = {"fieldManager": "modelyard", "fieldValidation": "Strict"}
-ROLE_HINT = "Give the service's account the Role of the Helm chart, in that namespace."
+ROLE_HINT = "Bind the Helm chart's Role to this service's ServiceAccount, in that namespace."
 
 
 class ApiError(OperatorError):
@@ -79,7 +79,7 @@ class Api:
         return patched
 
     async def delete(self, kind: Kind, found: Object) -> None:
-        """It stays until what it owns has gone. The uid keeps a namesake that came since the listing out of it."""
+        """The object stays until its dependents are gone. The uid protects a newer object with the same name."""
         options = {"propagationPolicy": "Foreground", "preconditions": {"uid": found["metadata"]["uid"]}}
         try:
             await self._call("DELETE", await self._path(kind, found["metadata"]["name"]), {}, options)
@@ -88,7 +88,7 @@ class Api:
                 raise
 
     async def log(self, pod: str, container: str, *, previous: bool) -> str:
-        """Empty where it cannot be had, as from a node that is gone."""
+        """Empty if the log is unavailable, for example because the node is gone."""
         query = {"container": container, "previous": str(previous).lower(), "tailLines": "400", "limitBytes": "262144"}
         with suppress(OperatorError):
             text = await self._call("GET", await self._path(POD, pod, "log"), query, timeout=5)
@@ -117,9 +117,7 @@ class Api:
                 usual = loader.current_context["context"].get("namespace", "default")
         except (config.ConfigException, OSError, yaml.YAMLError) as error:
             hint = "Run the service in a pod with a service account token, or set MODELYARD_KUBECONFIG."
-            raise OperatorError(
-                "cluster_unreachable", f"There is no usable way into a cluster: {error}", hint
-            ) from error
+            raise OperatorError("cluster_unreachable", f"Cannot load a cluster's config: {error}", hint) from error
         self.namespace = self._settings.namespace or usual
 
     async def _path(self, kind: Kind, *rest: str) -> str:
@@ -182,19 +180,17 @@ def _refusal(status: int, request: str, body: str) -> ApiError:
         body = json.loads(body)["message"]
     message = f"Kubernetes answered {status} to {request}: {body.strip()[:2000]}"
     if status == 403 and "exceeded quota" in body:
-        error = ApiError("no_room", message, "Tear something down, or raise the namespace's quota.")
+        error = ApiError("no_room", message, "Tear down a model, or raise the namespace's quota.")
     elif status in (401, 403):
         error = ApiError("cluster_denied", message, ROLE_HINT)
     elif status == 404:
         error = ApiError(
-            "cluster_refused", message, "Check that the namespace exists, and KServe or KEDA if it is named."
+            "cluster_refused", message, "Check that the namespace exists, and that KServe or KEDA is installed if used."
         )
     # A field that the schema does not have comes back as a 500.
     elif status in (400, 409, 415, 422) or "typed patch object" in body:
-        error = ApiError(
-            "cluster_refused", message, "Check MODELYARD_ENGINE_POD; `modelyard inspect --manifest` helps."
-        )
+        error = ApiError("cluster_refused", message, "Check MODELYARD_ENGINE_POD with `modelyard inspect --manifest`.")
     else:
-        error = ApiError("cluster_unreachable", message, "See the API server's own log.")
+        error = ApiError("cluster_unreachable", message, "Check the Kubernetes API server's log.")
     error.status = status
     return error

@@ -1,4 +1,4 @@
-"""What the status of pods and workloads means, and whose fault it is. Pure.
+"""Interprets the status of pods and workloads, and decides who caused a failure. Pure.
 
 KServe's own status misses image pulls, scheduling and memory, so both runtimes are judged by their pods.
 """
@@ -42,7 +42,7 @@ class Ending(NamedTuple):
 
 
 def living(pods: list[Object]) -> list[Object]:
-    """Evicted and deleted pods are replaced, and what befell them is not the model's doing."""
+    """The pods that are not evicted or deleted. Those are replaced, and their end is not the model's fault."""
     return [pod for pod in pods if not is_leaving(pod) and dig(pod, "status", "phase") not in ("Failed", "Succeeded")]
 
 
@@ -90,17 +90,17 @@ def cause_of(ending: Ending, output: str) -> ModelyardError:
     if ending.reason in _NEVER_RAN or ending.status == 127 or "exec format error" in output:
         return _bad_image(ending.own_image, message)
     if (ending.container == FETCH and ending.status == OPERATORS_FAULT) or _STORE_REFUSED.search(output):
-        hint = "Check the keys in MODELYARD_ENGINE_SECRET, that pods reach the store, and any cache volume's space."
+        hint = "Check the keys in MODELYARD_ENGINE_SECRET, that pods can reach S3, and any cache volume's free space."
         return OperatorError("engine_store_failed", message, hint)
     if ending.container == FETCH and ending.status == PASSING_FAULT:
-        return TransientError("store_busy", message, "If it lasts, see the store's own log.")
+        return TransientError("store_busy", message, "If this continues, check the S3 server's log.")
     if ending.is_init:
         return SubmissionError("init_failed", message, "The output says what the init container could not do.")
     return model_crash_error(message, out_of_memory=ending.reason == "OOMKilled")
 
 
 def blocker_of(ending: Ending, cause: ModelyardError) -> ModelyardError | None:
-    """The kubelet starts a container again at once, so what may be chance gets that second try."""
+    """The kubelet restarts a container at once, so a failure that may be temporary gets that second try."""
     if cause.code not in ("engine_crashed", "init_failed", "store_busy"):
         return cause
     if ending.times < 2:
@@ -122,7 +122,7 @@ def cannot_start(pod: Object) -> ModelyardError | None:
 
 
 def is_being_made(pod: Object) -> bool:
-    """It has a node but no container yet. Only events say what holds it up then."""
+    """The pod has a node but no container yet. Only its events say what it is waiting for."""
     states = [status.get("state", {}) for _, status in _containers(pod)]
     return bool(states) and all("waiting" in state for state in states) and engine_container(pod) is None
 
@@ -160,7 +160,7 @@ def no_room(pods: list[Object], deployments: list[Object]) -> str | None:
 
 def doing(pods: list[Object]) -> str:
     if not pods:
-        return "waiting for a pod to be made"
+        return "waiting for a pod to be created"
     pod = next((pod for pod in pods if not is_ready(pod)), pods[0])
     # The node controller turns the pod unready; the containers keep the status that the kubelet last sent.
     if not is_ready(pod) and _condition(pod, "ContainersReady").get("status") == "True":
@@ -168,7 +168,7 @@ def doing(pods: list[Object]) -> str:
     if engine_container(pod):
         return "starting the engine"
     fetching = any(status["name"] == FETCH and dig(status, "state", "running") for _, status in _containers(pod))
-    return "fetching the artifact" if fetching else "pulling the image and making the pod"
+    return "fetching the artifact" if fetching else "pulling the image and creating the pod"
 
 
 def _bad_image(is_own: bool, message: str) -> ModelyardError:

@@ -1,4 +1,4 @@
-"""The kinds of Kubernetes object that the runtimes touch, and the marks that make one ours."""
+"""The kinds of Kubernetes object that the runtimes use, and the labels and annotations that mark Modelyard's."""
 
 from typing import Any, NamedTuple
 

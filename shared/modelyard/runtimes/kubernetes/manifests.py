@@ -1,4 +1,4 @@
-"""From a spec to the objects that serve it. Pure."""
+"""Builds the Kubernetes objects that serve an engine spec. Pure."""
 
 import math
 

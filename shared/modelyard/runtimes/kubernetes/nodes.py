@@ -1,4 +1,4 @@
-"""The operator's list of hardware, as the sizing sees it."""
+"""Converts the operator's hardware list into the `Hardware` that engine sizing uses."""
 
 from pydantic import ByteSize
 

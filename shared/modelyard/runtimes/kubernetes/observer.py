@@ -1,4 +1,4 @@
-"""Watching the cluster for the deployer: from mirrored objects, logs and events to a sighting."""
+"""Watches the cluster for the deployer, and derives an engine's status from cached objects, logs and events."""
 
 import asyncio
 from contextlib import suppress
@@ -50,7 +50,7 @@ class Observer:
         found = {
             kind: [one for one in await self.objects(kind, submission_id) if not is_leaving(one)] for kind in self.kinds
         }
-        # Those of a workload that is going are not yet marked, and are no longer ours to judge.
+        # Ignore the pods of a workload that is being deleted. They are not marked for deletion yet.
         pods = diagnosis.living(found[kinds.POD]) if found[self._owned[0]] else []
         up = sum(map(diagnosis.is_ready, pods))
         endings = [ending for pod in pods for ending in diagnosis.endings(pod)]
@@ -100,7 +100,7 @@ class Observer:
 
 
 def _url_of(service: Object) -> str:
-    """By address where it has one, which spares every chat a look-up. KServe may make its Services headless."""
+    """Use the cluster IP if there is one, which saves a DNS lookup per chat. KServe may make its Services headless."""
     host = dig(service, "spec", "clusterIP")
     port = service["spec"]["ports"][0]
     if host in (None, "None"):

@@ -1,4 +1,4 @@
-"""Laying the operator's changes over a pod template."""
+"""Merges the operator's changes into a pod template."""
 
 from typing import Any
 

@@ -88,7 +88,7 @@ def pod_template(spec: EngineSpec, site: Site) -> Object:
     ours["annotations"] |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT)}
     if spec.image:
         ours["annotations"][kinds.OWN_IMAGE_ANNOTATION] = "true"
-    # Our marks go on last, or an overlay could hide a pod from the reaper.
+    # Our labels are applied last, or an overlay could hide a pod from the reaper.
     template: Object = overlay(overlay(overlay({}, {"spec": pod}), settings.engine_pod), {"metadata": ours})
     return template
 
@@ -157,7 +157,7 @@ def _resources(spec: EngineSpec, site: Site, buffer: int) -> Object:
 
 
 def _store_variables(site: Site) -> list[Object]:
-    """Never the services' own keys, which can write."""
+    """The pod's S3 settings. They never include the services' own keys, which can write."""
     secret = site.settings.engine_secret
     plain = {
         "AWS_ENDPOINT_URL": site.store.endpoint,

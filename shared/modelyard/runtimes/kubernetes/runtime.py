@@ -38,8 +38,8 @@ class ClusterRuntime:
         await self._require_rights()
         longest = KSERVE_NAME_AND_NAMESPACE - SHORTEST_NAME
         if self.name == "kserve" and len(self._api.namespace) > longest:
-            message = f"The namespace {self._api.namespace} leaves KServe no room for names."
-            raise OperatorError("invalid_setting", message, f"Use one of at most {longest} characters.")
+            message = f"The namespace {self._api.namespace} is too long for the names that KServe generates."
+            raise OperatorError("invalid_setting", message, f"Use a namespace of at most {longest} characters.")
         # Raises if a kind is not installed.
         await self.observe("", 1)
         return cluster_hardware(self._settings)
@@ -129,7 +129,7 @@ class ClusterRuntime:
             found = await self._list(some, kinds.labels_of(self._store.installation, submission_id))
 
     async def _until_seen(self, kind: Kind, submission_id: str, written: Object) -> None:
-        """Or the next look would take what was just made for missing. It may have been deleted again meanwhile."""
+        """Wait until the watch cache has the object, so that it does not look missing. It may be deleted meanwhile."""
         uid, generation = written["metadata"]["uid"], written["metadata"].get("generation", 0)
         started = time.monotonic()
         while time.monotonic() - started < _SEEN_WITHIN:
@@ -147,4 +147,4 @@ def _stuck(found: dict[Kind, list[Object]]) -> TransientError:
         for one in some
     ]
     hint = "A finalizer's controller or the pod's node may be down; `kubectl describe` says more."
-    return TransientError("teardown_stuck", f"Still there after {TEARDOWN_SECONDS} s: {'; '.join(left[:10])}.", hint)
+    return TransientError("teardown_stuck", f"Not deleted after {TEARDOWN_SECONDS} s: {'; '.join(left[:10])}.", hint)

@@ -1,4 +1,4 @@
-"""This installation's objects of one kind, kept current by a watch, so that looking at them costs nothing."""
+"""A cache of this installation's objects of one kind. A watch keeps it current, so reading it needs no API call."""
 
 import asyncio
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class WatchCache:
         self._tried = asyncio.Event()
 
     async def of(self, label: str) -> list[Object]:
-        """One submission's. Raises while they cannot be known: a stale picture would pass for a healthy one."""
+        """One submission's objects. Raises while the watch is down, because stale data could look healthy."""
         await self._tried.wait()
         if self._problem:
             raise self._problem.with_traceback(None)
@@ -36,7 +36,7 @@ class WatchCache:
                 while version:
                     version = await self._follow(version)
             except Exception as error:
-                # A watch that broke off says nothing yet; the listing that follows it does.
+                # A broken watch is not an error yet. It becomes one if the next listing fails too.
                 if not self._tried.is_set() or self._problem:
                     self._settle(as_modelyard_error(error))
                     await asyncio.sleep(_PAUSE)

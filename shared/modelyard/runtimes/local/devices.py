@@ -1,4 +1,4 @@
-"""This machine's GPUs or main memory, and the engine that suits them."""
+"""Detects this machine's GPUs or main memory, and chooses the engine that suits them."""
 
 import csv
 import importlib.util
@@ -39,8 +39,8 @@ def _choose_engine(settings: Settings, has_gpu: bool) -> EngineName:
     if settings.vllm_command:
         program = next(iter(shlex.split(settings.vllm_command)), "")
         if shutil.which(program) is None:
-            message = f"MODELYARD_VLLM_COMMAND starts with {program!r}, which is no program."
-            raise OperatorError("engine_missing", message, "Give the program's whole path.")
+            message = f"MODELYARD_VLLM_COMMAND starts with {program!r}, which is not an executable program."
+            raise OperatorError("engine_missing", message, "Give the program's full path.")
     elif not has_vllm:
         hint = "Install Modelyard with the `gpu` extra, or set MODELYARD_VLLM_COMMAND or MODELYARD_ENGINE=builtin."
         raise OperatorError("engine_missing", "vLLM is not installed.", hint)

@@ -1,4 +1,4 @@
-"""One replica of an engine on this machine, known by its folder. Any process can ask after it or stop it."""
+"""One replica of an engine on this machine, identified by its folder. Any process can observe it or stop it."""
 
 import os
 import re
@@ -81,7 +81,7 @@ class EngineProcess:
         while self.is_running:
             waited = time.monotonic() - started
             if waited > 6 * _GRACE:
-                raise TransientError("engine_stuck", f"The engine in {self.folder} does not end, even when killed.")
+                raise TransientError("engine_stuck", f"The engine in {self.folder} did not stop, even after SIGKILL.")
             number = signal.SIGTERM if waited < _GRACE else signal.SIGKILL
             # While the lock is held the group has a member, so its number cannot have gone to another.
             with suppress(FileNotFoundError, ValueError, ProcessLookupError, PermissionError):
@@ -97,6 +97,6 @@ def crash_of(status: int, output: str) -> ModelyardError:
     if status == 127 or re.search(r"No module named '?(vllm|modelyard_engine|torch)\b", output):
         return OperatorError("engine_missing", message, "Check MODELYARD_VLLM_COMMAND, and `modelyard doctor`.")
     if -status in (signal.SIGKILL, signal.SIGTERM) or _NOT_ITS_FAULT.search(output):
-        hint = "Something else may be using the memory; MODELYARD_ENGINE_MEMORY says how much engines may have."
+        hint = "Another process may be using the memory. MODELYARD_ENGINE_MEMORY sets how much engines may use."
         return TransientError("engine_killed", message, hint)
     return model_crash_error(message)

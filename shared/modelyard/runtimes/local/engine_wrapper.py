@@ -1,4 +1,4 @@
-"""Runs one engine on nobody's behalf, so that it outlives the deployer and its end is still recorded.
+"""The engine wrapper: runs one engine detached, so that it outlives the deployer and its exit is still recorded.
 
     python -m modelyard.runtimes.local.engine_wrapper FOLDER LOCK_FD COMMAND...
 
@@ -30,7 +30,7 @@ def main(folder: Path, lock: int, command: list[str]) -> None:
     (folder / "group").write_text(str(os.getpgrp()))
     if os.fork():
         return
-    # A stop goes to the whole group. The keeper stays to see the engine out.
+    # SIGTERM goes to the whole group. The wrapper ignores it, to record the engine's exit status.
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         try:
