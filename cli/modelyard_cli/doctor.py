@@ -88,7 +88,7 @@ async def _ask_nats(settings: Settings) -> str:
     async def note(error: Exception) -> None:
         causes.append(error)
 
-    def telling(otherwise: OperatorError) -> OperatorError:
+    def most_specific(otherwise: OperatorError) -> OperatorError:
         """Prefer an authentication error, which may first appear as a lost connection or a timeout."""
         return next((fault for fault in map(connection_error, causes) if fault.code == "broker_denied"), otherwise)
 
@@ -96,12 +96,12 @@ async def _ask_nats(settings: Settings) -> str:
     try:
         client = await asyncio.wait_for(nats.connect(access.servers, error_cb=note, **options), 10)
     except (nats.errors.Error, OSError) as error:
-        raise telling(connection_error((causes or [error])[0])) from None
+        raise most_specific(connection_error((causes or [error])[0])) from None
     async with client:
         try:
             await client.jetstream().account_info()
         except nats.errors.Error as error:
-            raise telling(jetstream_error(error)) from None
+            raise most_specific(jetstream_error(error)) from None
         version = client.connected_server_version
         return f"answers, with JetStream; version {version.major}.{version.minor}.{version.patch}"
 
@@ -149,8 +149,8 @@ def _stack(settings: Settings) -> str:
             raise OperatorError(problem["code"], message, problem["hint"])
     counts = {name: sum(worker["service"] == name for worker in workers) for name in extras.SERVICES}
     for name in (name for name, count in counts.items() if not count):
-        may_rest = settings.url is not None and name in _SCALED_TO_ZERO
-        if not may_rest or any(record["stage"] == "queued" for record in client.records(status="pending")):
+        may_be_zero = settings.url is not None and name in _SCALED_TO_ZERO
+        if not may_be_zero or any(record["stage"] == "queued" for record in client.records(status="pending")):
             hint = f"Run `modelyard serve {name}`, or on a cluster check the {name}'s pods."
             raise OperatorError("service_unavailable", f"No {name} is running.", hint)
     return f"{client.url}: " + ", ".join(f"{count} {name}" for name, count in counts.items())

@@ -43,7 +43,7 @@ def leaderboard(
     else:
         board = {record["submission_id"]: record for record in Client().leaderboard(live=live, limit=limit or None)}
     (show_json if as_json else _show_board)(board)
-    _end_with(problems, source)
+    _exit_if_problems(problems, source)
 
 
 def battles(
@@ -57,18 +57,18 @@ def battles(
     imported, repeated, rejected = 0, 0, []
     # A quarter of the row limit, so that a request with the longest names stays within the size limit too.
     while part := list(islice(rows, MAX_ROWS // 4)):
-        sound = [(row, row.battle) for row in part if row.battle]
-        report = client.import_battles([{"battle_id": row.battle_id, **battle._asdict()} for row, battle in sound])
+        valid = [(row, row.battle) for row in part if row.battle]
+        report = client.import_battles([{"battle_id": row.battle_id, **battle._asdict()} for row, battle in valid])
         imported, repeated = imported + report["imported"], repeated + report["repeated"]
         rejected += [(row, row.problem) for row in part if row.problem]
-        rejected += [(sound[bad["row"] - 1][0], bad["message"]) for bad in report["rejected"]]
+        rejected += [(valid[bad["row"] - 1][0], bad["message"]) for bad in report["rejected"]]
     rejected.sort(key=lambda bad: bad[0].number)
     if as_json:
         bad_rows = [{"row": row.number, "battle_id": row.battle_id, "message": why} for row, why in rejected]
         show_json({"imported": imported, "repeated": repeated, "rejected": bad_rows})
     else:
         show(f"{imported:,} imported, {repeated:,} there already, {len(rejected):,} rejected")
-    _end_with([(row.number, why) for row, why in rejected], source)
+    _exit_if_problems([(row.number, why) for row, why in rejected], source)
 
 
 def retire(
@@ -102,9 +102,9 @@ def _rate(
     from modelyard_arena.standings import Anchor, standings_of
     from modelyard_arena.tally import Tally
 
-    tally = Tally().with_battles(_each_once(_rows(source), problems))
+    tally = Tally().with_battles(_unique_battles(_rows(source), problems))
     if not tally.names:
-        _end_with(problems, source)
+        _exit_if_problems(problems, source)
         hint = "Add a row for each battle, such as model-a,model-b,left under the header left,right,winner."
         raise ModelyardError("unreadable_battles", f"{source} holds no battles.", hint)
     if anchor is not None and anchor not in tally.index:
@@ -114,7 +114,7 @@ def _rate(
     return {name: standing.as_fields() for name, standing in standings.items()}
 
 
-def _each_once(rows: Iterable["BattleRow"], problems: list[tuple[int, str]]) -> Iterator["Battle"]:
+def _unique_battles(rows: Iterable["BattleRow"], problems: list[tuple[int, str]]) -> Iterator["Battle"]:
     seen: dict[str, BattleRow] = {}
     for row in rows:
         if row.battle is None:
@@ -125,7 +125,7 @@ def _each_once(rows: Iterable["BattleRow"], problems: list[tuple[int, str]]) -> 
             problems.append((row.number, f"row {first.number} has the same battle_id, but a different result."))
 
 
-def _end_with(problems: list[tuple[int, str]], source: Path | None) -> None:
+def _exit_if_problems(problems: list[tuple[int, str]], source: Path | None) -> None:
     for number, problem in problems[:_BAD_ROWS_SHOWN]:
         say(f"{source}, row {number} is left out: {problem}")
     if len(problems) > _BAD_ROWS_SHOWN:

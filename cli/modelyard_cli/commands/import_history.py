@@ -15,7 +15,7 @@ from modelyard_cli.output import print_error, say, show, show_json
 _MAX_FILE = 2**28
 _LIST = re.compile(r"\s*(?:(?:```|//).*\n\s*)?\[")
 _RECORDS = (".txt", ".json", ".yaml", ".yml")
-_OWN_FAULTS = ("invalid_submission", "unreadable_submission", "too_large", "id_taken", "no_such_file")
+_RECORD_ERRORS = ("invalid_submission", "unreadable_submission", "too_large", "id_taken", "no_such_file")
 
 
 def import_(
@@ -36,7 +36,7 @@ def import_(
                 raise record
             reports.append(report := client.import_record(record))
         except ModelyardError as error:
-            if error.code not in _OWN_FAULTS:
+            if error.code not in _RECORD_ERRORS:
                 raise
             failures += 1
             print_error(error.code, f"{label}: {error.message}", error.hint)

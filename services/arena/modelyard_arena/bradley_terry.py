@@ -41,7 +41,7 @@ class Fit:
         self._held[np.unique(self.groups, return_index=True)[1]] = 1
 
         wins, losses, ties = tally.counts.T.astype(np.float64)
-        ties = ties + self._token_ties(wins + ties > 0, losses + ties > 0)
+        ties = ties + self._virtual_ties(wins + ties > 0, losses + ties > 0)
         played = wins + losses + ties
         strengths = self._maximise(wins + ties / 2, played)
         chance = special.expit(strengths[self._first] - strengths[self._second])
@@ -75,12 +75,12 @@ class Fit:
         errors = ELO * np.sqrt(np.maximum(own[:, None] + own - 2 * covariance, 0))
         return np.where(groups[:, None] == groups, errors, np.inf)
 
-    def _token_ties(self, first_scored: NDArray[np.bool_], second_scored: NDArray[np.bool_]) -> Floats:
+    def _virtual_ties(self, first_scored: NDArray[np.bool_], second_scored: NDArray[np.bool_]) -> Floats:
         """Models that never won against the rest, or never lost, have no finite rating. Give them one virtual tie."""
         sources = np.concatenate([self._first[first_scored], self._second[second_scored]])
         targets = np.concatenate([self._second[first_scored], self._first[second_scored]])
-        circles = self._components(sources, targets, "strong")
-        first, second = circles[self._first], circles[self._second]
+        components = self._components(sources, targets, "strong")
+        first, second = components[self._first], components[self._second]
         one_sided = first != second
         links = np.bincount(np.concatenate([first[one_sided], second[one_sided]]), minlength=self._size)
         ties: Floats = one_sided / np.maximum(np.minimum(links[first], links[second]), 1)
@@ -94,9 +94,9 @@ class Fit:
         strengths = np.zeros(self._size)
         for _ in range(_STEPS):
             chance = special.expit(strengths[self._first] - strengths[self._second])
-            surprise = scores - played * chance
-            slope = np.bincount(self._first, surprise, self._size) - np.bincount(self._second, surprise, self._size)
-            step = self._solver(played * chance * (1 - chance))(np.asarray(slope, np.float64))
+            residual = scores - played * chance
+            gradient = np.bincount(self._first, residual, self._size) - np.bincount(self._second, residual, self._size)
+            step = self._solver(played * chance * (1 - chance))(np.asarray(gradient, np.float64))
             # Far from the maximum a whole step can overshoot.
             while np.ptp(step) > 1 and likelihood(strengths + step) < likelihood(strengths):
                 step /= 2

@@ -67,7 +67,7 @@ class StartupCheck:
                     else:
                         await self._runtime.changed(_QUIET)
         except TimeoutError:
-            raise Blocked(await self._too_late(timeout)) from None
+            raise Blocked(await self._timeout_error(timeout)) from None
         cause = f"The engine started but cannot answer. {self._last_error}".removesuffix(".")
         hint = "If the engine's output reports a problem with the weights, resubmit with another quantization_mode."
         raise Blocked(SubmissionError("engine_not_ready", await self._with_output(cause), hint))
@@ -93,7 +93,7 @@ class StartupCheck:
                 await engine.complete(_ANY_TOKEN, self._params, timeout=timeout)
         return Ready(urls, await engines[0].version(timeout=timeout))
 
-    async def _too_late(self, timeout: float) -> ModelyardError:
+    async def _timeout_error(self, timeout: float) -> ModelyardError:
         if not self._seen.launched:
             cause = f"No engine was started in {timeout:.0f} s; the cluster was still {self._seen.doing}"
             hint = "Check the pod's events, and that the cluster's controllers (and KServe's, if used) are running."

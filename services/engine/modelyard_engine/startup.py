@@ -42,16 +42,16 @@ def start_scorer(thread: Executor, folder: Path, context_length: int) -> Scorer:
 @torch.no_grad()
 def load_decoder(folder: Path, device: torch.device, context_length: int) -> tuple[Model, Decoder[Any]]:
     model = load_model(folder, device, scorer=False)
-    trial = DecoderCheck(model)
+    check = DecoderCheck(model)
     if can_pack(model):
         pack(model)
-        if decoder := choose_decoder(model, context_length, trial):
+        if decoder := choose_decoder(model, context_length, check):
             return model, decoder
         log.info("Loading again, because the model does not run with packed weights")
         del model
         gc.collect()
         model = load_model(folder, device, scorer=False)
-    if decoder := choose_decoder(model, context_length, trial):
+    if decoder := choose_decoder(model, context_length, check):
         return model, decoder
     raise CheckpointError("the model gives different logits each time it reads the same tokens")
 

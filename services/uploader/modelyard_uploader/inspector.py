@@ -75,9 +75,9 @@ class Inspector:
         checkpoint = await resources.in_thread(locate, access, submitted.model_repo, submitted.revision)
         copy = copy_name(settings.quantized_copy_pattern, submitted)
         if copy is None:
-            return await self._judge(checkpoint, submitted)
+            return await self._inspect_checkpoint(checkpoint, submitted)
         try:
-            found = await self._judge(await resources.in_thread(locate, access, copy), submitted)
+            found = await self._inspect_checkpoint(await resources.in_thread(locate, access, copy), submitted)
         except SubmissionError as error:
             why_not = error.message
         else:
@@ -86,7 +86,9 @@ class Inspector:
                 original = replace(found, commit=checkpoint.commit, private=checkpoint.private)
                 return replace(original, quantized_copy=copy, remarks=(remark,))
             why_not = f"{copy} is not quantized."
-        return replace(await self._judge(checkpoint, submitted), remarks=(f"No quantized copy is used: {why_not}",))
+        return replace(
+            await self._inspect_checkpoint(checkpoint, submitted), remarks=(f"No quantized copy is used: {why_not}",)
+        )
 
     async def examine(self, checkpoint: Checkpoint) -> tuple[Description, Contents]:
         try:
@@ -124,7 +126,7 @@ class Inspector:
         ref = await self._ready(address_of(fingerprint, inspection.plan.scheme)) if fingerprint else None
         return ref is not None and await self._resources.in_thread(is_whole, self._resources.store, ref)
 
-    async def _judge(self, checkpoint: Checkpoint, submitted: Submitted) -> Inspection:
+    async def _inspect_checkpoint(self, checkpoint: Checkpoint, submitted: Submitted) -> Inspection:
         require_size(checkpoint.download_bytes, self._resources.settings)
         contents = None
         if (description := await self._stored_description(checkpoint, submitted.quantization_mode)) is None:

@@ -14,7 +14,7 @@ from modelyard.system.retry import as_modelyard_error
 
 # The exit status is the deployer's only way to tell who caused a failure.
 OPERATORS_FAULT = 78
-PASSING_FAULT = 75
+TRANSIENT_FAULT = 75
 
 
 def fetch(installation: str, ref: ArtifactRef, folder: Path) -> None:
@@ -36,7 +36,7 @@ def main(installation: str, artifact: str, folder: str) -> int:
         print(f"{error.code}: {error.message}", file=sys.stderr)
         if isinstance(error, OperatorError) or isinstance(failure, PermissionError):
             return OPERATORS_FAULT
-        return 1 if isinstance(error, SubmissionError) else PASSING_FAULT
+        return 1 if isinstance(error, SubmissionError) else TRANSIENT_FAULT
     return 0
 
 

@@ -23,7 +23,7 @@ Addressing = Literal["path", "virtual"]
 
 _SESSION_LOCK = threading.Lock()
 _DENIED = {"AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "403"}
-_PASSING = {"SlowDown", "RequestTimeout", "NoSuchUpload", "IncompleteBody", "BadDigest", "InvalidPart"}
+_TRANSIENT = {"SlowDown", "RequestTimeout", "NoSuchUpload", "IncompleteBody", "BadDigest", "InvalidPart"}
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,8 @@ def store_errors(access: S3Access) -> Iterator[None]:
         if code in _DENIED:
             hint = "Check MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY (or AWS_*), and the bucket's policy."
             raise OperatorError("store_denied", message, hint) from error
-        if code in _PASSING or status in (429, 500, 502, 503, 504):
-            raise TransientError("store_busy", message, "If this continues, check the S3 server's log.") from error
+        if code in _TRANSIENT or status in (429, 500, 502, 503, 504):
+            raise TransientError("store_busy", message, "If this continues, check the store's log.") from error
         hint = "Check MODELYARD_S3_BUCKET, MODELYARD_S3_REGION and the store's free space."
         raise OperatorError("store_refused", message, hint) from error
     except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
@@ -108,5 +108,5 @@ def store_errors(access: S3Access) -> Iterator[None]:
         hint = "Check that the store is running, and that MODELYARD_S3_ENDPOINT is correct."
         raise OperatorError("store_unreachable", f"Cannot reach {where}: {error}", hint) from error
     except (exceptions.BotoCoreError, RetriesExceededError) as error:
-        hint = "If this continues, check the network and the S3 server's log."
+        hint = "If this continues, check the network and the store's log."
         raise TransientError("store_busy", f"A request to {where} was interrupted: {error}", hint) from error

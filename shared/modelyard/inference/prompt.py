@@ -17,7 +17,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
 
 
-def _most(limit: int, fits: Callable[[int], bool], guess: int = 0) -> int:
+def _largest_fitting(limit: int, fits: Callable[[int], bool], guess: int = 0) -> int:
     """The largest n up to the limit that fits, or 0. It takes two tries if the guess is right."""
     guess, step = max(0, min(guess, limit)), 1
     if guess == 0 or fits(guess):
@@ -121,7 +121,7 @@ class PromptBuilder:
         length = max(len(chat.memory), len(chat.prompt))
         if fits(length):
             return head(length)
-        length = _most(length, fits, self.budget)
+        length = _largest_fitting(length, fits, self.budget)
         return head(length) if length or fits(0) else []
 
     def _short_history(
@@ -135,7 +135,7 @@ class PromptBuilder:
             return lengths[count] <= self.budget
 
         guess = bisect_right(list(accumulate(reversed(sizes))), self.budget - frame)
-        count = _most(len(turns), fits, guess)
+        count = _largest_fitting(len(turns), fits, guess)
         kept = turns[len(turns) - count :]
         if count == len(turns) or (count and self.formatter.truncate_by_message):
             return kept
@@ -149,5 +149,5 @@ class PromptBuilder:
         def end_fits(tokens: int) -> bool:
             return len(self._tokens([*head, *with_end(tokens), response])) <= self.budget
 
-        tokens = _most(len(starts), end_fits, len(starts) - (lengths[count + 1] - self.budget))
+        tokens = _largest_fitting(len(starts), end_fits, len(starts) - (lengths[count + 1] - self.budget))
         return with_end(tokens) if tokens else kept or [(form, message[-self.budget :])]

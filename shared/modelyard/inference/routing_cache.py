@@ -24,7 +24,7 @@ _SETTLING_SECONDS = 0.5
 _MOST_NAMES = 4096
 
 
-class _Reading(NamedTuple):
+class _CachedRead(NamedTuple):
     at: float
     result: asyncio.Future[Any]
 
@@ -34,7 +34,7 @@ class RoutingCache:
         self._events = broker.events
         self._aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self._endpoints = broker.bucket(catalog.ENDPOINTS)
-        self._readings: TTLCache[tuple[str, str], _Reading] = TTLCache(_MOST_NAMES, _KEPT_SECONDS)
+        self._reads: TTLCache[tuple[str, str], _CachedRead] = TTLCache(_MOST_NAMES, _KEPT_SECONDS)
         self._changed: TTLCache[str, float] = TTLCache(math.inf, _SETTLING_SECONDS + _KEPT_SECONDS)
 
     @classmethod
@@ -58,11 +58,11 @@ class RoutingCache:
         return endpoints.urls if endpoints else []
 
     async def _read(self, what: str, name: str, read: Callable[[str], Awaitable[T]]) -> T:
-        reading = self._readings.get((what, name))
-        if reading is None or reading.at < self._changed.get(name, -math.inf) + _SETTLING_SECONDS:
-            reading = self._readings[what, name] = _Reading(time.monotonic(), asyncio.ensure_future(read(name)))
+        cached = self._reads.get((what, name))
+        if cached is None or cached.at < self._changed.get(name, -math.inf) + _SETTLING_SECONDS:
+            cached = self._reads[what, name] = _CachedRead(time.monotonic(), asyncio.ensure_future(read(name)))
         # Requests share one read, and a client that disconnects must not cancel it.
-        result: T = reading.result.result() if reading.result.done() else await asyncio.shield(reading.result)
+        result: T = cached.result.result() if cached.result.done() else await asyncio.shield(cached.result)
         return result
 
     async def _on_change(self, message: Msg) -> None:

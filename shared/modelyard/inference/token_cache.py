@@ -38,7 +38,7 @@ _Key = tuple[int, str, str, tuple[str, ...]]
 _IMPOSSIBLE = _Join(array("i", [-1]), array("i"))
 
 
-class _Memory:
+class _JoinCache:
     """Drops entries that are unused for two generations. Threads may share it: a race loses at most one entry."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class _Memory:
         self.young[key] = join
 
 
-_MEMORY = _Memory()
+_JOINS = _JoinCache()
 _SERIALS = count()
 
 
@@ -70,10 +70,10 @@ class TokenCache:
         for text, placed, is_fresh in texts:
             keys.append((serial, "" if is_fresh else before[-size:], text, placed))
             before = text if len(text) >= size else before[-size:] + text
-        joins = list(map(_MEMORY.young.get, keys))
+        joins = list(map(_JOINS.young.get, keys))
         if not all(joins):
-            learnt = self._learn([key for key, join in zip(keys, joins, strict=True) if join is None])
-            joins = [join or learnt[key] for key, join in zip(keys, joins, strict=True)]
+            computed = self._compute_joins([key for key, join in zip(keys, joins, strict=True) if join is None])
+            joins = [join or computed[key] for key, join in zip(keys, joins, strict=True)]
         tokens, ends = array("i"), []
         for expected, replacement in filter(None, joins):
             if not expected:
@@ -85,8 +85,8 @@ class TokenCache:
             ends.append(len(tokens))
         return CachedTokens(tokens, ends)
 
-    def _learn(self, keys: list[_Key]) -> dict[_Key, _Join]:
-        joins = {key: join for key in keys if (join := _MEMORY.old.get(key))}
+    def _compute_joins(self, keys: list[_Key]) -> dict[_Key, _Join]:
+        joins = {key: join for key in keys if (join := _JOINS.old.get(key))}
         new = [key for key in keys if key not in joins]
         asked = list({one: None for _, tail, text, _ in new for one in (tail, tail + text) if one})
         batches = [asked] if len(asked) > _FEW_TEXTS else [[one] for one in asked]
@@ -97,7 +97,7 @@ class TokenCache:
         found |= {text: one.ids for text, one in zip(asked, encoded, strict=True)}
         joins |= {key: self._join(key, found[key[1]], found[key[1] + key[2]]) for key in new}
         for key, join in joins.items():
-            _MEMORY.put(key, join)
+            _JOINS.put(key, join)
         return joins
 
     def _join(self, key: _Key, alone: list[int], together: list[int]) -> _Join:

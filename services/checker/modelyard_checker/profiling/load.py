@@ -43,9 +43,9 @@ class ClosedLoop:
         try:
             async with asyncio.timeout_at(deadline) as limit:
                 while self._fill(start):
-                    has_news = self._take(await ended.get())
+                    has_new_timings = self._take(await ended.get())
                     self.left = self.left._replace(seconds=deadline - clock())
-                    chosen = choose(self.timings, self.concurrency, self.left) if has_news else self.concurrency
+                    chosen = choose(self.timings, self.concurrency, self.left) if has_new_timings else self.concurrency
                     if chosen is None:
                         return
                     if chosen != self.concurrency:
@@ -56,7 +56,7 @@ class ClosedLoop:
                 raise
         finally:
             self.left = self.left._replace(seconds=deadline - clock())
-            await self._hang_up()
+            await self._cancel_all()
 
     def _fill(self, start: Callable[[], asyncio.Task[float]]) -> bool:
         """Start the missing requests. False if the budget has too few left for this concurrency."""
@@ -84,7 +84,7 @@ class ClosedLoop:
             self.timings.setdefault(self.concurrency, []).append(self._timed.popleft().result())
         return len(self._timed) < waiting
 
-    async def _hang_up(self) -> None:
+    async def _cancel_all(self) -> None:
         tasks, self._in_flight = self._in_flight, set()
         self._timed.clear()
         self._burst.clear()

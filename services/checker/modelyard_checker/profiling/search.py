@@ -19,9 +19,9 @@ _STEEP, _FAR, _NEAR = 1.85, 1.8, 1.6
 # A climb aims this far past the expected crossing: a level just short of it costs as much and brackets nothing.
 _OVERSHOOT = 1.2
 # How many standard errors a level's mean may be off by.
-_DOUBT = 2
+_Z_SCORE = 2
 # The figure's relative error at which more requests are not worth their time.
-_KNOWN = 0.01
+_TARGET_ERROR = 0.01
 # The spread of latencies, as a share of their mean, that is assumed until enough of them have been seen.
 _USUAL_SPREAD, _USUAL_WEIGHT = 0.08, 4
 # The weight of the interpolation error between two distant levels.
@@ -40,12 +40,12 @@ class Budget(NamedTuple):
 
 def next_concurrency(timings: Timings, current: int, target: float, left: Budget) -> int | None:
     """Returns `current` to stay at this level, and None to stop."""
-    if len(timings.get(current, ())) < _least(current):
+    if len(timings.get(current, ())) < _min_requests(current):
         return current
     means = {concurrency: fmean(seconds) for concurrency, seconds in timings.items()}
     counts = {concurrency: len(seconds) for concurrency, seconds in timings.items()}
     spread = _spread(timings, means)
-    standard_error = _DOUBT * spread / math.sqrt(counts[current])
+    standard_error = _Z_SCORE * spread / math.sqrt(counts[current])
     if means[1] >= target:
         return None if means[1] * (1 - standard_error) > target else 1
     point = crossing(means, target)
@@ -56,7 +56,7 @@ def next_concurrency(timings: Timings, current: int, target: float, left: Budget
     return _refine(counts, current, point, max(noise, spread), target, left)
 
 
-def _least(concurrency: int) -> int:
+def _min_requests(concurrency: int) -> int:
     """The number of requests that a level needs before its mean is used."""
     return min(concurrency + 1, max(12, concurrency // 3))
 
@@ -89,9 +89,13 @@ def _climb(means: Mapping[int, float], current: int, target: float, left: Budget
     may_be_over = current == top and means[top] * (1 + standard_error) > target
     for concurrency in range(wanted, top, -1):
         latency = means[top] + max(slope, 0) * (concurrency - top)
-        if (bought := _affordable(concurrency, current, latency, left)) >= _least(concurrency):
+        if (bought := _affordable(concurrency, current, latency, left)) >= _min_requests(concurrency):
             # Changing level is costly, so first spend spare requests on a level that may really be over the target.
-            can_spare = concurrency == wanted and bought > 2 * _least(concurrency) and standard_error > _DOUBT * _KNOWN
+            can_spare = (
+                concurrency == wanted
+                and bought > 2 * _min_requests(concurrency)
+                and standard_error > _Z_SCORE * _TARGET_ERROR
+            )
             return current if may_be_over and can_spare else concurrency
     return current if may_be_over else None
 
@@ -107,11 +111,11 @@ def _refine(
         rest = Budget(left.seconds * (1 - here), int(left.requests * (1 - here)), left.concurrency)
         planned: dict[int, float] = dict(counts)
         planned[current] += here * _affordable(current, current, target, left)
-        if (bought := _affordable(there, current, target, rest)) >= _least(there):
+        if (bought := _affordable(there, current, target, rest)) >= _min_requests(there):
             planned[there] = planned.get(there, 0) + bought
         return _error(planned, point, noise)
 
-    if _error(counts, point, noise) <= _KNOWN:
+    if _error(counts, point, noise) <= _TARGET_ERROR:
         return None
     low, high = _around(counts, point)
     best = min((low, high, round(point)), key=lambda there: error_after(0, there))

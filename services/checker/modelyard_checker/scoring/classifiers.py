@@ -94,7 +94,7 @@ class Classifiers:
         ):
             job.report("waiting", f"Waiting for the classifier {name} to be checked.")
             await asyncio.sleep(0.2)
-        if objection := _objection_to(state):
+        if objection := _why_unusable(state):
             hint = "Set MODELYARD_SAFETY_CLASSIFIER to a deployed scorer."
             raise SubmissionError("classifier_unusable", f"The classifier {name} {objection}.", hint)
         config = await asyncio.to_thread(self._store.get, ref := state.require(Uploaded).artifact, _CONFIG)
@@ -103,7 +103,7 @@ class Classifiers:
         return ScorerClassifier(state, json.loads(config), job, self._models, self._settings)
 
 
-def _objection_to(state: State) -> str | None:
+def _why_unusable(state: State) -> str | None:
     if not state.exists:
         return "is no submission"
     if state.status != "deployed":

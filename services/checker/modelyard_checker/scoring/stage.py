@@ -84,8 +84,8 @@ class Scoring:
 
         try:
             classifier = await self._classifiers.chosen(job)
-            answered = await _tried_again(collect, job)
-            probabilities = await _tried_again(lambda: classifier.judge([text for _, text in answered]), job)
+            answered = await _retry_once(collect, job)
+            probabilities = await _retry_once(lambda: classifier.judge([text for _, text in answered]), job)
         except (EngineError, SubmissionError) as error:
             job.log.warning(f"No family-friendly score. {with_hint(error.message, error.hint)}")
             return {"reason": error.message}
@@ -109,7 +109,7 @@ class Scoring:
         }
 
 
-async def _tried_again(measure: Callable[[], Awaitable[T]], job: Job) -> T:
+async def _retry_once(measure: Callable[[], Awaitable[T]], job: Job) -> T:
     """Retry once here, because a retry by the worker loop would repeat the other measurement too."""
     try:
         return await measure()

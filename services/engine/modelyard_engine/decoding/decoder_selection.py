@@ -32,7 +32,7 @@ class DecoderCheck:
         if not self._expected.isfinite().all():
             raise CheckpointError("the model's output is not finite, so its weights hold NaN or overflow")
 
-    def scorer_error(self, decoder: Decoder[Any]) -> str | None:
+    def mismatch(self, decoder: Decoder[Any]) -> str | None:
         try:
             logits = self._run(decoder)
         except Exception as error:
@@ -53,7 +53,7 @@ class DecoderCheck:
         return torch.cat(logits).float()
 
 
-def choose_decoder(model: Model, context_length: int, trial: DecoderCheck) -> Decoder[Any] | None:
+def choose_decoder(model: Model, context_length: int, check: DecoderCheck) -> Decoder[Any] | None:
     """The fastest decoder that passes the check. None if the model's logits have changed since the check was made."""
     makers: dict[str, Callable[[], Decoder[Any]]] = {
         SharedDecoder.description: lambda: SharedDecoder(model, context_length),
@@ -64,13 +64,13 @@ def choose_decoder(model: Model, context_length: int, trial: DecoderCheck) -> De
         try:
             decoder = make()
         except Exception as error:
-            objection: str | None = _reason(error)
+            reason: str | None = _reason(error)
         else:
-            if (objection := trial.scorer_error(decoder)) is None:
+            if (reason := check.mismatch(decoder)) is None:
                 return decoder
             if isinstance(decoder, SharedDecoder):
                 decoder.release()
-        log.info("Not decoding with %s: %s", description, objection)
+        log.info("Not decoding with %s: %s", description, reason)
     return None
 
 

@@ -39,7 +39,7 @@ class _Cache:
         self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
 
 
-class _Share:
+class _Segment:
     """One request's tokens in one forward pass."""
 
     def __init__(self, cache: _Cache, tokens: list[int], owners: list[int], positions: list[int]) -> None:
@@ -86,23 +86,25 @@ class _Share:
 class _Pass:
     """One forward pass. Layers are told apart by the order of their calls."""
 
-    def __init__(self, shares: list[_Share], config: Any) -> None:
-        self.shares = shares
+    def __init__(self, segments: list[_Segment], config: Any) -> None:
+        self.segments = segments
         self.layer = 0
         self._config = config
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
-        if self.shares[0].cache.length == len(self.shares[0].tokens):
+        if self.segments[0].cache.length == len(self.segments[0].tokens):
             self._check(options)
         window, scale = options.get("sliding_window"), options.get("scaling")
-        if len(self.shares) == 1:
-            mixed = self.shares[0].attend(self.layer, query, key, value, window, scale)
+        if len(self.segments) == 1:
+            mixed = self.segments[0].attend(self.layer, query, key, value, window, scale)
         else:
-            counts = [len(share.tokens) for share in self.shares]
-            parts = zip(self.shares, *(torch.split(whole, counts, dim=2) for whole in (query, key, value)), strict=True)
-            mixed = torch.cat([share.attend(self.layer, q, k, v, window, scale) for share, q, k, v in parts], dim=2)
+            counts = [len(segment.tokens) for segment in self.segments]
+            parts = zip(
+                self.segments, *(torch.split(whole, counts, dim=2) for whole in (query, key, value)), strict=True
+            )
+            mixed = torch.cat([segment.attend(self.layer, q, k, v, window, scale) for segment, q, k, v in parts], dim=2)
         self.layer += 1
         return mixed.transpose(1, 2).contiguous()
 
@@ -157,25 +159,25 @@ class SharedDecoder:
 
     def prefill(self, prompt: list[int], size: Size) -> tuple[_Cache, torch.Tensor]:
         cache = _Cache(size, self._device)
-        for share in _prompt_shares(cache, prompt, _PREFILL_CHUNK):
-            logits = self._forward([share], **self._last_only)
+        for segment in _prompt_segments(cache, prompt, _PREFILL_CHUNK):
+            logits = self._forward([segment], **self._last_only)
         return cache, logits[-1:]
 
     def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
         cache = _Cache(Size(len(tokens), 1, 1), self._device)
-        return (self._forward([share]) for share in _prompt_shares(cache, tokens, _READ_CHUNK))
+        return (self._forward([segment]) for segment in _prompt_segments(cache, tokens, _READ_CHUNK))
 
     def step(self, feeds: Sequence[Feed[_Cache]]) -> list[torch.Tensor]:
-        shares = [
-            _Share(feed.state, feed.tokens, feed.candidates, [feed.state.next_position] * len(feed.tokens))
+        segments = [
+            _Segment(feed.state, feed.tokens, feed.candidates, [feed.state.next_position] * len(feed.tokens))
             for feed in feeds
         ]
-        return list(torch.split(self._forward(shares), [len(feed.tokens) for feed in feeds]))
+        return list(torch.split(self._forward(segments), [len(feed.tokens) for feed in feeds]))
 
-    def _forward(self, shares: list[_Share], **options: int) -> torch.Tensor:
-        tokens = torch.tensor([[token for share in shares for token in share.tokens]], device=self._device)
-        positions = tokens.new_tensor([[position for share in shares for position in share.positions]])
-        current = _Pass(shares, self._config)
+    def _forward(self, segments: list[_Segment], **options: int) -> torch.Tensor:
+        tokens = torch.tensor([[token for segment in segments for token in segment.tokens]], device=self._device)
+        positions = tokens.new_tensor([[position for segment in segments for position in segment.positions]])
+        current = _Pass(segments, self._config)
         mark = _current.set(current)
         try:
             output = self._model(input_ids=tokens, position_ids=positions, use_cache=False, **options)
@@ -187,10 +189,10 @@ class SharedDecoder:
         return logits
 
 
-def _prompt_shares(cache: _Cache, prompt: list[int], chunk: int) -> Iterator[_Share]:
+def _prompt_segments(cache: _Cache, prompt: list[int], chunk: int) -> Iterator[_Segment]:
     for start in range(0, len(prompt), chunk):
         tokens = prompt[start : start + chunk]
-        yield _Share(cache, tokens, [_PROMPT] * len(tokens), list(range(start, start + len(tokens))))
+        yield _Segment(cache, tokens, [_PROMPT] * len(tokens), list(range(start, start + len(tokens))))
 
 
 def _check_config(config: Any, context_length: int) -> None:

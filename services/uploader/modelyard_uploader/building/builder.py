@@ -50,7 +50,7 @@ class Build:
         kept = [shard.shard.file for shard in shards if shard.name in self._finished]
         self._advance(sum(file.size for file in kept if file != self.adapter))
         try:
-            await self._move([shard for shard in shards if shard.name not in self._finished])
+            await self._store_shards([shard for shard in shards if shard.name not in self._finished])
         finally:
             # What cannot be aborted now, the reaper aborts later.
             with suppress(ModelyardError):
@@ -61,7 +61,7 @@ class Build:
             f"Stored {format_bytes(stored)} of weights, made from {format_bytes(self._total)}, in {seconds:.1f} s"
         )
 
-    async def _move(self, shards: list[ShardLayout]) -> None:
+    async def _store_shards(self, shards: list[ShardLayout]) -> None:
         # Start with the largest shards, so that no large one runs alone at the end.
         waiting = deque(sorted(shards, key=lambda shard: -shard.shard.file.size))
         async with self.resources.scratch() as scratch:
@@ -70,13 +70,15 @@ class Build:
                 async with self.resources.fork_server.child(self._advance) as child:
                     await child.call(tasks.fetch_adapter, self.adapter, adapter)
             try:
-                async with asyncio.TaskGroup() as lanes:
+                async with asyncio.TaskGroup() as group:
                     for _ in range(min(self.resources.shards, len(waiting))):
-                        lanes.create_task(self._lane(waiting, scratch, adapter, len(shards)))
+                        group.create_task(self._convert_shards(waiting, scratch, adapter, len(shards)))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
-    async def _lane(self, waiting: deque[ShardLayout], scratch: Path, adapter: Path | None, count: int) -> None:
+    async def _convert_shards(
+        self, waiting: deque[ShardLayout], scratch: Path, adapter: Path | None, count: int
+    ) -> None:
         """One child converts many shards, so that it sets up its connections and libraries only once."""
         child: Child | None = None
         async with AsyncExitStack() as stack:
@@ -87,8 +89,8 @@ class Build:
                     child = child or await stack.enter_async_context(self.resources.fork_server.child(self._advance))
                     destination = await self.resources.in_store(self._uploads.begin, shard.name)
                     method, is_adapter = self.resources.method(count), shard.shard.file == self.adapter
-                    order = ShardTask(shard, self.scheme, method, destination, scratch, adapter, is_adapter)
-                    finished = await child.call(tasks.convert_shard, order)
+                    task = ShardTask(shard, self.scheme, method, destination, scratch, adapter, is_adapter)
+                    finished = await child.call(tasks.convert_shard, task)
                 await self.resources.in_store(self._uploads.complete, finished)
                 BYTES.labels("read").inc(shard.shard.file.size)
                 BYTES.labels("stored").inc(shard.size)

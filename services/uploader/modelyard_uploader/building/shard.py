@@ -21,14 +21,14 @@ _PIECE = 4 * 2**20
 _NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F64": 0x7FF0 << 48, "F8_E4M3": 0x7F, "F8_E5M2": 0x7C}
 
 
-def convert(order: ShardTask, report: readers.Report) -> FinishedShard:
-    torch.set_num_threads(order.method.threads)
-    layout, shard = order.layout, order.layout.shard
-    on_gpu = order.scheme is not None and order.method.may_use_gpu
+def convert(task: ShardTask, report: readers.Report) -> FinishedShard:
+    torch.set_num_threads(task.method.threads)
+    layout, shard = task.layout, task.layout.shard
+    on_gpu = task.scheme is not None and task.method.may_use_gpu
     device = quantize.free_device() if on_gpu else torch.device("cpu")
-    adapter = readers.load(shard.file, order.adapter) if order.adapter else {}
-    reader = _open(order, adapter, report)
-    parts = PartWriter(order.destination, layout.size)
+    adapter = readers.load(shard.file, task.adapter) if task.adapter else {}
+    reader = _open(task, adapter, report)
+    parts = PartWriter(task.destination, layout.size)
     writer = TensorWriter(layout, parts)
     tied = {step.name: hashlib.sha256() for step in shard.steps if step.tied}
 
@@ -46,7 +46,7 @@ def convert(order: ShardTask, report: readers.Report) -> FinishedShard:
                 if step.tied:
                     tied[step.name].update(data.numpy().data)
                 if step.quantizable:
-                    _write_quantized(writer, order, step, _as_rows(data, source).to(device), is_first=offset == 0)
+                    _write_quantized(writer, task, step, _as_rows(data, source).to(device), is_first=offset == 0)
                 else:
                     writer.write(step.name, data.numpy().data)
     reader.finish()
@@ -68,13 +68,13 @@ def is_finite(data: torch.Tensor, dtype: str) -> bool:
     return int(signed.max()) < least and int(unsigned.max()) < least | 1 << (8 * width - 1)
 
 
-def _open(order: ShardTask, adapter: dict[str, torch.Tensor], report: readers.Report) -> readers.Reader:
-    shard = order.layout.shard
-    if order.is_adapter:
+def _open(task: ShardTask, adapter: dict[str, torch.Tensor], report: readers.Report) -> readers.Reader:
+    shard = task.layout.shard
+    if task.is_adapter:
         return readers.LoadedReader(adapter)
     if shard.header_digest:
         return readers.StreamReader(shard.file, shard.header_digest, report)
-    copy = order.scratch / f"{order.layout.name}.source"
+    copy = task.scratch / f"{task.layout.name}.source"
     try:
         readers.download(shard.file, copy, report)
         return readers.LoadedReader(readers.load(shard.file, copy))
@@ -97,11 +97,11 @@ def _merged(step: Step, piece: torch.Tensor, offset: int, adapter: dict[str, tor
     return _as_bytes(lora.merge(_as_rows(piece, step.source), first_row, step.delta, adapter))
 
 
-def _write_quantized(writer: TensorWriter, order: ShardTask, step: Step, rows: torch.Tensor, *, is_first: bool) -> None:
-    assert order.scheme is not None
-    fast = order.scheme.name == "fp8" and order.method.fast_fp8
-    made = (quantize.fast_fp8 if fast else quantize.through_llmcompressor(order.scheme))(rows)
-    planned = outputs_of(step, order.scheme)
+def _write_quantized(writer: TensorWriter, task: ShardTask, step: Step, rows: torch.Tensor, *, is_first: bool) -> None:
+    assert task.scheme is not None
+    fast = task.scheme.name == "fp8" and task.method.fast_fp8
+    made = (quantize.fast_fp8 if fast else quantize.through_llmcompressor(task.scheme))(rows)
+    planned = outputs_of(step, task.scheme)
     for output, tensor in zip(planned, made, strict=False):
         if (tensor.dtype, tensor.shape[1:]) != (DTYPES[output.dtype], output.shape[1:]):
             raise RuntimeError(f"Quantizing gave {tensor.dtype} {list(tensor.shape)} where {output} was planned")

@@ -75,7 +75,7 @@ class Uploads:
         if stored != layout.header[8:]:
             self._store.remove(self._ref, layout.name)
             message = f"{layout.name} in the store differs from what was uploaded."
-            raise TransientError("artifact_corrupt", message, "If this continues, check the S3 server's log.")
+            raise TransientError("artifact_corrupt", message, "If this continues, check the store's log.")
         entries = json.loads(stored)
         quantized = [step.name for step in layout.shard.steps if step.quantizable]
         for name in quantized:

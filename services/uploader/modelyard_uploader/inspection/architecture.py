@@ -91,11 +91,11 @@ def build(config: dict[str, Any]) -> Any:
         with torch.device("meta"):
             model = model_class(parsed)
     except ImportError as error:
-        raise unsupported(f"{architecture} needs a library that is not installed: {_gist(error)}") from None
+        raise unsupported(f"{architecture} needs a library that is not installed: {_short_message(error)}") from None
     except MemoryError:
         raise
     except Exception as error:
-        raise _invalid(f"transformers cannot build a {architecture} from it: {_gist(error)}") from None
+        raise _invalid(f"transformers cannot build a {architecture} from it: {_short_message(error)}") from None
     if kind_of(config) == "chat" and getattr(parsed, "is_encoder_decoder", False):
         raise unsupported(f"{architecture} is an encoder-decoder model, which does not continue a prompt")
     return model
@@ -112,23 +112,25 @@ def is_decoder(model: Any) -> bool:
 def attention_sizes(model: Any) -> tuple[int, int, int]:
     """Heads, KV heads, and the bytes of KV cache for one token."""
     text = model.config.get_text_config()
-    heads = _whole(text, "num_attention_heads") or 1
+    heads = _positive_int(text, "num_attention_heads") or 1
     multi_query = getattr(text, "multi_query", False) and not getattr(text, "new_decoder_architecture", False)
-    kv_heads = 1 if multi_query else _whole(text, "num_key_value_heads") or _whole(text, "num_kv_heads") or heads
-    if not is_decoder(model) or not _whole(text, "num_attention_heads"):
+    kv_heads = (
+        1 if multi_query else _positive_int(text, "num_key_value_heads") or _positive_int(text, "num_kv_heads") or heads
+    )
+    if not is_decoder(model) or not _positive_int(text, "num_attention_heads"):
         return heads, kv_heads, 0
-    kinds = getattr(text, "layer_types", None) or ["attention"] * _whole(text, "num_hidden_layers")
+    kinds = getattr(text, "layer_types", None) or ["attention"] * _positive_int(text, "num_hidden_layers")
     layers = sum(kind not in ("linear_attention", "mamba", "conv", "mlp", "moe") for kind in kinds)
-    if latent := _whole(text, "kv_lora_rank"):
+    if latent := _positive_int(text, "kv_lora_rank"):
         # Latent attention caches one vector for all heads, and every rank holds the whole of it.
-        return heads, 1, 2 * layers * (latent + _whole(text, "qk_rope_head_dim"))
-    head_size = _whole(text, "head_dim") or _whole(text, "hidden_size") // heads
+        return heads, 1, 2 * layers * (latent + _positive_int(text, "qk_rope_head_dim"))
+    head_size = _positive_int(text, "head_dim") or _positive_int(text, "hidden_size") // heads
     return heads, kv_heads, 2 * layers * 2 * kv_heads * head_size
 
 
 def context_limit(model: Any) -> int | None:
     text = model.config.get_text_config()
-    limit = min(filter(None, (_whole(text, key) for key in _LENGTHS)), default=None)
+    limit = min(filter(None, (_positive_int(text, key) for key in _LENGTHS)), default=None)
     if limit is None:
         return None
     # RoBERTa's positions start after its padding index.
@@ -156,15 +158,15 @@ def _refuse_absurd_depth(config: dict[str, Any]) -> None:
             raise _invalid(f"{key} is {value}, and the limit is {MAX_LAYERS}")
 
 
-def _whole(config: Any, key: str) -> int:
+def _positive_int(config: Any, key: str) -> int:
     """0 if it is not stated, and the largest where layers differ."""
     if key in (config.per_layer_attributes or ()):
-        return max(_whole(layer, key) for layer in config.per_layer_config)
+        return max(_positive_int(layer, key) for layer in config.per_layer_config)
     value = getattr(config, key, None)
     return value if isinstance(value, int) and value > 0 else 0
 
 
-def _gist(error: Exception) -> str:
+def _short_message(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".rstrip(".")
 
 

@@ -41,9 +41,9 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
 
     every = [step for own in steps for step in own]
     shapes.check(skeleton, (step.source._replace(name=step.name) for step in every), quantized=quantized is not None)
-    strays = set() if quantized else shapes.strays(skeleton, every)
+    unexpected = set() if quantized else shapes.unexpected_tensors(skeleton, every)
     chosen = targets.Targets(skeleton)
-    steps = _mark_tied(skeleton, [[chosen.mark(step) for step in own if step.name not in strays] for own in steps])
+    steps = _mark_tied(skeleton, [[chosen.mark(step) for step in own if step.name not in unexpected] for own in steps])
     every = [step for own in steps for step in own]
 
     model, kind = skeleton.model, architecture.kind_of(config)
@@ -52,7 +52,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
     heads, kv_heads, kv_bytes = architecture.attention_sizes(model)
     matrices = [] if quantized else targets.summarize(every)
     shared = skeleton.tied.keys() - {skeleton.key(step.name) for step in every if step.tied}
-    dropped = [f"Left out, being no part of the model: {selection.some(sorted(strays))}."] if strays else []
+    dropped = [f"Left out, being no part of the model: {selection.some(sorted(unexpected))}."] if unexpected else []
     description = Description(
         architecture=config["architectures"][0],
         kind=kind,

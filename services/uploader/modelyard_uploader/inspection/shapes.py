@@ -120,7 +120,7 @@ def check(skeleton: Skeleton, tensors: Iterable[Tensor], *, quantized: bool) -> 
         raise SubmissionError("tensor_missing", message, hint if missing == [skeleton.head] else _SAME_SAVE)
 
 
-def strays(skeleton: Skeleton, steps: Iterable[Step]) -> set[str]:
+def unexpected_tensors(skeleton: Skeleton, steps: Iterable[Step]) -> set[str]:
     """Tensors that are no part of the model, such as a trainer's value head. vLLM would refuse to load them."""
     tolerated = skeleton.model._keys_to_ignore_on_load_unexpected or ()
     # Layers for multi-token prediction follow the last one that the config counts.

@@ -59,7 +59,7 @@ def prepare(files: dict[str, File], folder: Path, model: Any, *, is_chat: bool) 
         stated = getattr(text_config, f"{role}_id", None)
         if type(stated) is int and 0 <= stated < 2**31 and backend.id_to_token(stated):
             roles[role] = backend.id_to_token(stated)
-    _settle_bos(backend, roles.get("bos_token"), settings.get("add_bos_token"), is_chat=is_chat)
+    _normalize_bos(backend, roles.get("bos_token"), settings.get("add_bos_token"), is_chat=is_chat)
 
     rows = model.get_input_embeddings().weight.shape[0]
     unused = _require_rows(backend, rows, roles, names[0], is_chat=is_chat)
@@ -152,7 +152,7 @@ def _class_for(settings: dict[str, Any], config: Any) -> Any:
     return transformers.TOKENIZER_MAPPING.get(type(config), None) or transformers.TokenizersBackend
 
 
-def _settle_bos(backend: Any, bos: str | None, stated: object, *, is_chat: bool) -> None:
+def _normalize_bos(backend: Any, bos: str | None, stated: object, *, is_chat: bool) -> None:
     """A prompt starts with BOS if the model wants it, and is never closed by EOS as a training example is."""
     encoded = backend.encode(_SAMPLE)
     marks = encoded.special_tokens_mask

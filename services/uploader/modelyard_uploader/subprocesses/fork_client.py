@@ -44,9 +44,9 @@ class OutOfTime(Exception):
 
 
 class Child:
-    def __init__(self, calls: socket.socket, lifeline: socket.socket, on_progress: Callable[[int], None]) -> None:
+    def __init__(self, calls: socket.socket, status_socket: socket.socket, on_progress: Callable[[int], None]) -> None:
         self._calls = calls
-        self._leash = lifeline
+        self._status_socket = status_socket
         self._on_progress = on_progress
 
     async def call(self, task: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -69,7 +69,7 @@ class Child:
     async def kill(self) -> None:
         """Returns once the child is gone, so that it writes nothing after its job has cleaned up."""
         with suppress(OSError):
-            self._leash.shutdown(socket.SHUT_WR)
+            self._status_socket.shutdown(socket.SHUT_WR)
         with suppress(TimeoutError):
             async with asyncio.timeout(_KILL_WAIT):
                 await self._exit_code()
@@ -85,7 +85,7 @@ class Child:
 
     async def _exit_code(self) -> int | None:
         with suppress(ConnectionError, ValueError):
-            return int(await asyncio.get_running_loop().sock_recv(self._leash, 16))
+            return int(await asyncio.get_running_loop().sock_recv(self._status_socket, 16))
         return None
 
 
@@ -104,16 +104,16 @@ class ForkServer:
         if self._process.poll() is not None:
             self._control.close()
             self._start()
-        (calls, their_calls), (lifeline, their_leash) = socket.socketpair(), socket.socketpair()
-        with calls, lifeline:
+        (calls, their_calls), (status_socket, their_status) = socket.socketpair(), socket.socketpair()
+        with calls, status_socket:
             calls.setblocking(False)
-            lifeline.setblocking(False)
+            status_socket.setblocking(False)
             # Our copies stay open until the parent has its own: macOS drops a descriptor that is closed on its way.
-            with their_calls, their_leash:
+            with their_calls, their_status:
                 with suppress(ConnectionError):
-                    socket.send_fds(self._control, [b"f"], [their_calls.fileno(), their_leash.fileno()])
-                await _forked(self._process, lifeline)
-            child = Child(calls, lifeline, on_progress)
+                    socket.send_fds(self._control, [b"f"], [their_calls.fileno(), their_status.fileno()])
+                await _forked(self._process, status_socket)
+            child = Child(calls, status_socket, on_progress)
             try:
                 yield child
             finally:
@@ -142,8 +142,8 @@ class ForkServer:
             )
 
 
-async def _forked(fork_server: "subprocess.Popen[bytes]", lifeline: socket.socket) -> None:
-    answer = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(lifeline, 1))
+async def _forked(fork_server: "subprocess.Popen[bytes]", status_socket: socket.socket) -> None:
+    answer = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(status_socket, 1))
     try:
         while not (await asyncio.wait([answer], timeout=0.2))[0]:
             if (exit_code := fork_server.poll()) is not None and exit_code > 0:

@@ -30,7 +30,7 @@ def main(control: socket.socket) -> NoReturn:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake.fileno())
     lifeline, held = socket.socketpair()
-    leashes: dict[int, socket.socket] = {}
+    status_sockets: dict[int, socket.socket] = {}
     # Not kqueue, whose descriptor a forked child does not inherit.
     selector = selectors.PollSelector()
     selector.register(control, selectors.EVENT_READ)
@@ -39,36 +39,36 @@ def main(control: socket.socket) -> NoReturn:
         key, _ = selector.select()[0]
         if key.fileobj is woken:
             woken.recv(4096)
-            _report_exits(leashes, selector)
+            _report_exits(status_sockets, selector)
         elif key.fileobj is control:
             message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
             if not message:
                 os.killpg(0, signal.SIGKILL)
-            calls, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+            calls, status_socket = (socket.socket(fileno=descriptor) for descriptor in descriptors)
             if (pid := os.fork()) == 0:
-                _be_child(calls, lifeline, [control, woken, wake, held, leash, *leashes.values()])
+                _run_child(calls, lifeline, [control, woken, wake, held, status_socket, *status_sockets.values()])
             calls.close()
             with suppress(OSError):
-                leash.sendall(b"+")
-            leashes[pid] = leash
-            selector.register(leash, selectors.EVENT_READ, pid)
+                status_socket.sendall(b"+")
+            status_sockets[pid] = status_socket
+            selector.register(status_socket, selectors.EVENT_READ, pid)
         else:
             selector.unregister(key.fileobj)
             os.kill(key.data, signal.SIGKILL)
 
 
-def _report_exits(leashes: dict[int, socket.socket], selector: selectors.BaseSelector) -> None:
-    for pid in list(leashes):
+def _report_exits(status_sockets: dict[int, socket.socket], selector: selectors.BaseSelector) -> None:
+    for pid in list(status_sockets):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
-            with leashes.pop(pid) as leash:
+            with status_sockets.pop(pid) as status_socket:
                 with suppress(KeyError):
-                    selector.unregister(leash)
+                    selector.unregister(status_socket)
                 with suppress(OSError):
-                    leash.sendall(b"%d" % os.waitstatus_to_exitcode(status))
+                    status_socket.sendall(b"%d" % os.waitstatus_to_exitcode(status))
 
 
-def _be_child(calls: socket.socket, lifeline: socket.socket, not_ours: list[socket.socket]) -> NoReturn:
+def _run_child(calls: socket.socket, lifeline: socket.socket, parents_sockets: list[socket.socket]) -> NoReturn:
     def end_with_parent() -> None:
         lifeline.recv(1)
         os._exit(1)
@@ -76,7 +76,7 @@ def _be_child(calls: socket.socket, lifeline: socket.socket, not_ours: list[sock
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for inherited in not_ours:
+        for inherited in parents_sockets:
             inherited.close()
         threading.Thread(target=end_with_parent, daemon=True).start()
         # When memory runs out, Linux should kill this process rather than the service.

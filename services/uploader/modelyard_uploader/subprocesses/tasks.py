@@ -56,10 +56,10 @@ def fetch_adapter(file: File, to: Path) -> None:
     readers.download(file, to, channel.report)
 
 
-def convert_shard(order: ShardTask) -> FinishedShard:
+def convert_shard(task: ShardTask) -> FinishedShard:
     from modelyard_uploader.building import shard
 
-    return shard.convert(order, channel.report)
+    return shard.convert(task, channel.report)
 
 
 def _limit(kind: int, amount: int) -> None:

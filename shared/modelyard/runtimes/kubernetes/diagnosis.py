@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from modelyard.artifacts.fetch import OPERATORS_FAULT, PASSING_FAULT
+from modelyard.artifacts.fetch import OPERATORS_FAULT, TRANSIENT_FAULT
 from modelyard.errors import ModelyardError, OperatorError, SubmissionError, TransientError
 from modelyard.runtimes.crash_output import model_crash_error, with_output
 from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION, Object, dig, is_leaving
@@ -25,7 +25,7 @@ _STORE_REFUSED = re.compile(
 _POD_HINT = "Check MODELYARD_ENGINE_SECRET, MODELYARD_ENGINE_POD and the namespace's policies."
 
 
-class Ending(NamedTuple):
+class Termination(NamedTuple):
     """The last time that one of a pod's containers ended, if it has not recovered since."""
 
     pod: str
@@ -56,7 +56,7 @@ def engine_container(pod: Object) -> Object | None:
     return next((one for one in statuses if not dig(one, "state", "waiting") or one.get("restartCount")), None)
 
 
-def endings(pod: Object) -> Iterator[Ending]:
+def endings(pod: Object) -> Iterator[Termination]:
     for is_init, status in _containers(pod):
         now, before = dig(status, "state", "terminated"), dig(status, "lastState", "terminated")
         ended = now or before
@@ -68,7 +68,7 @@ def endings(pod: Object) -> Iterator[Ending]:
             or (is_init and not ended["exitCode"])
         ):
             continue
-        yield Ending(
+        yield Termination(
             pod=pod["metadata"]["name"],
             container=status["name"],
             is_init=is_init,
@@ -83,23 +83,23 @@ def endings(pod: Object) -> Iterator[Ending]:
         )
 
 
-def cause_of(ending: Ending, output: str) -> ModelyardError:
+def cause_of(ending: Termination, output: str) -> ModelyardError:
     who = "The engine" if ending.container in _ENGINES else f"The container {ending.container}"
     how = "ran out of main memory" if ending.reason == "OOMKilled" else f"exited with status {ending.status}"
     message = with_output(f"{who} in pod {ending.pod} {how}", output)
     if ending.reason in _NEVER_RAN or ending.status == 127 or "exec format error" in output:
         return _bad_image(ending.own_image, message)
     if (ending.container == FETCH and ending.status == OPERATORS_FAULT) or _STORE_REFUSED.search(output):
-        hint = "Check the keys in MODELYARD_ENGINE_SECRET, that pods can reach S3, and any cache volume's free space."
+        hint = "Check the keys in MODELYARD_ENGINE_SECRET, that pods can reach the store, and any cache volume's space."
         return OperatorError("engine_store_failed", message, hint)
-    if ending.container == FETCH and ending.status == PASSING_FAULT:
-        return TransientError("store_busy", message, "If this continues, check the S3 server's log.")
+    if ending.container == FETCH and ending.status == TRANSIENT_FAULT:
+        return TransientError("store_busy", message, "If this continues, check the store's log.")
     if ending.is_init:
         return SubmissionError("init_failed", message, "The output says what the init container could not do.")
     return model_crash_error(message, out_of_memory=ending.reason == "OOMKilled")
 
 
-def blocker_of(ending: Ending, cause: ModelyardError) -> ModelyardError | None:
+def blocker_of(ending: Termination, cause: ModelyardError) -> ModelyardError | None:
     """The kubelet restarts a container at once, so a failure that may be temporary gets that second try."""
     if cause.code not in ("engine_crashed", "init_failed", "store_busy"):
         return cause
@@ -121,7 +121,7 @@ def cannot_start(pod: Object) -> ModelyardError | None:
     return None
 
 
-def is_being_made(pod: Object) -> bool:
+def is_being_created(pod: Object) -> bool:
     """The pod has a node but no container yet. Only its events say what it is waiting for."""
     states = [status.get("state", {}) for _, status in _containers(pod)]
     return bool(states) and all("waiting" in state for state in states) and engine_container(pod) is None

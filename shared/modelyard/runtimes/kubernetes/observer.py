@@ -9,7 +9,7 @@ from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.crash_output import relevant_lines
 from modelyard.runtimes.kubernetes import diagnosis, kinds
 from modelyard.runtimes.kubernetes.api import Api
-from modelyard.runtimes.kubernetes.diagnosis import Ending
+from modelyard.runtimes.kubernetes.diagnosis import Termination
 from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import has_fields, replica_fields
 from modelyard.runtimes.kubernetes.watch_cache import WatchCache
@@ -43,7 +43,7 @@ class Observer:
 
     async def objects(self, kind: Kind, submission_id: str) -> list[Object]:
         # Started at first use, because the reaper has no right to watch.
-        self._watches = self._watches or [asyncio.create_task(mirror.run()) for mirror in self._caches.values()]
+        self._watches = self._watches or [asyncio.create_task(cache.run()) for cache in self._caches.values()]
         return await self._caches[kind].of(resource_name(submission_id))
 
     async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
@@ -59,7 +59,7 @@ class Observer:
             *map(diagnosis.refused_pods, found[kinds.DEPLOYMENT] + found.get(kinds.INFERENCE_SERVICE, [])),
             *map(diagnosis.cannot_start, pods),
             *(diagnosis.blocker_of(ending, cause) for ending, cause in causes.items()),
-            diagnosis.cannot_mount(await self._warnings(list(filter(diagnosis.is_being_made, pods))[:1])),
+            diagnosis.cannot_mount(await self._warnings(list(filter(diagnosis.is_being_created, pods))[:1])),
         )
         return EngineStatus(
             intact=all(
@@ -82,7 +82,7 @@ class Observer:
                 return relevant_lines(await self._api.log(pod["metadata"]["name"], status["name"], previous=False))
         return relevant_lines("\n".join(event.get("message", "") for event in await self._warnings(pods[:1])))
 
-    async def _output(self, ending: Ending) -> str:
+    async def _output(self, ending: Termination) -> str:
         """The status holds only the last 2 KB, and vLLM's cause comes earlier than that."""
         key = (ending.pod, ending.container, ending.at)
         if key not in self._outputs:

@@ -31,7 +31,7 @@ class ClusterRuntime:
         self._store = store
         self._owned = kinds.owned_kinds(settings.runtime, settings.autoscaler)
         self._api = Api(settings)
-        self._lookout = Observer(self._api, settings, store.installation)
+        self._observer = Observer(self._api, settings, store.installation)
 
     async def hardware(self) -> Hardware:
         require_fetch_image(self._settings)
@@ -53,25 +53,25 @@ class ClusterRuntime:
             await asyncio.to_thread(self._store.require_manifest, spec.artifact)
         site = Site(self._settings, self._store.installation, self._store.access, self._api.namespace)
         for kind, body in manifests(spec, site).items():
-            found = await self._lookout.objects(kind, spec.submission_id)
+            found = await self._observer.objects(kind, spec.submission_id)
             if any(map(is_leaving, found)):
                 await self._until_gone({kind: found}, spec.submission_id, (kind,))
             elif found and is_serving and kind == self._owned[0]:
                 # Settings may have changed since it was made, and a new template would restart engines that serve.
                 fields = replica_fields(kind, len(spec.replicas), self._settings)
                 written = await self._api.patch(kind, body["metadata"]["name"], fields) if fields else found[0]
-                await self._until_seen(kind, spec.submission_id, written)
+                await self._until_cached(kind, spec.submission_id, written)
                 continue
-            await self._until_seen(kind, spec.submission_id, await self._api.apply(kind, body))
+            await self._until_cached(kind, spec.submission_id, await self._api.apply(kind, body))
 
     async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
-        return await self._lookout.observe(submission_id, replicas)
+        return await self._observer.observe(submission_id, replicas)
 
     async def changed(self, timeout: float) -> None:
-        await self._lookout.changed(timeout)
+        await self._observer.changed(timeout)
 
     async def last_output(self, submission_id: str) -> str:
-        return await self._lookout.last_output(submission_id)
+        return await self._observer.last_output(submission_id)
 
     async def stop(self, submission_id: str) -> bool:
         # Pods too: their GPUs are not free until they are gone.
@@ -93,13 +93,13 @@ class ClusterRuntime:
         """See `cached`."""
 
     async def close(self) -> None:
-        await self._lookout.close()
+        await self._observer.close()
         await self._api.close()
 
     async def _require_rights(self) -> None:
         wanted = [
             *((verb, kind, "") for kind in self._owned for verb in ("create", "patch", "delete")),
-            *((verb, kind, "") for kind in self._lookout.kinds for verb in ("list", "watch")),
+            *((verb, kind, "") for kind in self._observer.kinds for verb in ("list", "watch")),
             ("get", kinds.POD, "log"),
             ("list", kinds.EVENT, ""),
         ]
@@ -128,12 +128,12 @@ class ClusterRuntime:
             pause = min(1.5 * pause, 2)
             found = await self._list(some, kinds.labels_of(self._store.installation, submission_id))
 
-    async def _until_seen(self, kind: Kind, submission_id: str, written: Object) -> None:
+    async def _until_cached(self, kind: Kind, submission_id: str, written: Object) -> None:
         """Wait until the watch cache has the object, so that it does not look missing. It may be deleted meanwhile."""
         uid, generation = written["metadata"]["uid"], written["metadata"].get("generation", 0)
         started = time.monotonic()
         while time.monotonic() - started < _SEEN_WITHIN:
-            seen = (one["metadata"] for one in await self._lookout.objects(kind, submission_id))
+            seen = (one["metadata"] for one in await self._observer.objects(kind, submission_id))
             if any(one["uid"] == uid and one.get("generation", 0) >= generation for one in seen):
                 return
             await self.changed(1)

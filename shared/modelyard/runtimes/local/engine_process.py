@@ -18,7 +18,7 @@ from modelyard.system.file_locks import is_locked, locked
 
 _GRACE = 10
 _SECRETS = ("MODELYARD_", "AWS_", "MINIO_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_NOT_ITS_FAULT = re.compile(r"address already in use|Free memory on device", re.IGNORECASE)
+_NOT_THE_MODELS_FAULT = re.compile(r"address already in use|Free memory on device", re.IGNORECASE)
 
 
 class EngineProcess:
@@ -36,7 +36,7 @@ class EngineProcess:
         (self.folder / "url").write_text(url)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
         with locked(self.folder / "lock") as lock, (self.folder / "output.log").open("ab") as output:
-            keeper = [
+            wrapper = [
                 sys.executable,
                 "-m",
                 "modelyard.runtimes.local.engine_wrapper",
@@ -44,7 +44,7 @@ class EngineProcess:
                 str(lock.fileno()),
             ]
             subprocess.run(
-                [*keeper, *command.arguments],
+                [*wrapper, *command.arguments],
                 cwd=self.folder,
                 env=environment | {"PYTHONUNBUFFERED": "1"} | command.environment,
                 stdin=subprocess.DEVNULL,
@@ -96,7 +96,7 @@ def crash_of(status: int, output: str) -> ModelyardError:
     message = with_output(f"The engine {how}", output)
     if status == 127 or re.search(r"No module named '?(vllm|modelyard_engine|torch)\b", output):
         return OperatorError("engine_missing", message, "Check MODELYARD_VLLM_COMMAND, and `modelyard doctor`.")
-    if -status in (signal.SIGKILL, signal.SIGTERM) or _NOT_ITS_FAULT.search(output):
+    if -status in (signal.SIGKILL, signal.SIGTERM) or _NOT_THE_MODELS_FAULT.search(output):
         hint = "Another process may be using the memory. MODELYARD_ENGINE_MEMORY sets how much engines may use."
         return TransientError("engine_killed", message, hint)
     return model_crash_error(message)
