@@ -13,7 +13,7 @@ AliasName = Annotated[str | None, typer.Option("--alias", help="Point this alias
 Replace = Annotated[bool, typer.Option("--replace", help="With --alias: tear down the alias's previous model.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the model is deployed; exit 1 on failure.")]
 Sets = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a field: best_of=4. Repeatable.")
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")
 ]
 SendToken = Annotated[bool, typer.Option("--send-token", help="Send your HF_TOKEN, to read a private repo.")]
 

@@ -22,7 +22,7 @@ def resubmit(
     repo: options.Repo = None,
     since: options.Since = None,
     until: options.Until = None,
-    again: Annotated[bool, typer.Option("--again", help="With filters: include those resubmitted.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Include submissions resubmitted before.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be resubmitted.")] = False,
     alias: options.AliasName = None,
     replace: options.Replace = False,

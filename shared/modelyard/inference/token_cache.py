@@ -72,7 +72,7 @@ class TokenCache:
             before = text if len(text) >= size else before[-size:] + text
         joins = list(map(_JOINS.young.get, keys))
         if not all(joins):
-            computed = self._compute_joins([key for key, join in zip(keys, joins, strict=True) if join is None])
+            computed = self._learn([key for key, join in zip(keys, joins, strict=True) if join is None])
             joins = [join or computed[key] for key, join in zip(keys, joins, strict=True)]
         tokens, ends = array("i"), []
         for expected, replacement in filter(None, joins):
@@ -85,7 +85,7 @@ class TokenCache:
             ends.append(len(tokens))
         return CachedTokens(tokens, ends)
 
-    def _compute_joins(self, keys: list[_Key]) -> dict[_Key, _Join]:
+    def _learn(self, keys: list[_Key]) -> dict[_Key, _Join]:
         joins = {key: join for key in keys if (join := _JOINS.old.get(key))}
         new = [key for key in keys if key not in joins]
         asked = list({one: None for _, tail, text, _ in new for one in (tail, tail + text) if one})
