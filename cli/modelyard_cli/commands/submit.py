@@ -201,7 +201,7 @@ def inspect(
 def _show_plan(plan: PlanSummary) -> None:
     from modelyard.domain.engines.sizing import format_bytes
 
-    gpus = {None: "unknown until a deployer has run", 0: "none; runs in main memory"}.get(plan["gpus"], plan["gpus"])
+    gpus = {None: "unknown until a deployer has run", 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
     rows = [
         ("Verdict", "accepted"),
         ("Commit", plan["commit"]),
@@ -209,7 +209,7 @@ def _show_plan(plan: PlanSummary) -> None:
         ("Parameters", f"{plan['parameters']:,}"),
         ("Quantization", plan["quantization"]),
         ("Quantized copy", plan["quantized_copy"]),
-        ("To download", "none; it is stored already" if plan["reused"] else format_bytes(plan["download_bytes"])),
+        ("Bytes to move", "none; it is stored already" if plan["reused"] else format_bytes(plan["download_bytes"])),
         ("Weights", format_bytes(plan["weight_bytes"])),
         ("KV cache", format_bytes(plan["kv_cache_bytes"])),
         ("GPUs", gpus),

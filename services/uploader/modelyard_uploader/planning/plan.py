@@ -106,8 +106,8 @@ def fit_context(params: GenerationParams, limit: int | None, notes: list[str]) -
         raise SubmissionError(
             "context_too_short",
             f"max_input_tokens ({params.max_input_tokens}) and max_output_tokens ({params.max_output_tokens}) "
-            f"add up to {params.context_length}, but the model's context holds {limit} tokens.",
-            "Lower these two values, or omit them so that Modelyard fits them to the model.",
+            f"come to {params.context_length}, but the model's context holds {limit} tokens.",
+            "Lower them, or leave them out to have them fitted.",
         )
     lowered = {name: value for name, value in lengths.items() if value != getattr(params, name)}
     notes += [f"{name} is lowered to {value}, to fit a context of {limit}." for name, value in lowered.items()]
