@@ -22,9 +22,12 @@ from modelyard_uploader.subprocesses import channel, tasks
 
 
 def main(control: socket.socket) -> NoReturn:
+    # Importing torch and transformers makes millions of lasting objects, which the collector would scan over and over.
+    gc.disable()
     tasks.warm_up()
     # Otherwise each child's first collection writes to every page that it shares with us.
     gc.freeze()
+    gc.enable()
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from botocore.exceptions import BotoCoreError
 
+from modelyard.artifacts.s3 import S3Access
 from modelyard_uploader.building.shard_task import FinishedShard, ShardTask
 from modelyard_uploader.findings import ChatStyle, ChatTemplate, Findings
 from modelyard_uploader.sources.checkpoint import Checkpoint
@@ -23,10 +25,17 @@ def warm_up() -> None:
     """Import what most tasks need. llmcompressor is left out: it is slow, and the default scheme does not use it."""
     import transformers.models.llama.modeling_llama
     import transformers.tokenization_utils_tokenizers  # noqa: F401
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import modelyard_uploader.building.shard
     import modelyard_uploader.inspection.chat_template
     import modelyard_uploader.inspection.examine  # noqa: F401
+
+    # transformers and boto3 each fill a cache at first use, which would cost every child a few tenths of a second.
+    get_checkpoint_conversion_mapping("llama")
+    # This client sends nothing. A fault in the AWS configuration is for the store's probe to report.
+    with suppress(BotoCoreError, ValueError):
+        S3Access("unused", access_key="unused", secret_key="unused").client().close()
 
 
 def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:

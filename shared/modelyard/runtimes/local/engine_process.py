@@ -13,6 +13,7 @@ from pathlib import Path
 from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.runtimes.commands import Command
 from modelyard.runtimes.crash_output import model_crash_error, relevant_lines, with_output
+from modelyard.runtimes.local import engine_wrapper
 from modelyard.runtimes.runtime import Crash
 from modelyard.system.file_locks import is_locked, locked
 
@@ -38,8 +39,8 @@ class EngineProcess:
         with locked(self.folder / "lock") as lock, (self.folder / "output.log").open("ab") as output:
             wrapper = [
                 sys.executable,
-                "-m",
-                "modelyard.runtimes.local.engine_wrapper",
+                "-P",
+                engine_wrapper.__file__,
                 str(self.folder),
                 str(lock.fileno()),
             ]

@@ -1,8 +1,9 @@
 """The engine wrapper: runs one engine detached, so that it outlives the deployer and its exit is still recorded.
 
-    python -m modelyard.runtimes.local.engine_wrapper FOLDER LOCK_FD COMMAND...
+    python -P engine_wrapper.py FOLDER LOCK_FD COMMAND...
 
 It is started as the leader of a new session, holding the replica's lock, which it shares with the engine.
+It runs as a file and uses only the standard library, so that no engine waits for this package to be imported.
 """
 
 import os
