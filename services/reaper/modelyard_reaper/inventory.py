@@ -15,6 +15,7 @@ from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
 from modelyard.runtimes.runtime import Runtime
+from modelyard.system import clock
 from modelyard_reaper.buckets import Buckets
 from modelyard_reaper.plan import Inventory
 from modelyard_reaper.removal import Removal
@@ -81,7 +82,7 @@ async def _is_stalled(buckets: Buckets, state: State, delivered: dict[str, int])
     if trigger is None or trigger.sequence > delivered.get(stage, 0):
         return False
     claim = await buckets.claims.get(stage, state.submission_id)
-    if claim and claim.until >= time.time():
+    if claim and claim.until >= clock.now():
         return False
     overrides = await buckets.overrides.get(state.submission_id) if stage == "promote" else None
     return not (overrides and overrides.alias_settled)

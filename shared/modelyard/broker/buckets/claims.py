@@ -5,7 +5,6 @@ raises the delivery count. Times are wall-clock, so a skewed clock can delay a j
 old holder then finds out when it renews.
 """
 
-import time
 import uuid
 from collections.abc import Callable
 from typing import cast
@@ -15,6 +14,7 @@ from pydantic import BaseModel
 from modelyard.broker.buckets.bucket import Bucket
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import StageName
+from modelyard.system import clock
 
 _WORKER_DIED = Problem(
     code="worker_died",
@@ -34,7 +34,7 @@ class Claim(BaseModel, frozen=True):
 
     @property
     def is_held(self) -> bool:
-        return self.holder is not None and self.until > time.time()
+        return self.holder is not None and self.until > clock.now()
 
     @property
     def may_be_poison(self) -> bool:
@@ -71,7 +71,7 @@ class Claims:
         key, holder = f"{stage}/{submission_id}", uuid.uuid4().hex
 
         def take(old: Claim | None) -> Claim:
-            now = time.time()
+            now = clock.now()
             if old is None:
                 return Claim(holder=holder, until=now + self._lease, attempts=1)
             if old.until > now:
@@ -82,7 +82,7 @@ class Claims:
 
         claim = await self._bucket.change(key, take)
         assert claim is not None
-        return HeldClaim(self._bucket, key, claim, self._lease) if claim.holder == holder else claim.until - time.time()
+        return HeldClaim(self._bucket, key, claim, self._lease) if claim.holder == holder else claim.until - clock.now()
 
     async def forget(self, stage: StageName, submission_id: str) -> None:
         """Drop the claim of a stage that is no longer due, unless someone still holds it."""
@@ -99,13 +99,13 @@ class HeldClaim:
         self.claim = claim
 
     async def renew(self) -> None:
-        await self._change(lambda: self.claim.model_copy(update={"until": time.time() + self._lease}))
+        await self._change(lambda: self.claim.model_copy(update={"until": clock.now() + self._lease}))
 
     async def finish(self) -> None:
         await self._change(lambda: None)
 
     async def retry_after(self, seconds: float, cause: Problem) -> None:
-        claim = self.claim.model_copy(update={"holder": None, "until": time.time() + seconds, "last_cause": cause})
+        claim = self.claim.model_copy(update={"holder": None, "until": clock.now() + seconds, "last_cause": cause})
         await self._change(lambda: claim)
 
     async def hand_back(self) -> None:

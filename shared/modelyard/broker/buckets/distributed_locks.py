@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -11,6 +10,7 @@ import nats.errors
 from pydantic import BaseModel
 
 from modelyard.broker.buckets.bucket import Bucket
+from modelyard.system import clock
 
 
 class Lock(BaseModel, frozen=True):
@@ -28,7 +28,7 @@ class DistributedLocks:
         holder = uuid.uuid4().hex
 
         def take(old: Lock | None) -> Lock:
-            return old if old and old.until > time.time() else Lock(holder=holder, until=time.time() + self._lease)
+            return old if old and old.until > clock.now() else Lock(holder=holder, until=clock.now() + self._lease)
 
         while (lock := await self._bucket.change(name, take)) and lock.holder != holder:
             await asyncio.sleep(random.uniform(0.005, 0.05))
