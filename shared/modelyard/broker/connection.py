@@ -95,6 +95,8 @@ async def connect(
         # The worker loop has finished or handed back its jobs before the broker is stopped.
         graceful_timeout=1,
         logger=None,
+        # No handler takes a typed body, and building a pydantic model for each subscriber slows a service's start.
+        serializer=None,
     )
     broker = Broker(faststream, await faststream.connect(), settings.nats_replicas, service)
     try:
