@@ -2,8 +2,10 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Much of a test's time is waiting. A folder's tests share their servers, so they stay together.
-PARALLEL ?= --numprocesses 2 --dist loadgroup
+# Without cached bytecode, each of the many processes that the tests start compiles what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+# tests/conftest.py forms the groups and puts them in order.
+PARALLEL ?= --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # vLLM has pins of its own, torch among them, so ours apply only without it.
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU'),0)
@@ -23,20 +25,28 @@ install: $(VENV)/.$(EXTRA)
 test: $(VENV)/.dev
 	$(BIN)/pytest $(PARALLEL) -m "not slow and not cluster"
 
-# The slow tier alone: the Hub's models, real vLLM on the CPU, SeaweedFS, and installing into new environments.
-.PHONY: test-slow
-test-slow: $(VENV)/.dev
+# The slow tier: whole stacks, the Hub's models, real vLLM on the CPU, SeaweedFS, and installs into new environments.
+# `test-local` runs the fast tier in the same session, where its short tests keep both workers busy to the end.
+.PHONY: test-slow test-local
+test-slow: TIERS := slow and not cluster
+test-local: TIERS := not cluster
+test-slow test-local: $(VENV)/.dev
 	infra/install-test-vllm.sh $(VENV)-vllm
-	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest $(PARALLEL) -m "slow and not cluster and not alone"
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest $(PARALLEL) -m "$(TIERS) and not alone"
 	$(BIN)/pytest -m alone
 
 # The cluster tier alone: Kubernetes and Docker in private namespaces. Without root it skips; see docs/how-to/testing.md.
 .PHONY: test-cluster
 test-cluster: $(VENV)/.dev
 	if $(BIN)/python -m tests.support.cluster --can-run-containers; then infra/install-test-vllm.sh $(VENV)-vllm; fi
-	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/python -m tests.support.cluster -m cluster tests/cluster
+	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/python -m tests.support.cluster tests/cluster
 
-test-all: test test-slow test-cluster
+# The cluster tier without the images and the real node.
+.PHONY: test-cluster-short
+test-cluster-short: $(VENV)/.dev
+	$(BIN)/python -m tests.support.cluster --short $(PARALLEL) tests/cluster
+
+test-all: test-local test-cluster
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

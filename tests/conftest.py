@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -9,6 +10,8 @@ from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import connect
 from modelyard.settings import Settings
+from tests.support.clock import LeaseClock
+from tests.support.ports import release_ports
 from tests.support.servers import minio_server, nats_server
 
 pytest_plugins = ["tests.support.installation"]
@@ -29,14 +32,59 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has about one core. More threads than that spin while they wait for each other.
+    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+# How long services pause before they look again. These are not settings, and no test is about their length.
+_PAUSES = {
+    "modelyard.runtimes.local.runtime._POLL": 0.05,
+    "modelyard.workers.attempt._BUSY_DELAY": 0.2,
+    "modelyard.workers.health._PROBE_INTERVAL": 0.2,
+    "modelyard_deployer.startup_check._RETRY": 0.05,
+}
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers, whose millions of objects the garbage collector would scan often."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
-        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+        # A whole stack takes many seconds to start.
+        if item.path.parent.name == "e2e":
+            item.add_marker(pytest.mark.slow)
+        if _is_slow(item) and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(900))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    yield
+    # The long tests go first, so that the short ones can even out the two workers at the end.
+    items.sort(key=lambda item: not _is_slow(item))
+
+
+def _is_slow(item):
+    return item.get_closest_marker("slow") is not None
+
+
+def _group_of(item):
+    """One worker runs a whole group, so the processes that the group's tests share start only once."""
+    if "shared_stack" in item.fixturenames:
+        return "shared-stack"
+    return f"{item.path.parent.name}-{item.path.stem}" + ("-slow" if _is_slow(item) else "")
+
+
+@pytest.fixture(autouse=True)
+def _held_ports():
+    yield
+    release_ports()
 
 
 @pytest.fixture(scope="session")
@@ -60,8 +108,10 @@ def minio(tmp_path_factory):
 
 
 @pytest.fixture
-def settings(tmp_path, nats, minio):
+def settings(tmp_path, nats, minio, monkeypatch):
     """A fresh installation, with short waits."""
+    for name, seconds in _PAUSES.items():
+        monkeypatch.setattr(name, seconds)
     return Settings(
         home=tmp_path / "home",
         s3_bucket=f"test-{uuid.uuid4().hex[:12]}",
@@ -74,7 +124,14 @@ def settings(tmp_path, nats, minio):
 
 
 @pytest.fixture
-async def broker(settings):
+async def clock():
+    """The time by which leases end in this process."""
+    async with LeaseClock().injected() as injected:
+        yield injected
+
+
+@pytest.fixture
+async def broker(settings, clock):
     async with connect(settings) as connected:
         yield connected
 

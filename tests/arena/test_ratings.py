@@ -46,6 +46,7 @@ def test_differences_match_the_published_strengths(outside_data):
     assert np.ptp([board[name].rating - rating for name, rating in published.items()]) < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ties", [0, 0.4])
 @pytest.mark.parametrize(("models", "battles", "anchor"), [(20, 4000, None), (20, 4000, "0"), (5, 250, None)])
 def test_intervals_cover_the_truth_95_times_in_100(ties, models, battles, anchor):

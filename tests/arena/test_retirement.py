@@ -2,6 +2,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pytest
 
 from benchmarks import retirement as simulation
 from modelyard.domain.arena.pairing import choose_pair
@@ -75,6 +76,7 @@ def test_the_lifetime_ends_the_worst_first_and_leaves_two_that_can_battle():
     assert leaving(LEADERS, rules=Rules(1, 100)) == []
 
 
+@pytest.mark.slow
 def test_looking_after_every_battle_rarely_finds_a_lead_that_is_not_there():
     battles = np.arange(1, 10_001)
     shares = np.cumsum(np.random.default_rng(0).random((400, len(battles))) < 0.5, axis=1) / battles
@@ -92,6 +94,7 @@ def test_pairing_favours_the_least_certain_on_either_side():
     assert abs(left["new"] - right["new"]) < 200
 
 
+@pytest.mark.slow
 def test_the_simulation_spends_fewer_battles_than_the_fixed_rule():
     ours, _, _, fixed, _, _ = simulation.compare(seed=0, candidates=40)
     assert ours < 0.7 * fixed

@@ -4,14 +4,14 @@ import asyncio
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from modelyard.system.ports import free_port
+from tests.support.ports import held_port
 
 _BODIES = {429: "TooManyRequests", 503: "SlowDown"}
 
 
 class Proxy:
     def __init__(self, url):
-        self._target, self._port = urlsplit(url).port, free_port()
+        self._target, self._port = urlsplit(url).port, held_port()
         self.url = f"http://127.0.0.1:{self._port}"
         self._open, self._mode, self._server = set(), None, None
 

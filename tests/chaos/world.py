@@ -16,9 +16,9 @@ from modelyard.broker.connection import connect
 from modelyard.domain.submissions.state import SERVICES
 from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.settings import Settings
-from modelyard.system.ports import free_port
 from tests.chaos.proxy import Proxy
 from tests.support.hub import FakeHub
+from tests.support.ports import held_port
 from tests.support.scripted_engine import Orders
 from tests.support.servers import minio_server, nats_cluster
 from tests.support.stack import REPOSITORY
@@ -83,7 +83,7 @@ class World:
     def start_workers(self, counts, without):
         for service in SERVICES:
             for number in range(counts.get(service, 0)):
-                port = free_port()
+                port = held_port()
                 command = [sys.executable, "-m", "tests.chaos.worker", service, self.traps, *without]
                 if service == "uploader" and self.has_own_disks:
                     command = [*_OWN_DISK, self.scratch, *command]

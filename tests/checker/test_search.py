@@ -32,6 +32,7 @@ def test_a_level_has_the_mean_the_percentiles_and_the_throughput_of_its_requests
     ]
 
 
+@pytest.mark.slow
 @engines
 @pytest.mark.parametrize(("curve", "requests"), sim.CASES)
 def test_the_search_lands_within_5_percent_in_95_percent_of_seeds(kind, curve, requests):

@@ -7,10 +7,10 @@ import pytest
 
 from modelyard.errors import OperatorError, SubmissionError
 from modelyard.settings import Settings
-from modelyard.system.ports import free_port
 from modelyard_cli.output import plain
 from modelyard_cli.sources import changes_from, submission_from
 from modelyard_cli.stack import programs
+from tests.support.ports import held_port
 from tests.support.stack import Shell
 
 
@@ -71,7 +71,7 @@ def test_a_server_that_cannot_be_had_is_named_with_how_to_install_it(tmp_path, m
 
 
 def test_the_doctor_names_the_fix_for_each_fault(tmp_path):
-    nowhere = f"127.0.0.1:{free_port()}"
+    nowhere = f"127.0.0.1:{held_port()}"
     shell = Shell(
         tmp_path,
         MODELYARD_NATS_URL=f"nats://user:secret@{nowhere}",
@@ -87,7 +87,7 @@ def test_the_doctor_names_the_fix_for_each_fault(tmp_path):
 
 
 def test_a_service_that_waits_for_nats_says_so_and_still_stops(tmp_path):
-    with Shell(tmp_path, MODELYARD_NATS_URL=f"nats://127.0.0.1:{free_port()}") as shell:
+    with Shell(tmp_path, MODELYARD_NATS_URL=f"nats://127.0.0.1:{held_port()}") as shell:
         service = shell.start(shell.program, "serve", "checker")
         assert "NATS is not answering" in service.stdout.readline()
         service.terminate()

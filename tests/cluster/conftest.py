@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if uses(item, "sandbox"):
             item.add_marker(pytest.mark.cluster)
+        if uses(item, "dockerd"):
+            item.add_marker(pytest.mark.images)
     # The node goes last, because its pods run until the sandbox ends.
     items.sort(key=lambda item: (uses(item, "node"), uses(item, "dockerd")))
 
@@ -33,7 +35,9 @@ def sandbox():
 @pytest.fixture(scope="session")
 def control_plane(sandbox, tmp_path_factory):
     """It has no node, so tests set the status of pods, and a stand-in for one can listen on its Service's address."""
-    with ControlPlane(tmp_path_factory.mktemp("control-plane"), "10.96.0.0/24") as started:
+    # Each pytest worker has its own, and they share one network.
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")
+    with ControlPlane(tmp_path_factory.mktemp("control-plane"), f"10.96.{worker}.0/24") as started:
         run("ip", "route", "replace", "local", started.service_range, "dev", "lo")
         yield started
 

@@ -3,9 +3,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from modelyard.artifacts.cache import files_of
 
 
+@pytest.mark.slow
 async def test_the_init_container_fills_and_cleans_its_volume_and_its_status_says_whose_fault(
     installation, minio, tmp_path
 ):

@@ -33,14 +33,13 @@ def orders(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def scripted(hub, orders):
-    """Variables for a stack whose engines start at once and fail on demand, and whose timeouts are short."""
+    """Variables for a stack whose engines start at once and fail on demand, and whose pauses are short."""
     return {
         "HF_ENDPOINT": hub.url,
         "CUDA_VISIBLE_DEVICES": "",
         "MODELYARD_VLLM_COMMAND": orders.command,
         "MODELYARD_ENGINE_MEMORY": "64GiB",
         "MODELYARD_ARTIFACT_RETENTION": "0",
-        "MODELYARD_LEASE": "4",
         "MODELYARD_RETRY_DELAY": "0.2",
         "MODELYARD_RECONCILE_INTERVAL": "0.3",
         "MODELYARD_SWEEP_INTERVAL": "2",
@@ -51,7 +50,8 @@ def scripted(hub, orders):
 
 @pytest.fixture(scope="package")
 def shared_stack(scripted, tmp_path_factory):
-    with Shell(tmp_path_factory.mktemp("home"), **scripted) as shell:
+    """No test may stop or kill its processes, so its lease can be too long for a busy machine to outlast."""
+    with Shell(tmp_path_factory.mktemp("home"), **scripted, MODELYARD_LEASE="60") as shell:
         shell.up()
         yield shell
 
@@ -61,9 +61,4 @@ def shell(shared_stack, hub):
     """On the shared stack. Each test also shows that tearing its submissions down leaves nothing."""
     yield shared_stack
     hub.release_weights()
-    ids = [record["submission_id"] for record in shared_stack.client.records() if record["status"] != "torndown"]
-    for submission_id in ids:
-        shared_stack.client.teardown(submission_id)
-    for submission_id in ids:
-        shared_stack.until(submission_id, status="torndown")
-    assert shared_stack.remains() == []
+    shared_stack.tear_everything_down()

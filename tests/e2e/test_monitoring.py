@@ -11,9 +11,10 @@ from urllib.request import urlopen
 import pytest
 
 from modelyard.domain.submissions.state import SERVICES
-from modelyard.system.ports import free_port, is_free
+from modelyard.system.ports import is_free
 from tests.support.cluster.registries import from_debian
 from tests.support.cluster.tools import Download
+from tests.support.ports import held_port
 from tests.support.stack import REPOSITORY, Shell
 from tests.support.waiting import wait_for
 
@@ -40,7 +41,7 @@ def test_every_alert_is_silent_when_all_is_well_and_fires_when_it_should(program
 def test_every_panel_has_data_and_the_logs_are_json(programs, scripted, hub, orders, new_repo, tmp_path):
     # Below the ports that the system and `free_port` hand out.
     first = next(port for port in range(19000, 20000, 10) if all(map(is_free, range(port, port + len(SERVICES)))))
-    address, targets = f"127.0.0.1:{free_port()}", [f"127.0.0.1:{first + n}" for n in range(len(SERVICES))]
+    address, targets = f"127.0.0.1:{held_port()}", [f"127.0.0.1:{first + n}" for n in range(len(SERVICES))]
     config = {"scrape_configs": [{"job_name": "m", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config | {"rule_files": [str(MONITORING / "alerts.yaml")]}))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from modelyard.system.ports import free_port
+from tests.support.ports import held_port
 from tests.support.stack import Shell
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ def test_the_old_systems_client_works_unchanged(shell, new_repo, tmp_path):
     shell.client.submit({"model_repo": "test/someone-elses"})
     key = shell("keys", "create", "old-hand").stdout.strip()
     # Its default address is a remote host, so anything but loopback goes to a proxy that is not there.
-    closed = f"http://127.0.0.1:{free_port()}"
+    closed = f"http://127.0.0.1:{held_port()}"
     variables = {
         "GUANACO_DATA_DIR": str(tmp_path),
         "http_proxy": closed,

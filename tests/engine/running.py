@@ -9,7 +9,7 @@ import subprocess
 from modelyard.domain.engines.sizing import GIB, MIB, Device
 from modelyard.runtimes.commands import engine_command
 from modelyard.runtimes.spec import EngineSpec
-from modelyard.system.ports import free_port
+from tests.support.ports import held_port
 from tests.support.samples import REF
 from tests.support.waiting import wait_for
 
@@ -37,7 +37,7 @@ def engine_spec(**fields):
 class Engine:
     def __init__(self, spec, folder, log, vllm_command=None, port=None, environment=None):
         self.kind = spec.engine
-        self.port = port or free_port()
+        self.port = port or held_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = log
         command = engine_command(spec, 0, str(folder), "127.0.0.1", self.port, vllm_command)

@@ -12,6 +12,7 @@ from tests.engine.checkpoints import PROMPT, text_of
 from tests.engine.running import Engine, engine_spec
 from tests.support.models import load_weights, save_weights
 
+pytestmark = pytest.mark.slow
 CONTEXT_LENGTH = 100_000
 
 

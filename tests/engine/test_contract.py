@@ -16,8 +16,7 @@ from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
 from tests.support.models import tiny_scorer
 from tests.support.vllm import vllm_command
 
-# Three of vLLM take minutes to start on two busy cores.
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.slow
 TIMEOUT = 120
 PLAIN = {"top_k": 0, "stopping_words": [], "best_of": 1, "max_output_tokens": 12}
 
@@ -27,7 +26,7 @@ def scorer_folder(tmp_path_factory):
     return tiny_scorer(tmp_path_factory.mktemp("scorer"))
 
 
-@pytest.fixture(scope="module", params=["builtin", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["builtin", "vllm"])
 def engines(request, tmp_path_factory, words, scorer_folder):
     """Three engines that start at the same moment, as they may under the deployer."""
     command = vllm_command() if request.param == "vllm" else None

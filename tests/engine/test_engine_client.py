@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference.engine_client import EngineClient, EngineError
-from modelyard.system.ports import free_port
+from tests.support.ports import held_port
 
 
 def choice(index=0, **fields):
@@ -76,7 +76,7 @@ async def test_an_engine_that_dies_in_mid_request_is_unreachable(session):
 
 
 async def test_an_engine_that_does_not_listen_is_unreachable_and_named(session):
-    url = f"http://127.0.0.1:{free_port()}"
+    url = f"http://127.0.0.1:{held_port()}"
     with pytest.raises(EngineError, match=url) as failure:
         await EngineClient(session, url, "model").version(timeout=60)
     assert failure.value.code == "engine_unreachable"

@@ -48,6 +48,7 @@ def load(folder):
     return load_model(folder, CPU, scorer=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "config", "scheme"), QUANTIZED.values(), ids=QUANTIZED)
 def test_llmcompressors_weights_come_back_as_the_originals_but_for_rounding(tmp_path, architecture, config, scheme):
     source = tiny_model(tmp_path / "source", architecture, shards=3, **config)

@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 import aiohttp
 
 from modelyard.domain.submissions import events as ev
-from modelyard.system.ports import free_port
 from tests.gateway.conftest import Api
 from tests.support import samples
 from tests.support.buckets import Buckets
 from tests.support.installation import KEY
+from tests.support.ports import held_port
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 MODEL = {"model_repo": "owner/model"}
@@ -32,7 +32,7 @@ AUDIENCES = {
 
 @asynccontextmanager
 async def another_gateway(installation):
-    port = free_port()
+    port = held_port()
     async with (
         installation.services("gateway", port=port, home=installation.settings.home / "other") as [gateway],
         aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,

@@ -15,13 +15,13 @@ from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.state import fold
 from modelyard.parsing.submissions import merged, validate
-from modelyard.system.ports import free_port
 from modelyard_gateway.web import form
 from modelyard_gateway.web.history import timeline_of
 from modelyard_gateway.web.pages.leaderboard_page import as_csv
 from tests.support import samples
 from tests.support.buckets import Buckets
 from tests.support.installation import KEY
+from tests.support.ports import held_port
 from tests.support.waiting import eventually
 
 
@@ -93,7 +93,7 @@ async def test_a_session_ends_with_its_key_and_a_link_from_another_site_takes_a_
         assert await developer.post("/ui/sign-in", link=link.partition("=")[2]) == 303
         assert await developer.call("GET", "/ui/system") == 200
 
-        port = free_port()
+        port = held_port()
         async with (
             installation.services("gateway", port=port, admin_key=SecretStr("another")),
             aiohttp.ClientSession(f"http://127.0.0.1:{port}", cookie_jar=admin.session.cookie_jar) as session,

@@ -9,8 +9,8 @@ from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.runtimes.local.runtime import ProcessRuntime
-from modelyard.system.ports import free_port
 from tests.support.buckets import Buckets
+from tests.support.ports import held_port
 from tests.support.samples import REF, submitted
 from tests.support.waiting import eventually
 
@@ -168,7 +168,7 @@ async def test_an_engine_is_stopped_while_the_store_is_down(installation):
     async with installation.services("deployer"):
         ref = await installation.upload("a")
         await installation.event("a", ev.Deployed)
-    async with installation.services("reaper", s3_endpoint=f"http://127.0.0.1:{free_port()}"):
+    async with installation.services("reaper", s3_endpoint=f"http://127.0.0.1:{held_port()}"):
         await installation.tear_down("a")
         assert "Cannot reach" in (await sweep(installation)).problems[0]
     assert await installation.remains() == [ref]

@@ -13,10 +13,10 @@ from pydantic import SecretStr
 
 from modelyard.errors import OperatorError
 from modelyard.system.cancellation import cancel_until_done
-from modelyard.system.ports import free_port
 from modelyard.workers.service import running, serve
 from modelyard.workers.stage import Stage
 from tests.support import samples
+from tests.support.ports import held_port
 from tests.support.servers import minio_server
 from tests.support.waiting import eventually
 
@@ -52,7 +52,7 @@ async def idle(_):
 
 @asynccontextmanager
 async def pod_of(settings, setup=idle, **changes):
-    settings = settings.model_copy(update={"health_port": free_port()} | changes)
+    settings = settings.model_copy(update={"health_port": held_port()} | changes)
     pod = Pod(settings.health_port)
 
     async def host():

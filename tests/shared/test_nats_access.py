@@ -13,12 +13,12 @@ from modelyard.broker.connection_options import ConnectionOptions
 from modelyard.broker.provisioning import provision
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
-from modelyard.system.ports import free_port
 from modelyard_cli import doctor
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import Launch
 from tests.support import samples
 from tests.support.credentials import Authority, Operator
+from tests.support.ports import held_port
 from tests.support.servers import Server
 from tests.support.stack import Shell
 from tests.support.waiting import eventually
@@ -41,7 +41,7 @@ def demanding(servers, tmp_path):
         pytest.skip("needs nats-server as a local program")
 
     def start(config):
-        port, file = free_port(), tmp_path / "nats.conf"
+        port, file = held_port(), tmp_path / "nats.conf"
         file.write_text(f'listen: 127.0.0.1:{port}\njetstream {{ store_dir: "{tmp_path}" }}\n{config}')
 
         def answers():
@@ -192,6 +192,7 @@ def test_what_no_server_could_accept_is_named_before_connecting(settings, said):
     assert "secret" not in caught.value.message
 
 
+@pytest.mark.slow
 def test_the_commands_use_the_same_credentials(demanding, tls, tmp_path):
     settings = {"nats_url": demanding(DEMANDS_USER + tls.config(verify=True))} | USER | tls.trusting | tls.client
     shell = Shell(tmp_path, **{f"MODELYARD_{name.upper()}": str(value) for name, value in settings.items()})

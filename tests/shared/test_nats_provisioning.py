@@ -12,8 +12,8 @@ from modelyard.broker.provisioning import provision
 from modelyard.broker.streams import topology
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
-from modelyard.system.ports import free_port
 from tests.support import samples
+from tests.support.ports import held_port
 from tests.support.waiting import eventually
 
 
@@ -86,5 +86,5 @@ async def test_it_waits_for_a_server_that_is_starting(settings, nats):
 
 async def test_it_gives_up_on_a_server_that_never_comes():
     with pytest.raises(OperatorError, match="NATS is not answering") as caught:
-        await provision(Settings(nats_url=f"nats://127.0.0.1:{free_port()}"), patience=0.2)
+        await provision(Settings(nats_url=f"nats://127.0.0.1:{held_port()}"), patience=0.2)
     assert caught.value.code == "broker_unavailable"

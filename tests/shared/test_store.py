@@ -18,8 +18,8 @@ from modelyard.artifacts.store import Store
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.settings import Settings
-from modelyard.system.ports import free_port
 from tests.chaos.proxy import Proxy
+from tests.support.ports import held_port
 from tests.support.samples import REF
 from tests.support.seaweed import seaweed_server
 from tests.support.servers import minio_server
@@ -67,13 +67,14 @@ def test_a_probe_makes_the_bucket_and_leaves_nothing_in_it(access):
 def test_wrong_credentials_and_a_store_that_is_down_are_the_operators_faults(access):
     for change, code in [
         ({"secret_key": "wrong"}, "store_denied"),
-        ({"endpoint": f"http://127.0.0.1:{free_port()}"}, "store_unreachable"),
+        ({"endpoint": f"http://127.0.0.1:{held_port()}"}, "store_unreachable"),
     ]:
         with pytest.raises(OperatorError) as caught:
             probed(replace(access, **change), "x")
         assert (caught.value.code, "MODELYARD_S3" in caught.value.hint) == (code, True)
 
 
+@pytest.mark.slow
 def test_deleting_over_a_thousand_keys_spares_longer_prefixes_beside_them(store):
     neighbour = probed(store.access, store.installation + "0")
     put_artifact(store, TENTH)

@@ -1,7 +1,6 @@
 """The worker loop against a real NATS server, with stages that do what each test needs."""
 
 import asyncio
-import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -156,25 +155,32 @@ async def test_work_is_cancelled_when_it_stops_being_wanted(settings, broker, en
     assert not (await broker.events.state("a")).get(ev.Uploaded)
 
 
-async def test_jobs_longer_than_the_lease_run_once_and_no_more_at_a_time_than_there_are_slots(settings, broker):
-    calls, at_once, most = [], 0, 0
+async def test_jobs_longer_than_the_lease_run_once_and_no_more_at_a_time_than_there_are_slots(settings, broker, clock):
+    calls, at_once, most, lease, claims = [], 0, 0, 1, Buckets(broker).claims
 
     async def slow(job):
         nonlocal at_once, most
         calls.append(job.submission_id)
         at_once += 1
         most = max(most, at_once)
-        await asyncio.sleep(3)  # The work itself, which outlasts the lease.
+        end = clock() + 1.5 * lease
+        await eventually(lambda: clock() >= end)
         at_once -= 1
         return uploaded()
 
+    async def all_are_done():
+        """Time passes only as fast as the workers renew their claims."""
+        if all(claim.until >= clock() + lease for claim in (await claims.all()).values()):
+            clock.advance(lease / 3)
+        return all([(await broker.events.state(name)).get(ev.Uploaded) for name in names])
+
     names = [f"s{n}" for n in range(6)]
-    async with worker(settings, slow, slots=2, lease=2), worker(settings, slow, slots=2, lease=2):
+    clock.stop()
+    async with worker(settings, slow, slots=2, lease=lease), worker(settings, slow, slots=2, lease=lease):
         for name in names:
             await broker.events.append(name, submitted())
             await broker.events.wake("upload", name)
-        for name in names:
-            await event_of(broker, name, ev.Uploaded)
+        await eventually(all_are_done)
     assert sorted(calls) == names
     assert most <= 4
 
@@ -275,11 +281,18 @@ async def test_a_bad_event_from_a_bare_client_fails_by_name(settings, broker, su
     assert named in failed.message
 
 
-async def test_suspects_run_one_at_a_time_if_a_lease_ends_between_reading_and_taking(settings, broker, monkeypatch):
-    take, under_way, counts = Claims.take, set(), []
+async def test_suspects_run_one_at_a_time_if_a_lease_ends_between_reading_and_taking(
+    settings, broker, clock, monkeypatch
+):
+    get, take, read, under_way, counts = Claims.get, Claims.take, set(), set(), []
+
+    async def get_and_note(claims, stage, name):
+        claim = await get(claims, stage, name)
+        read.add(name)
+        return claim
 
     async def take_late(claims, *job):
-        await eventually(lambda: time.time() > until)
+        await eventually(lambda: clock() > until)
         return await take(claims, *job)
 
     async def run(job):
@@ -289,14 +302,18 @@ async def test_suspects_run_one_at_a_time_if_a_lease_ends_between_reading_and_ta
         under_way.remove(job.submission_id)
         return uploaded()
 
+    monkeypatch.setattr(Claims, "get", get_and_note)
     monkeypatch.setattr(Claims, "take", take_late)
+    clock.stop()
     async with worker(settings, run, slots=2):
-        until = time.time() + 1
+        until = clock() + 1
         for name in "ab":
             await Buckets(broker).claims._bucket.put(
                 f"upload/{name}", Claim(holder="dead", until=until, attempts=2, deaths=1)
             )
             await broker.events.append(name, submitted())
+        await eventually(lambda: read == {"a", "b"})
+        clock.advance(2)
         for name in "ab":
             await event_of(broker, name, ev.Uploaded)
     assert counts == [1, 1]

@@ -12,11 +12,11 @@ from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.overrides import Overrides
 from modelyard.runtimes.local.runtime import stop_every_engine
-from modelyard.system.ports import free_port
 from modelyard.workers.service import running
 from tests.support import samples
 from tests.support.buckets import Buckets
 from tests.support.models import save_tokenizer
+from tests.support.ports import held_port
 from tests.support.scripted_engine import Orders
 from tests.support.waiting import eventually
 
@@ -26,7 +26,7 @@ KEY = "test-key"
 class Installation:
     def __init__(self, settings, broker, store, folder):
         self.broker, self.store, self.orders = broker, store, Orders(folder / "orders")
-        quick = {"reconcile_interval": 0.1, "sweep_interval": 3600, "artifact_retention": 0, "port": free_port()}
+        quick = {"reconcile_interval": 0.1, "sweep_interval": 3600, "artifact_retention": 0, "port": held_port()}
         chosen = {"engine": "vllm", "vllm_command": self.orders.command, "admin_key": KEY, "engine_memory": "64GiB"}
         self.settings = type(settings)(**dict(settings) | quick | chosen)
         save_tokenizer(folder)

@@ -23,7 +23,7 @@ class Orders:
     def __init__(self, folder):
         self.folder = folder
         folder.mkdir(exist_ok=True)
-        self.command = shlex.join([sys.executable, __file__, "--orders", str(folder)])
+        self.command = shlex.join([sys.executable, "-S", __file__, "--orders", str(folder)])
 
     def give(self, submission_id, order, text=""):
         (self.folder / f"{submission_id}.{order}").write_text(text)

@@ -7,9 +7,9 @@ from modelyard.artifacts.probe import probe
 from modelyard.artifacts.s3 import S3Access
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
-from modelyard.system.ports import free_port
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import Launch
+from tests.support.ports import held_port
 from tests.support.servers import Server
 
 WEED = programs.Program("weed", "weed", "seaweedfs 4.18.*", None, "seaweedfs", "version")
@@ -20,7 +20,7 @@ class _WithWeed(Settings):
 
 
 def seaweed_server(folder):
-    ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+    ports = {name: held_port() for name in ("master", "volume", "filer", "s3")}
     identity = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "secret"}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = [
@@ -33,7 +33,7 @@ def seaweed_server(folder):
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-master.telemetry=false"]
     command += ["-volume.max=100", "-master.volumeSizeLimitMB=256", "-s3.port.iceberg=0"]
     for name, port in ports.items():
-        command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
+        command += [f"-{name}.port={port}", f"-{name}.port.grpc={held_port()}"]
     endpoint = f"http://127.0.0.1:{ports['s3']}"
 
     def answers():

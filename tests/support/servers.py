@@ -6,9 +6,9 @@ import subprocess
 from dataclasses import replace
 
 from modelyard.settings import Settings
-from modelyard.system.ports import free_port
 from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import minio_launch, nats_launch
+from tests.support.ports import held_port
 from tests.support.waiting import wait_for
 
 
@@ -51,16 +51,16 @@ def nats_server(folder):
         from tests.support.containers import nats_container
 
         return nats_container(folder)
-    return Server(nats_launch(programs.obtain(programs.NATS, Settings()), folder, free_port()), folder)
+    return Server(nats_launch(programs.obtain(programs.NATS, Settings()), folder, held_port()), folder)
 
 
 def nats_cluster(folder, nodes, program=None):
     """Servers that are yet to be started, each named as its cluster knows it."""
-    program, routes = program or programs.obtain(programs.NATS, Settings()), [free_port() for _ in range(nodes)]
+    program, routes = program or programs.obtain(programs.NATS, Settings()), [held_port() for _ in range(nodes)]
     servers = []
     for number, route in enumerate(routes):
         name = f"nats-{number}"
-        launch = nats_launch(program, folder / name, free_port())
+        launch = nats_launch(program, folder / name, held_port())
         others = ", ".join(f"nats://127.0.0.1:{port}" for port in routes if port != route)
         with (folder / name / "nats.conf").open("r+") as config:
             # One password for all: clients move between them.
@@ -78,4 +78,4 @@ def minio_server(folder):
         from tests.support.containers import minio_container
 
         return minio_container(folder)
-    return Server(minio_launch(programs.obtain(programs.MINIO, Settings()), folder, free_port()), folder)
+    return Server(minio_launch(programs.obtain(programs.MINIO, Settings()), folder, held_port()), folder)

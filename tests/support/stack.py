@@ -101,6 +101,15 @@ class Shell:
 
         return wait_for(reached, what=f"{expected} of {submission_id}")
 
+    def tear_everything_down(self):
+        """Also checks that nothing is left."""
+        ids = [record["submission_id"] for record in self.client.records() if record["status"] != "torndown"]
+        for submission_id in ids:
+            self.client.teardown(submission_id)
+        for submission_id in ids:
+            self.until(submission_id, status="torndown")
+        assert self.remains() == []
+
     def stored(self):
         """Every object and open upload in the bucket."""
         variables = self.files.variables()

@@ -8,14 +8,14 @@ from tests.support.models import tiny_llama
 from tests.uploader.driver import Driver
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def fork_server():
     warm = ForkServer()
     yield warm
     warm.close()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def _llama(tmp_path_factory, fork_server):
     return tiny_llama(tmp_path_factory.mktemp("llama"), shards=3)
 

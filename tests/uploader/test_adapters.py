@@ -1,6 +1,7 @@
 """A LoRA adapter alone is merged into its base. The reference runs the adapter beside each layer, as in training."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,14 +11,23 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.support.models import edit_json, load_weights, save_tokenizer, tiny_llama, tiny_model
 
+pytestmark = pytest.mark.slow
 IDS = torch.tensor([[5, 300, 17, 41, 399]])
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
 
 
-@pytest.fixture
-def base(hub, tmp_path):
+@pytest.fixture(scope="module")
+def _base(tmp_path_factory):
     # Wide enough for up_proj to be merged in two pieces.
-    folder = tiny_llama(tmp_path / "base", dtype="float32", intermediate_size=8320, shards=2, tie_word_embeddings=True)
+    folder = tmp_path_factory.mktemp("base")
+    return tiny_llama(folder, dtype="float32", intermediate_size=8320, shards=2, tie_word_embeddings=True)
+
+
+@pytest.fixture
+def base(_base, hub, tmp_path):
+    # The adapters' random factors must not depend on which tests ran before.
+    torch.manual_seed(0)
+    folder = shutil.copytree(_base, tmp_path / "base")
     hub.add("maker/base", folder)
     return folder
 

@@ -173,7 +173,7 @@ async def test_scratch_space_that_cannot_be_written_is_the_operators_fault(drive
 
 @contextmanager
 def uploader_process(settings, *servers):
-    own = {"HOME": settings.home, "S3_BUCKET": settings.s3_bucket, "LEASE": 2, "UPLOAD_SHARDS": 3}
+    own = {"HOME": settings.home, "S3_BUCKET": settings.s3_bucket, "LEASE": 600, "UPLOAD_SHARDS": 3}
     variables = {f"MODELYARD_{name}": str(value) for name, value in own.items()}
     for server in servers:
         variables |= server.variables
@@ -184,7 +184,8 @@ def uploader_process(settings, *servers):
             process.kill()
 
 
-async def test_after_kill_9_nothing_runs_on_and_finished_shards_are_not_done_again(driver, llama, nats, minio):
+@pytest.mark.slow
+async def test_after_kill_9_nothing_runs_on_and_finished_shards_are_not_done_again(driver, llama, nats, minio, clock):
     driver.hub.hold_weights(LAST)
     submission_id = await driver.submit(driver.publish(llama), quantization_mode="none")
     with uploader_process(driver.settings, nats, minio) as process:
@@ -198,6 +199,8 @@ async def test_after_kill_9_nothing_runs_on_and_finished_shards_are_not_done_aga
 
     driver.hub.release_weights()
     driver.hub.requests.clear()
+    # Past the end of the dead uploader's lease.
+    clock.advance(3600)
     async with driver.running():
         await assert_copied(driver, submission_id, llama)
     assert (driver.hub.downloads, list(scratch.iterdir())) == ([LAST], [])

@@ -45,12 +45,14 @@ def roughen(folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 async def test_the_fast_fp8_path_gives_llmcompressors_bytes(uploader, tmp_path, dtype):
     folder = roughen(tiny_llama(tmp_path / "rough", dtype=dtype))
     assert_same_bytes(await uploader.artifact(folder), by_llmcompressor(folder, "fp8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True], ids=["an expert a tensor", "fused experts"])
 async def test_experts_are_quantized_as_llmcompressor_does_and_routers_are_not(uploader, tmp_path, fused):
     folder = tiny_model(tmp_path / "moe", "Qwen2MoeForCausalLM", shared_expert_intermediate_size=128, **TINY, **EXPERTS)
@@ -66,6 +68,7 @@ async def test_experts_are_quantized_as_llmcompressor_does_and_routers_are_not(u
     assert {"lm_head", "model.layers.1.mlp.gate", "model.layers.1.mlp.shared_expert_gate"} <= set(ignored)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", PRESETS)
 async def test_each_scheme_is_llmcompressors_also_in_pieces_and_loads_in_transformers(driver, tmp_path, mode):
     # Wide enough for a matrix to be read in several pieces, the last one short.
@@ -87,6 +90,7 @@ def test_each_scheme_is_described_as_llmcompressors_preset_is(mode):
     assert ours.model_dump(exclude={"format"}) == preset.model_dump(exclude={"format"})
 
 
+@pytest.mark.slow
 async def test_w4a16_takes_a_smaller_group_where_the_width_needs_it(uploader, tmp_path):
     artifact = await uploader.artifact(tiny_llama(tmp_path / "m", intermediate_size=192), quantization_mode="w4a16")
     assert load_weights(artifact)["model.layers.0.mlp.down_proj.weight_scale"].shape == (128, 3)

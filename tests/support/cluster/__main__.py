@@ -1,6 +1,7 @@
 """`python -m tests.support.cluster [PYTEST ARGUMENTS]` fetches what the tier needs and runs pytest in the sandbox.
 
-With `--fetch` it only fetches, and with `--can-run-containers` its exit status says whether this machine can.
+With `--short` first, it leaves out the tests that need the built images, and fetches nothing for them. With `--fetch`
+it only fetches, and with `--can-run-containers` its exit status says whether this machine can.
 """
 
 import os
@@ -36,24 +37,28 @@ def obstacle_to_containers():
     return None
 
 
-def fetch():
+def fetch(is_short):
     for server in (programs.NATS, programs.MINIO):
         programs.obtain(server, Settings(), print)
-    wanted = [tools.KUBERNETES, *([] if obstacle_to_containers() else tools.FOR_CONTAINERS)]
+    wanted = [tools.KUBERNETES]
+    if not obstacle_to_containers():
+        wanted += [tools.NATS] if is_short else tools.FOR_CONTAINERS
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(tools.Download.fetch, wanted))
     sys.stdout.flush()
 
 
 def main(arguments):
-    reason = obstacle()
+    reason, is_short = obstacle(), arguments[:1] == ["--short"]
+    if is_short:
+        arguments = arguments[1:]
     if arguments == ["--can-run-containers"]:
         sys.exit(bool(reason or obstacle_to_containers()))
     if not reason:
-        fetch()
+        fetch(is_short)
     if arguments == ["--fetch"]:
         return
-    pytest = [sys.executable, "-m", "pytest", *arguments]
+    pytest = [sys.executable, "-m", "pytest", "-m", "cluster and not images" if is_short else "cluster", *arguments]
     if reason:
         os.execve(sys.executable, pytest, os.environ | {"MODELYARD_TEST_NO_SANDBOX": reason})
     os.execve(
