@@ -61,12 +61,12 @@ def test_the_integration_tests_pass_on_servers_in_containers(tmp_path):
         "TESTCONTAINERS_RYUK_DISABLED": "true",
     }
     subset = [
-        "tests/shared/test_broker.py",
-        "tests/shared/test_store.py",
-        "tests/shared/test_worker_loop.py::test_a_worker_outlasts_a_restart_of_nats",
+        "tests/shared/broker/test_broker.py",
+        "tests/shared/artifacts/test_store.py",
+        "tests/shared/workers/test_loop.py::test_a_worker_outlasts_a_restart_of_nats",
     ]
     began = time.time()
-    options = ["-m", "not slow", "--tb=short", f"--basetemp={tmp_path / 'inner'}", "-p", "no:cacheprovider"]
+    options = ["-k", "not seaweedfs", "--tb=short", f"--basetemp={tmp_path / 'inner'}", "-p", "no:cacheprovider"]
     run(sys.executable, "-m", "pytest", *options, *subset, environment=asked, cwd=REPOSITORY)
 
     started = docker("events", f"--since={began}", f"--until={time.time()}", "-f", "event=start", "--format={{.From}}")
