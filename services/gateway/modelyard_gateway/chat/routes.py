@@ -22,7 +22,9 @@ from modelyard_gateway.http.bodies import JsonBody, Route
 
 router = APIRouter(tags=["Chat"], route_class=Route)
 Chunk = dict[str, Any]
-_STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
+# Tools that read OpenAPI 3.1 apply a stream's schema to each of its events.
+_EVENT = {"type": "object", "properties": {"data": {"type": "string"}}, "required": ["data"]}
+_STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"schema": _EVENT}}}}
 
 
 @router.post("/models/{submission_id}/chat", response_model=Reply)
