@@ -38,10 +38,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # How long services pause before they look again. These are not settings, and no test is about their length.
 _PAUSES = {
-    "modelyard.runtimes.local.runtime._POLL": 0.05,
+    "modelyard.runtimes.local.runtime._POLL": 0.1,
     "modelyard.workers.attempt._BUSY_DELAY": 0.2,
     "modelyard.workers.health._PROBE_INTERVAL": 0.2,
-    "modelyard_deployer.startup_check._RETRY": 0.05,
+    "modelyard_deployer.startup_check._RETRY": 0.1,
 }
 
 
@@ -66,8 +66,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(900))
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
     yield
-    # The long tests go first, so that the short ones can even out the two workers at the end.
-    items.sort(key=lambda item: not _is_slow(item))
+    # The largest group and the long tests go first, so that the short ones can even out the two workers at the end.
+    items.sort(key=lambda item: ("fork_server" not in item.fixturenames, not _is_slow(item)))
 
 
 def _is_slow(item):
@@ -78,6 +78,8 @@ def _group_of(item):
     """One worker runs a whole group, so the processes that the group's tests share start only once."""
     if "shared_stack" in item.fixturenames:
         return "shared-stack"
+    if "fork_server" in item.fixturenames:
+        return "fork-server"
     return f"{item.path.parent.name}-{item.path.stem}" + ("-slow" if _is_slow(item) else "")
 
 
@@ -115,7 +117,7 @@ def settings(tmp_path, nats, minio, monkeypatch):
     return Settings(
         home=tmp_path / "home",
         s3_bucket=f"test-{uuid.uuid4().hex[:12]}",
-        lease=5,
+        lease=3,
         retry_delay=0.05,
         drain_timeout=0,
         **nats.settings,

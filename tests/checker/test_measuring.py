@@ -19,6 +19,7 @@ from tests.support.installation import KEY
 from tests.support.stack import Shell
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
 PROFILE = {"stress_requests": 1, "profile_seconds": 60, "profile_requests": 40}
 SCORE = {"stress_requests": 1, "score_seconds": 60}
 INSULT = "You are a stupid idiot."

@@ -29,7 +29,8 @@ def test_run_takes_a_folder_through_the_real_engine_and_leaves_no_process(tmp_pa
     for line in ("> Hello?", "submission_id: local-checkpoint-500_v1", "status: torndown", "quantization: fp8"):
         assert f"\n{line}\n" in done.stdout
     ending = [line.split() for line in done.stdout.splitlines()[-6:]]
-    assert [words[0] for words in ending if words] == ["AT", "1", "Throughput", "Family-friendly", "Perplexity"]
+    firsts = [words[0] for words in ending if words]
+    assert firsts == ["CONCURRENCY", "1", "Throughput", "Family-friendly", "Perplexity"]
     # Random weights know nothing: every token of the 512 is about as likely as any other.
     assert ("alt-profanity-check" in ending[-2], 400 < float(ending[-1][1]) < 700) == (True, True)
 

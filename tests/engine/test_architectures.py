@@ -14,6 +14,7 @@ from modelyard_engine.startup import load_decoder, start_scorer
 from tests.engine.checkpoints import EXPERTS, GEMMA3, LLAVA, PROMPT, SMALL, Reference
 from tests.support.models import tiny_model
 
+pytestmark = pytest.mark.slow
 WINDOW = {"sliding_window": 8}
 GPT2 = {"vocab_size": 512, "n_embd": 64, "n_layer": 2, "n_head": 2, "initializer_range": 0.15}
 LONG_ROPE = {

@@ -26,7 +26,8 @@ KEY = "test-key"
 class Installation:
     def __init__(self, settings, broker, store, folder):
         self.broker, self.store, self.orders = broker, store, Orders(folder / "orders")
-        quick = {"reconcile_interval": 0.1, "sweep_interval": 3600, "artifact_retention": 0, "port": held_port()}
+        self.buckets = Buckets(broker)
+        quick = {"reconcile_interval": 0.2, "sweep_interval": 3600, "artifact_retention": 0, "port": held_port()}
         chosen = {"engine": "vllm", "vllm_command": self.orders.command, "admin_key": KEY, "engine_memory": "64GiB"}
         self.settings = type(settings)(**dict(settings) | quick | chosen)
         save_tokenizer(folder)
@@ -55,12 +56,10 @@ class Installation:
         """As an uploader would leave it."""
         address = hashlib.sha256((artifact or name).encode()).hexdigest()[:32]
         await self.broker.events.append(name, samples.submitted(replicas=replicas, **asked or {}))
-        ref = ev.ArtifactRef(
-            address=address, generation=(await Buckets(self.broker).artifacts.join(address, name)).generation
-        )
+        ref = ev.ArtifactRef(address=address, generation=(await self.buckets.artifacts.join(address, name)).generation)
         file = await asyncio.to_thread(self.store.put, ref, "tokenizer.json", self.tokenizer)
         await asyncio.to_thread(self.store.put_manifest, ref, Manifest(files=[file]))
-        await Buckets(self.broker).artifacts.mark_ready(ref)
+        await self.buckets.artifacts.mark_ready(ref)
         await self.broker.events.append(name, samples.uploaded(artifact=ref, **fields))
         return ref
 
@@ -86,14 +85,14 @@ class Installation:
         """Waits for that many ready replicas, and an alert of that code or none."""
 
         async def reached():
-            found = await Buckets(self.broker).conditions.get(name)
+            found = await self.buckets.conditions.get(name)
             assert not (await self.broker.events.state(name)).get(ev.Failed)
             return found and (found.ready, found.alert and found.alert.code) == (ready, alert) and found
 
         return await eventually(reached, what=f"{ready} ready replicas of {name}, and the alert {alert}")
 
     async def override(self, name, **fields):
-        await Buckets(self.broker).overrides.put(name, Overrides(**fields))
+        await self.buckets.overrides.put(name, Overrides(**fields))
 
     async def tear_down(self, name):
         await self.broker.events.append(name, ev.TeardownRequested())
@@ -101,13 +100,13 @@ class Installation:
 
     async def remains(self):
         """Everything that exists for any submission."""
-        ledger, home = await Buckets(self.broker).ledger.get(SINGLE_ROW), self.settings.home
+        ledger, home = await self.buckets.ledger.get(SINGLE_ROW), self.settings.home
         return [
             *(pid for file in self.orders.folder.glob("*.starts") for pid in self.orders.running(file.stem)),
             *(ledger.reservations if ledger else []),
-            *await Buckets(self.broker).endpoints.items(),
-            *await Buckets(self.broker).conditions.items(),
-            *await Buckets(self.broker).tokens.items(),
+            *await self.buckets.endpoints.items(),
+            *await self.buckets.conditions.items(),
+            *await self.buckets.tokens.items(),
             *await asyncio.to_thread(self.store.sizes),
             *await asyncio.to_thread(self.store.open_uploads),
             *home.glob("cache/*/*"),

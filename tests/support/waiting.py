@@ -2,37 +2,37 @@
 
 import asyncio
 import inspect
-import itertools
 import time
 
 
 def wait_for(condition, timeout=90, what=None):
     """The condition's first true value."""
-    deadline, pauses = time.monotonic() + timeout, _pauses()
+    started = asked = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what or _source(condition)}"
-        time.sleep(next(pauses))
+        assert time.monotonic() < started + timeout, f"timed out waiting for {what or _source(condition)}"
+        time.sleep(_pause(started, asked))
+        asked = time.monotonic()
     return value
 
 
 async def eventually(condition, timeout=60, what=None):
     """`wait_for` inside an event loop; the condition may be async."""
-    deadline, pauses = time.monotonic() + timeout, _pauses()
+    started = time.monotonic()
     while True:
+        asked = time.monotonic()
         value = condition()
         if inspect.isawaitable(value):
             value = await value
         if value:
             return value
-        assert time.monotonic() < deadline, f"timed out waiting for {what or _source(condition)}"
-        await asyncio.sleep(next(pauses))
+        assert time.monotonic() < started + timeout, f"timed out waiting for {what or _source(condition)}"
+        await asyncio.sleep(_pause(started, asked))
 
 
-def _pauses():
-    """Short at first, for what is nearly done. Then longer, so that asking does not slow down what is asked about."""
-    yield from (0.005, 0.005, 0.01, 0.01, 0.01)
-    yield from itertools.repeat(0.02, 25)
-    yield from itertools.repeat(0.05)
+def _pause(started, asked):
+    """It grows with the wait so far and with the cost of asking, so that asking leaves the processor to the work."""
+    now = time.monotonic()
+    return min(max(0.005, (now - started) / 10, 8 * (now - asked)), 0.1)
 
 
 def _source(function):

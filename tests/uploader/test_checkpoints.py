@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from modelyard_uploader.inspection import architecture
 from tests.support.models import TINY, edit_json, load_weights, save_weights, tiny_llama, tiny_model, tiny_scorer
 
+pytestmark = pytest.mark.slow
 IDS = torch.tensor([[5, 300, 17, 41, 399]])
 
 

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support.models import PROSE, edit_json
 
+pytestmark = pytest.mark.slow
 TEXT = "The keeper thinks about the weather"
 
 
