@@ -66,7 +66,7 @@ docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.results_module > results.new && mv results.new shared/modelyard/results.py
 
 clean:
-	rm -rf $(VENV) $(VENV)-vllm
+	rm -rf $(VENV) $(VENV)-vllm $(VENV)-python
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Modelyard needs Python 3.11 or later; try make PYTHON=python3.12")'
