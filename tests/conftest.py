@@ -38,6 +38,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # How long services pause before they look again. These are not settings, and no test is about their length.
 _PAUSES = {
+    "modelyard.inference.draining._ROUTING_DELAY": 0.6,
     "modelyard.runtimes.local.runtime._POLL": 0.1,
     "modelyard.workers.attempt._BUSY_DELAY": 0.2,
     "modelyard.workers.health._PROBE_INTERVAL": 0.2,

@@ -30,6 +30,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Use and manage": [
         chat.chat,
         lifecycle.alias,
+        lifecycle.rollback,
         lifecycle.scale,
         lifecycle.pin,
         lifecycle.deactivate,
@@ -57,6 +58,7 @@ _EXAMPLES = {
     "logs": "prod --follow",
     "chat": 'prod "What is the capital of France?"',
     "alias": "prod owner-name_v2",
+    "rollback": "prod",
     "scale": "prod 3",
     "teardown": "owner-name_v1 --wait",
     "leaderboard": "--from battles.csv --anchor model-a --anchor-rating 1200",

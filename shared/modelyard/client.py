@@ -112,6 +112,30 @@ class Client:
     def alias(self, name: str, submission_id: str) -> results.MovedAlias:
         return self._send("PUT", f"/aliases/{_part(name)}", {"submission_id": submission_id})
 
+    def alias_history(self, name: str) -> list[results.Move]:
+        """The newest move first."""
+        return self._send("GET", f"/aliases/{_part(name)}/history")
+
+    def rollback(self, name: str, *, wait: bool = True) -> results.RolledBack:
+        """Puts the alias's previous holder back, and returns when it serves. Raises if it cannot be started."""
+        answer: results.RolledBack = self._send("POST", f"/aliases/{_part(name)}/rollback?wait=0")
+        deadline = time.monotonic() + _MAX_WAIT
+        for record in self.watch(answer["submission_id"]) if wait and not answer["serving"] else ():
+            if error := record["error"]:
+                raise ModelyardError(error["code"], f"{name} has not moved. {error['message']}", error["hint"])
+            if record["status"] not in ("pending", "deployed"):
+                raise ModelyardError("not_serving", f"{name} has not moved: {record['submission_id']} has ended.")
+            if record["stage"] != "serving":
+                deadline = time.monotonic() + _MAX_WAIT
+            elif name in (record["aliases"] or []):
+                answer["serving"] = True
+                break
+            elif time.monotonic() > deadline:
+                raise ModelyardError(
+                    "wait_timeout", f"{record['submission_id']} serves, but {name} has not moved to it."
+                )
+        return answer
+
     def remove_alias(self, name: str) -> results.RemovedAlias:
         return self._send("DELETE", f"/aliases/{_part(name)}")
 

@@ -1,5 +1,7 @@
 """Errors carry a stable code, a cause and a way out. Their type says whose fault it is, and so what happens next."""
 
+import math
+
 
 class ModelyardError(Exception):
     """`code` is stable and listed in docs/reference/errors.md; `message` names the cause; `hint` says what to do."""
@@ -33,3 +35,10 @@ class TransientError(ModelyardError):
 
 class OperatorError(ModelyardError):
     """The installation's fault. The worker turns unready, and submissions wait without using up attempts."""
+
+
+class OutageError(TransientError):
+    """Something that this one job needs is unavailable. The job waits without using up attempts, and others go on."""
+
+    patience: float = math.inf
+    """Seconds of waiting after which the submission fails."""

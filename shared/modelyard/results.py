@@ -104,6 +104,7 @@ class CredentialUse(TypedDict):
 class Ended(TypedDict):
     submission_id: str
     status: Literal["pending", "deployed", "inactive", "failed", "torndown"]
+    warning: str | None
 
 
 class EventTime(TypedDict):
@@ -197,6 +198,12 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
+class Move(TypedDict):
+    submission_id: str
+    at: str | None
+    by: str | None
+
+
 class MovedAlias(TypedDict):
     name: str
     submission_id: str
@@ -238,6 +245,7 @@ class Presence(TypedDict):
     host: str
     pid: int
     problem: Problem | None
+    schema_version: int
 
 
 class Probe(TypedDict):
@@ -385,6 +393,13 @@ class Retirement(TypedDict):
     submission_id: str
     reason: str
     spared_as: str | None
+
+
+class RolledBack(TypedDict):
+    name: str
+    previous: str
+    submission_id: str
+    serving: bool
 
 
 class Scaled(TypedDict):

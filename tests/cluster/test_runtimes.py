@@ -56,12 +56,6 @@ class Cluster(EnginePods):
 
         await eventually(reported, what=f"{activity}: {detail}")
 
-    async def logged(self, name, text):
-        async def found():
-            return [line for line in await self.installation.broker.journal.lines(name) if text in line.entry]
-
-        return (await eventually(found, what=text))[0]
-
 
 @pytest.fixture
 def runtime():
@@ -115,7 +109,7 @@ async def test_a_model_is_deployed_by_a_real_answer_scaled_restored_and_torn_dow
         await installation.nothing_remains()
 
 
-async def test_a_deleted_service_is_restored_and_its_new_address_published(cluster, installation):
+async def test_a_deleted_service_is_restored_and_the_pod_stays_published(cluster, installation):
     async with cluster.services():
         await cluster.deploy("a")
         old = await cluster.one("services", "a")
@@ -127,6 +121,38 @@ async def test_a_deleted_service_is_restored_and_its_new_address_published(clust
             return (await Buckets(installation.broker).endpoints.get("a")).urls == [url]
 
         await eventually(published)
+
+
+async def test_each_pod_is_published_and_one_that_hangs_or_is_deleted_leaves_routing(
+    cluster, installation, monkeypatch
+):
+    monkeypatch.setattr("modelyard_deployer.replica_watch._ROUND", 0.5)
+
+    async def endpoints_are(urls, draining=()):
+        async def reached():
+            found = await installation.buckets.endpoints.get("a")
+            return found and (set(found.urls), set(found.draining)) == (set(urls), set(draining))
+
+        await eventually(reached, what=f"the endpoints {urls}")
+
+    async with cluster.services():
+        await installation.upload("a", replicas=3)
+        pods = [await cluster.one("pods", "a")]
+        while len(pods) < 3:
+            pods = await cluster.of("pods", "a")
+        kept, hung, deleted = [await cluster.serve("a", pod) for pod in pods]
+        await endpoints_are([kept, hung, deleted])
+
+        # Without a kubelet, only a finalizer keeps a deleted pod for a while.
+        name = pods[2]["metadata"]["name"]
+        await cluster.run("patch", "pod", name, "--type=merge", '--patch={"metadata": {"finalizers": ["a.test/hold"]}}')
+        await cluster.run("delete", "pod", name, "--wait=false")
+        await endpoints_are([kept, hung], draining=[deleted])
+        await cluster.run("patch", "pod", name, "--type=merge", '--patch={"metadata": {"finalizers": null}}')
+
+        installation.orders.give("a", "stuck", str(cluster.pid_at(hung)))
+        await endpoints_are([kept])
+        assert pods[1]["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in await cluster.of("pods", "a")]
 
 
 @both
@@ -153,7 +179,7 @@ async def test_a_bad_image_waits_for_the_operator_without_holding_a_gpu(cluster,
         refused = container(waiting={"reason": "ErrImagePull", "message": "manifest unknown"})
         stuck = await cluster.set_status("a", pod_status(refused))
         await eventually(lambda: deployer.health.problem and deployer.health.problem.code == "bad_image")
-        assert "manifest unknown" in (await cluster.logged("a", "Waiting for the operator")).entry
+        assert "manifest unknown" in (await installation.logged("a", "Waiting for the operator")).entry
         await cluster.serve("a", await cluster.one("pods", "a", other_than=stuck))
         await installation.event("a", ev.Deployed)
 
@@ -221,7 +247,7 @@ async def test_one_that_keeps_crashing_fails_unless_pinned_and_one_that_lost_its
         await installation.condition("a", 0, "engine_crashed")
         await cluster.set_status("a", pod_status(backing_off()))
         await installation.condition("a", 0, "engine_crash_loop")
-        assert (await cluster.logged("a", "It has crashed 2 times")).level == "ERROR"
+        assert (await installation.logged("a", "It has crashed 2 times")).level == "ERROR"
 
         await installation.override("a", pinned=False)
         failed = await installation.event("a", ev.Failed)
@@ -251,7 +277,7 @@ async def test_torndown_comes_only_once_the_objects_are_gone(cluster, installati
         pod = (await cluster.one("pods", "a"))["metadata"]["name"]
         await cluster.run("patch", "pod", pod, "--type=merge", '--patch={"metadata": {"finalizers": ["a.test/hold"]}}')
         await installation.broker.events.append("a", ev.TeardownRequested())
-        await cluster.logged("a", "finalizers: a.test/hold")
+        await installation.logged("a", "finalizers: a.test/hold")
         assert (await installation.broker.events.state("a")).status == "inactive"
         await cluster.run("patch", "pod", pod, "--type=merge", '--patch={"metadata": {"finalizers": null}}')
         await installation.event("a", ev.TornDown)

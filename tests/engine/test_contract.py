@@ -15,6 +15,7 @@ from tests.engine.checkpoints import ENDING_PROMPT, PROMPT, Reference, end_token
 from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
 from tests.support.models import tiny_scorer
 from tests.support.vllm import vllm_command
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 TIMEOUT = 120
@@ -72,6 +73,32 @@ def first_tokens(complete):
 
 def likeliest(probabilities, count):
     return {text_of([token]) for token in probabilities.topk(count).indices.tolist()}
+
+
+async def test_its_metrics_show_progress_and_whether_it_has_requests(engines, session, complete):
+    async def load_when(client, condition):
+        async def reached():
+            load = await client.load(timeout=TIMEOUT)
+            return condition(load) and load
+
+        return await eventually(reached)
+
+    chat, scorer = (EngineClient(session, engine.url, NAME) for engine in (engines.chat, engines.scorer))
+    idle = await load_when(chat, lambda load: load.requests == 0)
+
+    async def keep_it_busy():
+        while True:
+            await complete(best_of=8, max_output_tokens=100, ignore_eos=True)
+
+    busy = asyncio.create_task(keep_it_busy())
+    await load_when(chat, lambda load: load.requests and load.progress != idle.progress)
+    # Also after a client has hung up, or a drain would wait for nothing.
+    busy.cancel()
+    await load_when(chat, lambda load: load.requests == 0)
+
+    idle = await scorer.load(timeout=TIMEOUT)
+    await scorer.classify(PROMPT, timeout=TIMEOUT)
+    await load_when(scorer, lambda load: load.requests == 0 and load.progress != idle.progress)
 
 
 async def test_it_is_healthy_and_names_its_model_and_version(engines, session):

@@ -18,7 +18,7 @@ HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
 
 def populate(shell, hub, folder):
-    """Returns the secrets of a key in force and of a revoked one."""
+    """Returns the secrets of a key in force and of a revoked one, and the key that encrypts Hub tokens."""
     for seed, repo in enumerate(("sample/one", "sample/two")):
         hub.add(repo, tiny_llama(folder / repo, seed=seed))
     hub.add("sample/judge", tiny_scorer(folder / "judge"))
@@ -43,12 +43,18 @@ def populate(shell, hub, folder):
     client.import_battles([row | {"winner": winners[n % 5]} for n, row in enumerate(rows)])
     client.deactivate(gone, "It lost.")
     shell.until(gone, status="torndown")
+    # One model is kept for a rollback. The other is replaced at once, and comes back from the store.
+    for more in ({}, {"keep_previous": "365d"}, {}):
+        holder = client.submit({"model_repo": "sample/one", "alias": "staging", "replace": True} | more)
+        shell.until(holder, aliases=["staging"])
+    shell.until(client.alias_history("staging")[1]["submission_id"], status="torndown")
+    client.rollback("staging")
     shell.until(client.submit({"model_repo": "sample/absent"}), status="failed")
     client.import_record(
         {"submission_id": "old_v3", "model_repo": "old", "timestamp": "2024-09-20", "celo_rating": 1249}
     )
     wait_for(lambda: sum(record["num_battles"] or 0 for record in client.leaderboard()) == 62)
-    return {"in force": key["key"], "revoked": revoked["key"]}
+    return {"in force": key["key"], "revoked": revoked["key"], "token key": shell.files.token_key()}
 
 
 def seen_through(client):
@@ -61,6 +67,7 @@ def seen_through(client):
             [one["submission_id"], one["celo_rating"], one["celo_interval"]] for one in client.leaderboard()
         ],
         "aliases": client.aliases(),
+        "histories": {name: client.alias_history(name) for name in client.aliases()},
         "keys": client.keys(),
         "credentials": client.credentials(),
     }

@@ -4,9 +4,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from pydantic import SecretStr
 
 from modelyard import Client, ModelyardError
 from modelyard.broker import backups
+from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.connection import connect
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
@@ -39,7 +41,14 @@ async def test_a_recorded_installation_opens_whole(installation, recording):
     # Ratings have to come from the battles too.
     await installation.broker.js.purge_stream("KV_modelyard_ratings")
     url = f"http://127.0.0.1:{installation.settings.port}"
-    async with installation.services("gateway", "arena"):
+    token_key = SecretStr(secrets.get("token key", "k" * 32))
+    async with installation.services("gateway", "arena", token_key=token_key):
+
+        async def encrypted_token():
+            row = await installation.buckets.credentials.get("ours")
+            return row.is_encrypted and TokenCipher(token_key).token_of(row)
+
+        assert await eventually(encrypted_token) == "hf_not_a_real_token"
         await eventually(Buckets(installation.broker).ratings.standings)
         assert within(expected, await asyncio.to_thread(seen_through, Client(url, KEY))) == expected
         assert (await asyncio.to_thread(Client(url, secrets["in force"]).own_key))["name"] == "team"

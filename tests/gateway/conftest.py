@@ -30,10 +30,15 @@ class Api:
 
 
 @pytest.fixture
-async def api(installation):
+def gateway_settings():
+    return {"max_chats": 1}
+
+
+@pytest.fixture
+async def api(installation, gateway_settings):
     url, headers = f"http://127.0.0.1:{installation.settings.port}", {"Authorization": f"Bearer {KEY}"}
     async with (
-        installation.services("gateway", max_chats=1) as [gateway],
+        installation.services("gateway", **gateway_settings) as [gateway],
         aiohttp.ClientSession(url, headers=headers) as session,
     ):
         yield Api(session, gateway.settings)

@@ -1,6 +1,5 @@
 from modelyard.domain.submissions import events as ev
 from tests.support.buckets import Buckets
-from tests.support.waiting import eventually
 
 HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
@@ -38,13 +37,7 @@ async def test_an_alias_is_taken_for_an_id_and_a_move_holds_from_the_next_reques
 
 
 async def test_a_submission_takes_its_alias_once_serving_and_replaces_what_nothing_else_holds(api, installation):
-    broker, asked = installation.broker, {"alias": "prod", "replace": True}
-
-    async def logged(name, text):
-        async def found():
-            return any(text in line.entry for line in await broker.journal.lines(name))
-
-        await eventually(found, what=text)
+    broker, logged, asked = installation.broker, installation.logged, {"alias": "prod", "replace": True}
 
     async with installation.services("deployer", "reaper", deactivation_grace=0):
         await installation.serve("first", asked=asked)

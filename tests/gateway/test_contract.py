@@ -17,7 +17,7 @@ HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
 
 def test_every_operation_is_described_with_its_body_its_answer_and_its_errors():
-    without_body = {"deactivate", "teardown", "create_link"}
+    without_body = {"deactivate", "teardown", "create_link", "roll_back"}
     for method, path, operation in OPERATIONS:
         assert operation["description"], path
         assert set(operation["responses"]) == {"200", "4XX", "5XX"}, path
@@ -44,6 +44,8 @@ def use_everything(client):
 
     client.alias("prod", "a")
     assert (client.aliases(), client.model("prod")["id"], len(client.models())) == ({"prod": "a"}, "prod", 3)
+    client.alias("prod", "b")
+    assert client.rollback("prod")["submission_id"] == client.alias_history("prod")[0]["submission_id"] == "a"
     assert client.remove_alias("prod") == {"name": "prod"}
     asked = {"model": "a", "messages": [{"role": "user", "content": "hi"}]}
     assert client.chat("a", HI)["model_output"] == client.complete(asked)["choices"][0]["message"]["content"]

@@ -203,3 +203,21 @@ def test_no_exported_cell_can_become_a_formula_whatever_the_separator(text, sepa
     cells = [cell.lstrip() for row in csv.reader(io.StringIO(file, newline=""), delimiter=separator) for cell in row]
     assert not [cell for cell in cells if cell.startswith(tuple("=+-@\uff1d")) and cell != "-1.5"]
     assert next(csv.reader(io.StringIO(file, newline="")))[1].replace("'", "") == text
+
+
+async def test_an_admin_rolls_an_alias_back_from_its_models_page_and_only_as_shown(api, installation):
+    for name in ("good", "bad"):
+        for event in samples.serving():
+            await installation.broker.events.append(name, event)
+        await api.ok("PUT", "/aliases/prod", {"submission_id": name})
+    developer = await new_key(api, "team")
+    async with signed_in(api) as admin, signed_in(api, developer["key"]) as other:
+        for browser in (admin, other):
+            assert await browser.call("GET", "/ui/models/bad") == 200
+            assert ("History of prod" in browser.text, "Roll back" in browser.text) == (True, browser is admin)
+        assert await other.post("/ui/models/prod/rollback", previous="good") == 403
+        assert await admin.call("GET", "/ui/models/prod/rollback") == 200
+        assert 'name="previous" value="good"' in admin.text
+        # The second is a form that was sent twice.
+        assert [await admin.post("/ui/models/prod/rollback", previous="good") for _ in range(2)] == [303, 409]
+    assert await api.ok("GET", "/aliases") == {"prod": "good"}

@@ -3,6 +3,7 @@ import pytest
 from modelyard.artifacts.store import OpenUpload
 from modelyard.broker.buckets.artifacts import ArtifactEntry
 from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard_reaper.plan import Inventory, plan_sweep
 from tests.support.samples import MOMENT, REF, serving, state_of, submitted, uploaded
 
@@ -95,7 +96,7 @@ def test_a_token_that_no_live_submission_came_with_is_dropped_after_a_while():
         ([submitted()], {}, False),
         ([submitted()], {"grace": 101}, True),
         ([submitted()], {"aliases": {"judge": "a"}}, True),
-        ([submitted()], {"pinned": A}, True),
+        ([submitted()], {"overrides": {"a": Overrides(pinned=True)}}, True),
         ([submitted()], {"operators_scorers": ("a",)}, True),
     ],
 )

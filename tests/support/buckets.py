@@ -17,6 +17,7 @@ class Buckets:
         self.credentials = broker.bucket(catalog.CREDENTIALS)
         self.endpoints = broker.bucket(catalog.ENDPOINTS)
         self.hardware = broker.bucket(catalog.HARDWARE)
+        self.installation = broker.bucket(catalog.INSTALLATION)
         self.ledger = broker.bucket(catalog.LEDGER)
         self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), lease)
         self.open_battles = broker.bucket(catalog.OPEN_BATTLES)

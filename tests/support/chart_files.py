@@ -11,7 +11,7 @@ from modelyard.domain.submissions.state import SERVICE_OF
 from modelyard.settings import Settings
 from tests.support.chart import CHART
 
-FROM_SECRETS = {"admin_key", "nats_user", "nats_password", "nats_token", "s3_access_key", "s3_secret_key"}
+FROM_SECRETS = {"admin_key", "token_key", "nats_user", "nats_password", "nats_token", "s3_access_key", "s3_secret_key"}
 FOR_EACH_SERVICE = {"drain_timeout", "scratch_dir"}
 NOT_FOR_PODS = {"url", "api_key", "nats_server", "minio", "tools_dir", "kubeconfig"}
 _FREE_SETTINGS = re.compile(r'("settings": \{[^\]]*?"enum": \[\n)[^\]]*?(\n *\])')

@@ -4,6 +4,7 @@ import asyncio
 import shlex
 import subprocess
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlsplit
 
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.kubernetes.kinds import SUBMISSION_LABEL
@@ -72,13 +73,20 @@ class EnginePods:
         return pod
 
     async def serve(self, name, pod=None):
-        """A scripted engine answers on the Service's address, and the pod is ready."""
-        pod = await self.set_status(name, pod_status(container(self.engine, ready=True, running={}), ready=True), pod)
-        address = (await self.one("services", name))["spec"]["clusterIP"]
+        """A scripted engine answers on the pod's address, and the pod is ready."""
+        if self.runtime == "kserve" and not pod:
+            await self.reconcile(await self.one("inferenceservices", name))
+        pod = pod or await self.one("pods", name)
+        address = "127." + ".".join(str(1 + byte % 250) for byte in bytes.fromhex(pod["metadata"]["uid"][:6]))
         if address not in self._servers:
-            flags = [f"--served-model-name={name}", f"--host={address}", "--port=80"]
+            flags = [f"--served-model-name={name}", f"--host={address}", "--port=8000"]
             self._servers[address] = subprocess.Popen([*shlex.split(self.orders.command), *flags])
-        return f"http://{address}:80"
+        status = pod_status(container(self.engine, ready=True, running={}), ready=True)
+        await self.set_status(name, status | {"podIP": address, "podIPs": [{"ip": address}]}, pod)
+        return f"http://{address}:8000"
+
+    def pid_at(self, url):
+        return self._servers[urlsplit(url).hostname].pid
 
     async def reconcile(self, service):
         """What KServe makes of an InferenceService in its Standard mode."""

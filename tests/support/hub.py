@@ -153,6 +153,9 @@ class FakeHub:
     def fail(self, pattern, status, times=1, headers=None):
         self._faults.append(_Fault(pattern, times, "status", status, headers or {}))
 
+    def recover(self):
+        self._faults.clear()
+
     def cut(self, pattern="", times=1):
         """Close the connection halfway through a download."""
         self._faults.append(_Fault(pattern, times, "cut"))

@@ -91,6 +91,12 @@ class Installation:
 
         return await eventually(reached, what=f"{ready} ready replicas of {name}, and the alert {alert}")
 
+    async def logged(self, name, text):
+        async def found():
+            return [line for line in await self.broker.journal.lines(name) if text in line.entry]
+
+        return (await eventually(found, what=f"{text!r} in the log of {name}"))[0]
+
     async def override(self, name, **fields):
         await self.buckets.overrides.put(name, Overrides(**fields))
 

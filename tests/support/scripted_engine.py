@@ -4,6 +4,8 @@ slow: do not listen yet.  crash: print the file and exit.  fail: answer that man
 hang: do not answer chats.  broken: answer everything with a 500.
 crowded: `N SECONDS`, which a chat takes when more than N are in flight.  deaf: refuse `prompt_logprobs`.
 say: the text of every candidate.  scores: the JSON list that /classify gives, plus one for each further input.
+takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
+busy: keep even the deployer's probe waiting, but show progress.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import select
 import shlex
 import sys
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -36,6 +39,15 @@ class Orders:
 
     def requests(self, submission_id):
         return self._lines(f"{submission_id}.requests")
+
+    def chats_by_pid(self, submission_id):
+        return Counter(self._lines(f"{submission_id}.chats"))
+
+    def probes(self, submission_id):
+        return len(self._lines(f"{submission_id}.probes"))
+
+    def scrapes(self, submission_id):
+        return len(self._lines(f"{submission_id}.scrapes"))
 
     def hangups(self, submission_id):
         return len(self._lines(f"{submission_id}.hangups"))
@@ -63,16 +75,40 @@ def main():
         with order(name).open("a") as file:
             file.write(json.dumps(value) + "\n")
 
-    in_flight = []
+    in_flight, unanswered, steps = [], set(), [0]
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.answer(200, {"version": "0.0"})
+            if self.path != "/metrics":
+                return self.answer(200, {"version": "0.0"})
+            steps[0] += order("busy").exists()
+            note("scrapes", {})
+            self.send_response(200)
+            self.end_headers()
+            series = {"num_requests_running": len(unanswered), "generation_tokens_total": steps[0]}
+            return self.wfile.write("".join(f'vllm:{key}{{engine="0"}} {n}\n' for key, n in series.items()).encode())
 
         def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            note("requests", request)
+            unanswered.add(self)
+            try:
+                self.reply(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            finally:
+                unanswered.remove(self)
+                steps[0] += 1
+
+        def reply(self, request):
             is_chat = len(request.get("prompt") or request["input"][0]) > 1
+            # A scorer's first request comes from the startup check.
+            is_probe = not is_chat and (request.get("max_tokens") == 1 or ("input" in request and steps[0] > 0))
+            note("probes" if is_probe else "requests", request)
+            if is_chat:
+                note("chats", os.getpid())
+            while order("busy").exists() or (
+                order("stuck").exists() and order("stuck").read_text() == str(os.getpid())
+            ):
+                time.sleep(0.05)
+            if is_chat and order("takes").exists():
+                time.sleep(float(order("takes").read_text()))
             if request.get("stream") and not order("broken").exists():
                 return self.stream()
             if is_chat and not self.outlasts_hanging():

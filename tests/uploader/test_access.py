@@ -4,7 +4,9 @@ import os
 import shutil
 
 import pytest
+from pydantic import SecretStr
 
+from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.buckets.rows import Credential
 from tests.support.buckets import Buckets
 from tests.support.models import load_weights, save_weights
@@ -89,3 +91,15 @@ async def test_a_model_is_marked_private_as_its_repo_is_and_held_to_its_keys_quo
     await uploader.upload("owner/open", max_parameters=public.size.parameters)
     refusal = await uploader.refusal("owner/open", max_parameters=1000)
     assert (refusal.code, "the key's quota is 1,000" in refusal.message) == ("quota_exceeded", True)
+
+
+@pytest.mark.slow
+async def test_an_encrypted_credential_opens_its_repo_and_with_a_wrong_key_only_its_users_wait(driver, llama):
+    key, stored = SecretStr("k" * 32), Credential(token=SECRET, organizations=["acme"], developers=["admin"])
+    await Buckets(driver.broker).credentials.put("ours", TokenCipher(key).encrypted(stored))
+    async with driver.running(token_key=SecretStr("x" * 32), max_attempts=1):
+        waiting = await driver.submit(driver.publish(llama, "acme/private", token=SECRET))
+        await driver.upload(driver.publish(llama, "other/public"))
+        assert "MODELYARD_TOKEN_KEY" in await driver.log(waiting)
+    async with driver.running(token_key=key):
+        assert (await driver.outcome(waiting)).reused

@@ -204,3 +204,27 @@ async def test_after_kill_9_nothing_runs_on_and_finished_shards_are_not_done_aga
     async with driver.running():
         await assert_copied(driver, submission_id, llama)
     assert (driver.hub.downloads, list(scratch.iterdir())) == ([LAST], [])
+
+
+@pytest.mark.slow
+async def test_an_outage_of_the_whole_hub_costs_no_attempt_until_its_time_is_up(driver, llama, clock):
+    async def waits(name):
+        return "The Hub is unavailable" in await driver.log(name)
+
+    repo = driver.publish(llama)
+    driver.hub.fail("", 503, times=10_000)
+    async with driver.running(max_attempts=1):
+        doomed = await driver.submit(repo)
+        await eventually(lambda: waits(doomed))
+        clock.advance(3600)
+        failed = await driver.outcome(doomed)
+        assert (failed.code, "Gave up after waiting 36" in failed.message) == ("hub_busy", True)
+
+        patient = await driver.submit(repo, quantization_mode="none")
+        await eventually(lambda: waits(patient))
+        driver.hub.recover()
+        await assert_copied(driver, patient, llama)
+
+        # One repo's trouble is no outage.
+        driver.hub.fail("/owner/model/", 503, times=10_000)
+        assert "Gave up after 1 attempts" in (await driver.outcome(await driver.submit(repo))).message

@@ -1,16 +1,21 @@
 """Arguments and options that several commands share."""
 
 import os
-import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import typer
 
+from modelyard.domain.durations import seconds_in
+
 Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id or alias.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AliasName = Annotated[str | None, typer.Option("--alias", help="Point this alias to the model once it is serving.")]
 Replace = Annotated[bool, typer.Option("--replace", help="With --alias: tear down the alias's previous model.")]
+KeepPrevious = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="With --replace: keep the previous model running this long, such as 1h."),
+]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the model is deployed; exit 1 on failure.")]
 Sets = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")
@@ -22,8 +27,6 @@ ErrorCode = Annotated[str | None, typer.Option(help="Only submissions that faile
 Repo = Annotated[str | None, typer.Option(help="Only versions of this repo, such as owner/name.")]
 Since = Annotated[str | None, typer.Option(help="Only if submitted since this time (2026-03-01T14:00) or age (2h).")]
 Until = Annotated[str | None, typer.Option(help="Only if submitted before this time (2026-03-01T14:00) or age (2h).")]
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def filters_of(
@@ -41,8 +44,8 @@ def filters_of(
 def _moment(text: str) -> str:
     """An ISO time or an age, as a UTC timestamp. A time without a zone is local."""
     try:
-        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):
-            return (datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})).isoformat()
+        if (age := seconds_in(text)) is not None:
+            return (datetime.now(UTC) - timedelta(seconds=age)).isoformat()
         return datetime.fromisoformat(text.strip()).astimezone(UTC).isoformat()
     except (ValueError, OverflowError):
         raise typer.BadParameter(f"{text!r} is neither a time such as 2026-03-01T14:00 nor an age such as 2h") from None

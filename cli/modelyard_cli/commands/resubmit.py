@@ -14,7 +14,7 @@ def resubmit(
     submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Omit the id to use filters.")] = None,
     sets: options.Sets = None,
     same_revision: Annotated[
-        bool, typer.Option("--same-revision", help="Use the same commit as before, not the branch's newest.")
+        bool, typer.Option("--same-revision", help="Use the same commit as before, or a folder's stored weights.")
     ] = False,
     send_token: options.SendToken = False,
     status: options.Status = None,
@@ -26,6 +26,7 @@ def resubmit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be resubmitted.")] = False,
     alias: options.AliasName = None,
     replace: options.Replace = False,
+    keep_previous: options.KeepPrevious = None,
     wait: options.Wait = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -36,7 +37,11 @@ def resubmit(
     if bool(submission_id) == any(filters.values()):
         raise typer.BadParameter("give either an id or filters, such as --status failed --since 2h")
     changes = changes_from(
-        sets or [], hf_auth_token=options.own_token(send_token), alias=alias, replace=replace or None
+        sets or [],
+        hf_auth_token=options.own_token(send_token),
+        alias=alias,
+        replace=replace or None,
+        keep_previous=keep_previous,
     )
     client = Client()
     if submission_id and not dry_run:

@@ -8,7 +8,7 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard.results import PlanSummary, Record
-from modelyard_cli.commands.options import AliasName, AsJson, Replace, SendToken, Sets, Wait, own_token
+from modelyard_cli.commands.options import AliasName, AsJson, KeepPrevious, Replace, SendToken, Sets, Wait, own_token
 from modelyard_cli.measurements import show_measurements
 from modelyard_cli.output import say, show, show_json, show_record, show_table
 
@@ -51,11 +51,14 @@ def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = 
     return record
 
 
-def _wait_for_alias(client: Client, submission_id: str, alias: str) -> None:
+def wait_until_promoted(client: Client, submission_id: str, alias: str) -> None:
+    wait_until_deployed(client, submission_id, measured=True)
     deadline = time.monotonic() + _PROMOTION_SECONDS
     for record in client.watch(submission_id):
         if alias in (record["aliases"] or []):
             return say(f"{alias} names {submission_id}")
+        if (alert := record["alert"]) and alert["code"] == "promotion_held":
+            raise ModelyardError(alert["code"], alert["message"], alert["hint"])
         if time.monotonic() > deadline:
             break
     hint = f"See `modelyard logs {submission_id}`, and check that a reaper is running: the reaper moves aliases."
@@ -66,10 +69,10 @@ def announce(client: Client, submission_id: str, wait: bool, as_json: bool, alia
     if not as_json:
         show(submission_id)
     try:
-        if wait:
-            wait_until_deployed(client, submission_id, measured=bool(alias))
         if wait and alias:
-            _wait_for_alias(client, submission_id, alias)
+            wait_until_promoted(client, submission_id, alias)
+        elif wait:
+            wait_until_deployed(client, submission_id)
     finally:
         if as_json:
             show_json(client.record(submission_id) if wait else {"submission_id": submission_id})
@@ -85,6 +88,7 @@ def submit(
     send_token: SendToken = False,
     alias: AliasName = None,
     replace: Replace = False,
+    keep_previous: KeepPrevious = None,
     idempotency_key: Annotated[
         str | None, typer.Option(help="Any text. A retry with the same key does not create a second submission.")
     ] = None,
@@ -102,6 +106,7 @@ def submit(
         formatter=formatter,
         alias=alias,
         replace=replace or None,
+        keep_previous=keep_previous,
     )
     client = Client()
     announce(client, client.submit(submission, idempotency_key=idempotency_key), wait, as_json, submission.get("alias"))

@@ -46,8 +46,8 @@ class Child:
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             return f"{self.launch.name} {how}; see {self.log}"
         if self._restart_at is not None and time.monotonic() >= self._restart_at:
-            self._restart_at = None
             self.start()
+            self._restart_at = None
             return f"{self.launch.name} was started again"
         return None
 

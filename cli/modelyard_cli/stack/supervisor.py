@@ -14,6 +14,7 @@ from modelyard.runtimes.local.engine_wrapper import trim
 from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.settings import Settings
 from modelyard.settings.home import write_private
+from modelyard.system.disk import lack_of_space
 from modelyard.system.file_locks import locked
 from modelyard.system.ports import free_port, is_free
 from modelyard_cli.output import say
@@ -37,6 +38,8 @@ class Supervisor:
         self._servers: list[Child] = []
         self._services: list[Child] = []
         self._stopping = False
+        self._is_noted = True
+        self._is_full = False
 
     def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -51,6 +54,7 @@ class Supervisor:
                     self._announce(url, held)
                 while not self._stopping and self._is_wanted():
                     self._revive()
+                    self._watch_disk()
                     time.sleep(0.1)
             finally:
                 self._stop()
@@ -105,6 +109,8 @@ class Supervisor:
             for name, value in _ONE_MACHINE.items()
             if name not in settings.model_fields_set
         }
+        if not settings.token_key:
+            variables["MODELYARD_TOKEN_KEY"] = files.token_key()
         for launch in launches:
             self._servers.append(Child(launch, files.logs))
             variables |= launch.settings
@@ -178,9 +184,24 @@ class Supervisor:
     def _revive(self) -> None:
         for child in (*self._servers, *self._services):
             trim(child.log)
-            if news := child.revive():
+            # A full disk must not stop the stack. Whatever could not be done is tried again later.
+            with suppress(OSError):
+                if news := child.revive():
+                    self._is_noted = False
+                    say(news)
+        with suppress(OSError):
+            if not self._is_noted:
                 self._note()
-                say(news)
+                self._is_noted = True
+
+    def _watch_disk(self) -> None:
+        """After a failed write NATS stays unusable, and 2.9 even ignores SIGTERM. So restart it once there is space."""
+        was_full, self._is_full = self._is_full, lack_of_space(self._files.root) is not None
+        if was_full and not self._is_full:
+            stop_all([server for server in self._servers if server.launch.name == "nats"], patience=3)
+        if was_full != self._is_full:
+            with suppress(OSError):
+                say(f"The disk of {self._files.root} is full" if self._is_full else "The disk has space again")
 
     def _note(self) -> None:
         pids = {child.launch.name: child.process.pid for child in (*self._servers, *self._services)}

@@ -11,6 +11,7 @@ images:
   pullSecrets: []
 
 # A Secret with the key `admin-key`. If unset, the chart generates an admin key and keeps it across upgrades.
+# Add the key `token-key` to your Secret to encrypt stored Hub tokens. Without your own Secret, that is generated too.
 adminSecret: ""
 
 s3:

@@ -15,4 +15,3 @@ class Buckets:
         # It only reads the others.
         self.aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self.endpoints = broker.bucket(catalog.ENDPOINTS)
-        self.overrides = broker.bucket(catalog.OVERRIDES)

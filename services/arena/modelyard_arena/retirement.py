@@ -1,4 +1,4 @@
-"""Decides which models to retire, and why. Pure; docs/how-to/arena.md gives the reasoning."""
+"""Decides which models to retire, and why. Pure; docs/explanation/ratings.md gives the reasoning."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -4,17 +4,16 @@ import time
 
 from modelyard.domain.submissions.events import Checked, Uploaded
 from modelyard.domain.submissions.protection import Protections
-from modelyard.domain.submissions.state import State
 from modelyard.settings import Settings
 from modelyard_arena.buckets import Buckets
 from modelyard_arena.retirement import RetirementCandidate
 
 
-async def retirement_candidates(live: list[State], buckets: Buckets, settings: Settings) -> list[RetirementCandidate]:
-    pinned = {name for name, overrides in (await buckets.overrides.items()).items() if overrides.pinned}
-    protections = Protections(pinned, await buckets.aliases.targets(), live, settings.operators_scorers)
+async def retirement_candidates(
+    protections: Protections, buckets: Buckets, settings: Settings
+) -> list[RetirementCandidate]:
     candidates, now = [], time.time()
-    for state in live:
+    for state in protections.submissions:
         name, checked = state.submission_id, state.stored(Checked)
         if state.due or not checked:
             continue

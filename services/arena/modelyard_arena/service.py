@@ -8,6 +8,7 @@ from nats.errors import MaxPayloadError
 from pydantic import TypeAdapter
 
 from modelyard.broker.projection.database import Projection
+from modelyard.broker.protection import Protector
 from modelyard.broker.rpc.retire import RETIRE_SUBJECT, Retirement, RetireRequest
 from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions.events import Deactivated
@@ -28,6 +29,7 @@ class Arena:
         self._broker, self._buckets, self._settings = service.broker, Buckets(service), service.settings
         self._counter = BattleCounter(self._broker, self._buckets.locks, self._settings)
         self._projection = Projection(self._broker.js, self._settings.home / "projections" / "arena.sqlite")
+        self._protector = Protector(self._broker, self._projection, self._settings)
         self._fit: Fit | None = None
         self._standings: dict[str, Standing] = {}
         self._rated_for: object = None
@@ -79,16 +81,17 @@ class Arena:
             return plan
         async with self._buckets.locks.held("retirement"):
             # Plan again: another arena may have retired models while this one waited for the lock.
-            plan = await self._plan()
-            for one in (one for one in plan if not one.spared_as):
-                log_of(one.submission_id).info(f"Retiring the model. {one.reason}")
-                await self._broker.events.append(one.submission_id, Deactivated(reason=one.reason))
-        return plan
+            return [one if one.spared_as else await self._retire(one) for one in await self._plan()]
+
+    async def _retire(self, one: Retirement) -> Retirement:
+        if reasons := await self._protector.end(one.submission_id, Deactivated(reason=one.reason)):
+            return one.model_copy(update={"spared_as": reasons[0]})
+        log_of(one.submission_id).info(f"Retiring the model. {one.reason}")
+        return one
 
     async def _plan(self) -> list[Retirement]:
-        await self._projection.catch_up()
         settings = self._settings
-        candidates = await retirement_candidates(self._projection.live(), self._buckets, settings)
+        candidates = await retirement_candidates(await self._protector.protections(), self._buckets, settings)
         rules = Rules(settings.keep_top, settings.max_battles, settings.max_lifetime)
         return await asyncio.to_thread(plan_retirement, candidates, self._fit, rules)
 

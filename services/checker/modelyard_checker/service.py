@@ -2,12 +2,14 @@
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases
+from modelyard.domain.submissions.events import Profiled
 from modelyard.inference.models import open_models
 from modelyard.workers.service import Service
-from modelyard.workers.stage import Stage
+from modelyard.workers.stage import Job, Stage
 from modelyard_checker.profiling.stage import Profiler, without_profile
+from modelyard_checker.rollback import earlier_result
 from modelyard_checker.scoring.classifiers import Classifiers
-from modelyard_checker.scoring.stage import Scoring, without_score
+from modelyard_checker.scoring.stage import Scoring
 from modelyard_checker.stress import StressCheck
 
 _SLOTS = 4
@@ -18,8 +20,13 @@ async def setup(service: Service) -> None:
     models = await open_models(broker, store, await service.open_http(), settings)
     aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
     scoring = Scoring(broker.events, models, Classifiers(aliases, store, models, settings), settings)
+    profiler = Profiler(models, settings)
+
+    async def profile(job: Job) -> Profiled:
+        return await earlier_result(broker.events, job, Profiled) or await profiler.run(job)
+
     # On one machine the engines share the hardware, so two profiles at once would measure each other.
     profiles = 1 if settings.runtime == "process" else _SLOTS
     await service.add_stage(Stage("check", StressCheck(models, settings).run, _SLOTS))
-    await service.add_stage(Stage("profile", Profiler(models, settings).run, profiles, instead=without_profile))
-    await service.add_stage(Stage("score", scoring.run, _SLOTS, instead=without_score))
+    await service.add_stage(Stage("profile", profile, profiles, instead=without_profile))
+    await service.add_stage(Stage("score", scoring.run, _SLOTS, instead=scoring.without_score))

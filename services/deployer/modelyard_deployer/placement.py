@@ -1,24 +1,34 @@
 """Placement: decides which submissions get memory, and on which devices. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.engines.sizing import Hardware, Need, format_bytes
 from modelyard.errors import SubmissionError
 
 
-def admit(ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float) -> Ledger:
-    """Place in order of arrival. Others may overtake an entry that does not fit, for `overtake_limit` seconds."""
+def admit(
+    ledger: Ledger, hardware: Hardware, now: float, overtake_limit: float, protected: Container[str] = ()
+) -> Ledger:
+    """Place in order of arrival. Others may overtake an entry that does not fit, for `overtake_limit` seconds.
+
+    The `protected` models never leave by themselves, so an entry that cannot fit beside them holds up nobody.
+    """
     if hardware.nodes:
         return Ledger(reservations=[_on_a_node(entry, hardware) for entry in ledger.reservations])
+    ledger = _grow(ledger, hardware, [entry for entry in ledger.reservations if entry.submission_id in protected])
     for waiter in _queue(ledger):
         devices = _place(waiter.need, waiter.replicas, free_memory(ledger, hardware))
         if len(devices) == waiter.replicas:
             ledger = ledger.with_(waiter.model_copy(update={"devices": devices}))
-        elif now - waiter.since >= overtake_limit and could_ever_fit(waiter.need, waiter.replicas, hardware):
+        elif now - waiter.since >= overtake_limit and _fits_beside(waiter, ledger, hardware, protected):
             return ledger
-    # Extra replicas of serving models come after all waiting submissions, and are placed as far as they fit.
-    for entry in (entry for entry in ledger.reservations if entry.devices and entry.placed < entry.replicas):
+    return _grow(ledger, hardware, ledger.reservations)
+
+
+def _grow(ledger: Ledger, hardware: Hardware, entries: list[Reservation]) -> Ledger:
+    """Places the extra replicas of serving models, as far as they fit."""
+    for entry in (entry for entry in entries if entry.devices and entry.placed < entry.replicas):
         devices = _place(entry.need, entry.replicas, free_memory(ledger, hardware), entry.devices or [])
         ledger = ledger.with_(entry.model_copy(update={"devices": devices}))
     return ledger
@@ -55,6 +65,15 @@ def could_ever_fit(need: Need, replicas: int, hardware: Hardware) -> bool:
     return len(_place(need, replicas, free_memory(Ledger(), hardware))) == replicas
 
 
+def _staying(ledger: Ledger, protected: Container[str]) -> Ledger:
+    return Ledger(reservations=[one for one in ledger.reservations if one.devices and one.submission_id in protected])
+
+
+def _fits_beside(waiter: Reservation, ledger: Ledger, hardware: Hardware, protected: Container[str]) -> bool:
+    missing = waiter.replicas - waiter.placed
+    return len(_place(waiter.need, missing, free_memory(_staying(ledger, protected), hardware))) == missing
+
+
 def too_many_replicas(need: Need, replicas: int) -> SubmissionError:
     each = format_bytes(need.devices * need.memory)
     return SubmissionError(
@@ -64,10 +83,10 @@ def too_many_replicas(need: Need, replicas: int) -> SubmissionError:
     )
 
 
-def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware) -> str:
+def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware, protected: Container[str] = ()) -> str:
     free = free_memory(ledger, hardware)
     missing = waiter.replicas - waiter.placed
-    ahead = next(iter(_queue(ledger)), None)
+    ahead = next((entry for entry in _queue(ledger) if _fits_beside(entry, ledger, hardware, protected)), None)
     if ahead and len(_place(waiter.need, missing, free)) == missing:
         return f"Waiting behind {ahead.submission_id}, which needs more memory and has waited longer."
     shares = waiter.need.devices * missing
@@ -75,12 +94,19 @@ def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware) -> s
         format_bytes(waiter.need.memory) if shares == 1 else f"{shares} shares of {format_bytes(waiter.need.memory)}"
     )
     where = "GPU memory" if hardware.has_gpus else "main memory"
-    holders = [entry.submission_id for entry in ledger.reservations if entry.devices]
-    others = f" and {len(holders) - 5} more" if len(holders) > 5 else ""
-    return (
-        f"Waiting for {wanted} of {where}; {format_bytes(max([0, *free.values()]))} is free. "
-        f"In use by {', '.join(holders[:5]) or 'nothing'}{others}."
-    )
+    if (staying := _staying(ledger, protected)).reservations and not _fits_beside(waiter, ledger, hardware, protected):
+        most = format_bytes(max([0, *free_memory(staying, hardware).values()]))
+        return (
+            f"It needs {wanted} of {where}, but at most {most} can become free beside {_holders(staying)}. "
+            "Those are pinned or aliased, or score for such a model. Tear one down or scale it down, or add hardware."
+        )
+    most = format_bytes(max([0, *free.values()]))
+    return f"Waiting for {wanted} of {where}; {most} is free. In use by {_holders(ledger)}."
+
+
+def _holders(ledger: Ledger) -> str:
+    names = [entry.submission_id for entry in ledger.reservations if entry.devices]
+    return (", ".join(names[:5]) or "nothing") + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _place(need: Need, replicas: int, free: dict[str, int], held: Sequence[list[str]] = ()) -> list[list[str]]:

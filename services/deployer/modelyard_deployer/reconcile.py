@@ -5,7 +5,7 @@ from contextlib import suppress
 from modelyard.broker.buckets.rows import Condition, Endpoints
 from modelyard.broker.connection import Broker
 from modelyard.domain.engines.ledger import Ledger, Reservation
-from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.events import Checked, Submitted
 from modelyard.domain.submissions.overrides import Overrides, wanted_replicas
 from modelyard.domain.submissions.record import Activity, Progress
 from modelyard.domain.submissions.state import StageName, State
@@ -15,25 +15,38 @@ from modelyard.settings import Settings
 from modelyard.workers.logs import log_of
 from modelyard_deployer.buckets import Buckets
 from modelyard_deployer.capacity import Capacity
-from modelyard_deployer.placement import reason_to_wait
-from modelyard_deployer.plan import Situation, condition_of, next_step
+from modelyard_deployer.plan import Situation, condition_of, next_endpoints, next_step
+from modelyard_deployer.protection import is_protected
+from modelyard_deployer.replica_watch import ReplicaWatch
 from modelyard_deployer.scorers import awaited_scorer
 
 
 class Reconciler:
     def __init__(
-        self, broker: Broker, buckets: Buckets, runtime: Runtime, capacity: Capacity, settings: Settings
+        self,
+        broker: Broker,
+        buckets: Buckets,
+        runtime: Runtime,
+        capacity: Capacity,
+        watch: ReplicaWatch,
+        settings: Settings,
     ) -> None:
         self._broker = broker
         self._buckets = buckets
         self._runtime = runtime
         self._capacity = capacity
+        self._watch = watch
         self._settings = settings
 
     async def run(self) -> None:
+        if not await self._capacity.recall_hardware():
+            return
         ledger = await self._capacity.admit()
+        situations = []
         for reservation in ledger.reservations:
-            await self._reconcile(await self._observe(reservation, ledger))
+            situations.append(await self._observe(reservation, ledger))
+            await self._reconcile(situations[-1])
+        self._watch.follow(situations)
 
     async def _observe(self, reservation: Reservation, ledger: Ledger) -> Situation:
         name = reservation.submission_id
@@ -41,22 +54,36 @@ class Reconciler:
         overrides, submitted = await self._buckets.overrides.get(name) or Overrides(), state.get(Submitted)
         replicas = wanted_replicas(submitted, overrides) if submitted else reservation.replicas
         # Read the endpoints before the engines, so that an engine that is published in between is not taken for dead.
-        endpoints = await self._buckets.endpoints.get(name)
-        seen = await self._runtime.observe(name, min(replicas, reservation.placed))
-        crashes = await self._capacity.count_crashes(name, seen.crashes) if seen.crashes and state.has_engine else 0
+        before = await self._buckets.endpoints.get(name) or Endpoints(urls=[])
+        # The ledger's count, because only the launcher may make a replica leave.
+        seen = await self._runtime.observe(name, reservation.placed)
+        endpoints = next_endpoints(before, seen)
+        if endpoints != before:
+            # If the row has changed meanwhile, the next round sees to it.
+            await self._buckets.endpoints.change(name, lambda old: endpoints if old == before else old)
+        crashes = 0
+        if seen.crashes and state.has_engine:
+            had_served = not set(before.urls).issubset([*endpoints.urls, *endpoints.draining])
+            counted = [crash for crash in seen.crashes if had_served and isinstance(crash.error, SubmissionError)]
+            crashes = await self._capacity.count_crashes(name, counted if state.get(Checked) else seen.crashes)
+        is_crash_loop = crashes > self._settings.max_restarts and not await is_protected(
+            self._buckets, state, overrides
+        )
+        claim = await self._buckets.claims.get("restore", name) if len(endpoints.urls) < replicas else None
         return Situation(
             state=state,
             reservation=reservation,
             seen=seen,
             replicas=replicas,
-            published=frozenset(endpoints.urls if endpoints else []),
+            published=frozenset(endpoints.urls),
             no_room=await self._reason_to_wait(state, reservation, ledger) or seen.waiting,
-            is_crash_loop=crashes > self._settings.max_restarts and not overrides.pinned,
+            is_crash_loop=is_crash_loop,
+            failure=claim.last_cause if claim else None,
         )
 
     async def _reason_to_wait(self, state: State, reservation: Reservation, ledger: Ledger) -> str | None:
         if reservation.placed < reservation.replicas:
-            return reason_to_wait(reservation, ledger, self._capacity.hardware)
+            return self._capacity.reason_to_wait(reservation, ledger)
         # If the scorer has failed, the deploy stage is woken and reports the error.
         with suppress(SubmissionError):
             if reservation.awaits_scorer:
@@ -65,10 +92,6 @@ class Reconciler:
 
     async def _reconcile(self, now: Situation) -> None:
         name = now.state.submission_id
-        if dead := now.published - set(now.seen.urls):
-            await self._buckets.endpoints.change(
-                name, lambda old: old and Endpoints(urls=[url for url in old.urls if url not in dead])
-            )
         if now.state.has_engine:
             await self._record(name, condition_of(now))
         match next_step(now):

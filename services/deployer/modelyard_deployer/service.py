@@ -7,6 +7,7 @@ from modelyard_deployer.buckets import Buckets
 from modelyard_deployer.capacity import Capacity
 from modelyard_deployer.launcher import Launcher
 from modelyard_deployer.reconcile import Reconciler
+from modelyard_deployer.replica_watch import ReplicaWatch
 
 # A deployment mostly waits for its engine. The real limit is the ledger, or the cluster.
 _SLOTS = 8
@@ -17,8 +18,13 @@ async def setup(service: Service) -> None:
     runtime = open_runtime(settings, service.open_store(write=False))
     service.cleanups.push_async_callback(runtime.close)
     capacity = Capacity(buckets, runtime, settings)
-    service.health.probes.append(capacity.detect_hardware)
-    launcher = Launcher(broker, buckets, runtime, capacity, await service.open_http(), settings)
+    service.health.probes.insert(0, capacity.detect_hardware)
+    session = await service.open_http()
+    launcher = Launcher(broker, buckets, runtime, capacity, session, service.health, settings)
+    watch = ReplicaWatch(runtime, capacity, session, settings.chat_timeout)
+    service.cleanups.push_async_callback(watch.close)
     await service.add_stage(Stage("deploy", launcher.deploy, _SLOTS))
-    await service.add_stage(Stage("restore", launcher.restore, _SLOTS, gives_up=False))
-    service.every(settings.reconcile_interval, Reconciler(broker, buckets, runtime, capacity, settings).run)
+    # A fault that stops new deployments, such as a store that is down, never pauses the care of serving models.
+    await service.add_stage(Stage("restore", launcher.restore, _SLOTS, gives_up=False, needs_readiness=False))
+    reconciler = Reconciler(broker, buckets, runtime, capacity, watch, settings)
+    service.every(settings.reconcile_interval, reconciler.run, when_ready=False)

@@ -1,7 +1,7 @@
 """Waits until a new engine answers a real request. A health check can pass on an engine that a request crashes."""
 
 import asyncio
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterable
 
 import aiohttp
 
@@ -19,11 +19,6 @@ _QUIET = 5
 _REFUSALS = 10
 
 
-class Ready(NamedTuple):
-    urls: tuple[str, ...]
-    version: str
-
-
 class NoCapacity(Exception):
     """The submission has to wait. The message says for what."""
 
@@ -35,21 +30,36 @@ class Blocked(Exception):
         self.cause = cause
 
 
+async def smallest_request(engine: EngineClient, uploaded: Uploaded, timeout: float, **params: int) -> None:
+    if uploaded.kind == "scorer":
+        await engine.classify(_ANY_TOKEN, timeout=timeout)
+    else:
+        smallest = uploaded.generation_params.model_copy(update={"best_of": 1, "max_output_tokens": 1} | params)
+        await engine.complete(_ANY_TOKEN, smallest, timeout=timeout)
+
+
 class StartupCheck:
     def __init__(
-        self, runtime: Runtime, session: aiohttp.ClientSession, job: Job, spec: EngineSpec, uploaded: Uploaded
+        self,
+        runtime: Runtime,
+        session: aiohttp.ClientSession,
+        job: Job,
+        spec: EngineSpec,
+        answered: Iterable[str],
+        on_answer: Callable[[str], Awaitable[None]],
     ) -> None:
+        """`answered` are the replicas that serve already. They may be busy, and are not asked again."""
         self._runtime = runtime
         self._session = session
         self._job = job
         self._spec = spec
-        params = uploaded.generation_params
-        self._params = params.model_copy(update={"max_output_tokens": min(2, params.max_output_tokens)})
+        self._answered = set(answered)
+        self._on_answer = on_answer
         self._seen = EngineStatus(intact=True)
         self._last_error: EngineError | None = None
 
-    async def wait(self, timeout: float) -> Ready | None:
-        """None for a restore whose pods are not ready yet. The reconciler continues it when they are."""
+    async def wait(self, timeout: float) -> str | None:
+        """The engine's version. None for a restore whose pods are not ready yet; the reconciler continues it."""
         refusals = 0
         try:
             async with asyncio.timeout(timeout):
@@ -84,14 +94,24 @@ class StartupCheck:
         self._job.report("deploying", seen.doing)
         return seen.urls
 
-    async def _ask(self, urls: tuple[str, ...], timeout: float) -> Ready:
-        engines = [EngineClient(self._session, url, self._spec.submission_id) for url in urls]
-        for engine in engines:
-            if self._spec.kind == "scorer":
-                await engine.classify(_ANY_TOKEN, timeout=timeout)
+    async def _ask(self, urls: tuple[str, ...], timeout: float) -> str:
+        """Each replica serves as soon as it has answered, whatever becomes of the others."""
+        uploaded, errors = self._job.state.require(Uploaded), []
+        own = uploaded.generation_params
+        for url in (url for url in urls if url not in self._answered):
+            engine = EngineClient(self._session, url, self._spec.submission_id)
+            try:
+                await smallest_request(
+                    engine, uploaded, timeout, best_of=own.best_of, max_output_tokens=min(2, own.max_output_tokens)
+                )
+            except EngineError as error:
+                errors.append(error)
             else:
-                await engine.complete(_ANY_TOKEN, self._params, timeout=timeout)
-        return Ready(urls, await engines[0].version(timeout=timeout))
+                self._answered.add(url)
+                await self._on_answer(url)
+        if errors:
+            raise errors[0]
+        return await EngineClient(self._session, urls[0], self._spec.submission_id).version(timeout=timeout)
 
     async def _timeout_error(self, timeout: float) -> ModelyardError:
         if not self._seen.launched:

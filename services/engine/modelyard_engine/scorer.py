@@ -16,6 +16,7 @@ class Scorer:
         self.prompts = prompts
         self._model = model
         self._thread = thread
+        self.tokens_read = 0
         if hasattr(model, "score"):
             # A decoder is scored at its last token, as in vLLM. transformers would skip an end token that also pads.
             model.config.get_text_config().pad_token_id = None
@@ -28,6 +29,7 @@ class Scorer:
         data = []
         for index, prompt in enumerate(prompts):
             scores = await asyncio.wrap_future(self._thread.submit(self.score, prompt))
+            self.tokens_read += len(prompt)
             probs = (self._activate(scores) if request.use_activation else scores).tolist()
             label = self._model.config.id2label.get(int(scores.argmax()))
             data.append({"index": index, "label": label, "probs": probs, "num_classes": len(probs)})

@@ -25,13 +25,14 @@ MAX_REQUESTS = 128
 """The limit on running and waiting requests together."""
 MAX_BODY = 16 * 2**20
 
+_IN_FLIGHT: web.AppKey[set[int]] = web.AppKey("in_flight")
 _Asked = TypeVar("_Asked", bound=Request)
 _Fields = dict[str, Any]
 _Answer = Awaitable[_Fields] | AsyncGenerator[_Fields]
 
 
 def generator_app(name: str, generator: Generator) -> web.Application:
-    app = _app(name, generator.prompts.context_length)
+    app = _app(name, generator.prompts.context_length, "generation_tokens_total", generator.tokens_written)
 
     def answer(asked: CompletionRequest) -> _Answer:
         return generator.stream(asked) if asked.stream else generator.complete(asked)
@@ -41,7 +42,7 @@ def generator_app(name: str, generator: Generator) -> web.Application:
 
 
 def scorer_app(name: str, scorer: Scorer) -> web.Application:
-    app = _app(name, scorer.prompts.context_length)
+    app = _app(name, scorer.prompts.context_length, "prompt_tokens_total", lambda: scorer.tokens_read)
     app.router.add_post("/classify", _handler(name, "classify", ClassifyRequest, scorer.classify))
     return app
 
@@ -53,7 +54,7 @@ def serve(app: web.Application, listener: socket.socket) -> None:
     )
 
 
-def _app(name: str, context_length: int) -> web.Application:
+def _app(name: str, context_length: int, counter: str, count: Callable[[], int]) -> web.Application:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "modelyard"}
 
     async def health(_: web.Request) -> web.Response:
@@ -65,19 +66,25 @@ def _app(name: str, context_length: int) -> web.Application:
     async def models(_: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [card | {"max_model_len": context_length}]})
 
+    async def metrics(_: web.Request) -> web.Response:
+        """By these the deployer tells a busy engine from a hung one, and sees when its chats have ended."""
+        series = {"num_requests_running": len(app[_IN_FLIGHT]), counter: count()}
+        label = f"{{model_name={json.dumps(name)}}}"
+        return web.Response(text="".join(f"vllm:{key}{label} {value}\n" for key, value in series.items()))
+
     app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY)
+    app[_IN_FLIGHT] = set()
+    app.router.add_get("/metrics", metrics)
     app.add_routes([web.get("/health", health), web.get("/version", version), web.get("/v1/models", models)])
     return app
 
 
 def _handler(name: str, prefix: str, shape: type[_Asked], answer: Callable[[_Asked], _Answer]) -> Handler:
-    in_flight = 0
-
     async def handle(request: web.Request) -> web.StreamResponse:
-        nonlocal in_flight
-        if in_flight >= MAX_REQUESTS:
+        in_flight = request.app[_IN_FLIGHT]
+        if len(in_flight) >= MAX_REQUESTS:
             raise RequestError(f"The engine already has {MAX_REQUESTS} requests; try again later.", 429)
-        in_flight += 1
+        in_flight.add(id(request))
         try:
             asked = _parse(await request.read(), shape)
             if asked.model not in (None, name):
@@ -87,7 +94,7 @@ def _handler(name: str, prefix: str, shape: type[_Asked], answer: Callable[[_Ask
                 return await _stream(request, head, coming)
             return web.json_response(head | await coming)
         finally:
-            in_flight -= 1
+            in_flight.remove(id(request))
 
     return handle
 

@@ -6,12 +6,15 @@ import nats.errors
 from nats.aio.msg import Msg
 from pydantic import BaseModel
 
+from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
 from modelyard.errors import ModelyardError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
+from modelyard.workers.health import Health
 from modelyard_gateway.buckets import Buckets
+from modelyard_gateway.http.chat_slots import ChatSlots
 from modelyard_gateway.http.rate_limit import RateLimiter
 
 
@@ -24,7 +27,16 @@ class Context:
     models: ServedModels
     rate_limiter: RateLimiter
     admin_key: str
-    chats: int = 0
+    cipher: TokenCipher
+    chats: ChatSlots
+    health: Health
+    knows_routes: bool = False
+    """It has read all that chats need, and so could go on without NATS."""
+
+    async def older_services(self, schema_version: int) -> list[str]:
+        """The services of which a process runs a release from before that version."""
+        workers = (await self.buckets.workers.items()).values()
+        return sorted({worker.service for worker in workers if worker.schema_version < schema_version})
 
     async def ask(self, service: str, subject: str, request: BaseModel, timeout: float) -> Msg:
         try:

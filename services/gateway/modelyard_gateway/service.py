@@ -1,16 +1,19 @@
 """The HTTP API and the web pages, served beside the same connection to NATS that the workers have."""
 
 import asyncio
+import math
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import structlog
 import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from modelyard import __version__
+from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.projection.database import Projection
 from modelyard.errors import OperatorError
 from modelyard.inference.models import open_models
@@ -24,13 +27,16 @@ from modelyard_gateway.arena.pairing import Pairing
 from modelyard_gateway.auth import routes as auth_routes
 from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.chat import routes as chat_routes
+from modelyard_gateway.chat.fallback import Fallback
 from modelyard_gateway.context import Context
 from modelyard_gateway.http import errors
+from modelyard_gateway.http.chat_slots import ChatSlots
 from modelyard_gateway.http.rate_limit import RateLimiter
 from modelyard_gateway.http.request_metrics import timed
 from modelyard_gateway.lifecycle import routes as lifecycle_routes
 from modelyard_gateway.records import routes as record_routes
 from modelyard_gateway.submissions import routes as submission_routes
+from modelyard_gateway.submissions.hub_tokens import encrypt_stored_tokens
 from modelyard_gateway.web import site
 
 # Routes are tried in order, so chats come first.
@@ -45,6 +51,8 @@ _API = (
     admin_routes,
 )
 _FIGURES_INTERVAL = 5
+_FALLBACK_INTERVAL = 5
+_ENCRYPTION_INTERVAL = 30
 _DESCRIPTION = (
     "Each operation's `x-roles` are the roles of the keys that may use it. docs/reference/api.md has the limits."
 )
@@ -82,14 +90,21 @@ async def setup(service: Service) -> None:
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
     models = await open_models(broker, service.open_store(write=False), await service.open_http(), settings)
     buckets, rate_limiter = Buckets(service), await RateLimiter.open(broker.client)
-    context = Context(settings, broker, buckets, projection, models, rate_limiter, key)
+    cipher, chats = TokenCipher(settings.token_key), ChatSlots(settings.max_chats)
+    context = Context(settings, broker, buckets, projection, models, rate_limiter, key, cipher, chats, service.health)
     api = build_app(context)
     api.state.pairing = Pairing(buckets.ratings, projection, models.routing)
     app: ASGIApp = api
     if settings.health_port:
         app = timed(app)
         service.every(_FIGURES_INTERVAL, partial(metrics.refresh, context), when_ready=False)
-    service.every(5, projection.catch_up, when_ready=False)
+    fallback = Fallback(context)
+    service.every(_FALLBACK_INTERVAL, fallback.refresh_routes, when_ready=False)
+    service.every(_FALLBACK_INTERVAL, fallback.load_tokenizers)
+    service.every(1, models.balancer.abandon_lost_replicas, when_ready=False)
+    service.every(_ENCRYPTION_INTERVAL, partial(encrypt_stored_tokens, context), when_ready=False)
+    if not settings.token_key:
+        structlog.get_logger().warning("MODELYARD_TOKEN_KEY is not set, so Hub tokens are stored without encryption")
 
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
@@ -105,7 +120,9 @@ async def setup(service: Service) -> None:
         log_level="warning",
         lifespan="off",
         access_log=False,
-        timeout_graceful_shutdown=int(settings.drain_timeout) + 1,
+        timeout_graceful_shutdown=math.ceil(
+            max(settings.drain_timeout, settings.chat_timeout + settings.reward_timeout)
+        ),
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))

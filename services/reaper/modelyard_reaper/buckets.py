@@ -3,6 +3,7 @@
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases
 from modelyard.broker.buckets.artifacts import ArtifactRegistry
+from modelyard.broker.buckets.distributed_locks import DistributedLocks
 from modelyard.workers.service import Service
 
 
@@ -16,5 +17,6 @@ class Buckets:
         self.conditions = broker.bucket(catalog.CONDITIONS)
         self.endpoints = broker.bucket(catalog.ENDPOINTS)
         self.ledger = broker.bucket(catalog.LEDGER)
+        self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), service.settings.lease)
         self.overrides = broker.bucket(catalog.OVERRIDES)
         self.tokens = broker.bucket(catalog.TOKENS)

@@ -8,6 +8,7 @@ from modelyard.broker.buckets.artifacts import ArtifactEntry
 from modelyard.broker.rpc.sweep import Chore, ChoreKind
 from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard.domain.submissions.protection import Protections
 from modelyard.domain.submissions.state import StageName, State
 
@@ -28,7 +29,9 @@ class Inventory:
     stalled: frozenset[str] = frozenset()
     """Submissions whose due stage or promotion got its message, but has no worker."""
     aliases: Mapping[str, str] = field(default_factory=dict)
-    pinned: frozenset[str] = frozenset()
+    overrides: Mapping[str, Overrides] = field(default_factory=dict)
+    kept: frozenset[ev.ArtifactRef] = frozenset()
+    """The artifacts that a rollback would need."""
     operators_scorers: tuple[str, ...] = ()
     tokens: Mapping[str, float] = field(default_factory=dict)
     abandoned: frozenset[tuple[StageName, str]] = frozenset()
@@ -38,6 +41,10 @@ class Inventory:
     """None while the store does not answer."""
     uploads: tuple[OpenUpload, ...] = ()
     cached: tuple[ev.ArtifactRef, ...] = ()
+
+    @property
+    def protections(self) -> Protections:
+        return Protections(self.overrides, self.aliases, self.states.values(), self.operators_scorers)
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,8 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
                 yield Task("request_teardown", name, "it was deactivated, and its grace period is over")
         elif _is_unused_scorer(state, found, grace):
             yield Task("request_teardown", name, "it came with a reward_repo, and nothing uses it any more")
+        elif successor := _replaced_by(state, found):
+            yield Task("request_teardown", name, f"{successor} replaces it")
         elif state.has_engine and name not in found.reserved:
             yield Task("wake", name, "it is deployed but has no memory reserved", stage="restore")
         elif name in found.stalled and not (state.due == "deploy" and name in found.reserved):
@@ -90,8 +99,14 @@ def _is_unused_scorer(state: State, found: Inventory, grace: float) -> bool:
         return False
     # The submission that asked for this scorer may be newer than this inventory.
     is_new = found.now < state.history[0].timestamp.timestamp() + grace
-    protections = Protections(found.pinned, found.aliases, found.states.values(), found.operators_scorers)
-    return not is_new and not protections.of(state)
+    return not is_new and not found.protections.of(state)
+
+
+def _replaced_by(state: State, found: Inventory) -> str | None:
+    """The successor of a model whose `keep_previous` time is over."""
+    overrides = found.overrides.get(state.submission_id, Overrides())
+    is_over = state.live and overrides.kept_until is not None and found.now >= overrides.kept_until
+    return overrides.replaced_by if is_over and not found.protections.of(state) else None
 
 
 def _for_tokens(found: Inventory) -> Iterator[Task]:
@@ -114,7 +129,7 @@ def _for_artifacts(found: Inventory, retention: float) -> Iterator[Task]:
     registered = {ev.ArtifactRef(address=name, generation=entry.generation) for name, entry in found.entries.items()}
     # After a restore the registry can be older than the event log. The event log wins.
     in_use = {up.artifact for state in found.states.values() if not state.ended and (up := state.get(ev.Uploaded))}
-    for ref in sorted({*in_store, *registered, *found.cached} - in_use, key=str):
+    for ref in sorted({*in_store, *registered, *found.cached} - in_use - found.kept, key=str):
         entry = found.entries.get(ref.address)
         if entry is None or ref.generation > entry.generation:
             if ref in in_store:

@@ -1,38 +1,59 @@
 """The promote stage: moves the alias to a scored submission, and with `replace` tears down the previous model."""
 
-import asyncio
+import time
 
-from modelyard.broker.projection.database import Projection
+from modelyard.broker.protection import PROTECTION_LOCK, Protector
 from modelyard.broker.streams.event_log import EventLog
-from modelyard.domain.submissions.events import Submitted, TeardownRequested
+from modelyard.domain.problem import Problem
+from modelyard.domain.submissions.events import Scored, Submitted, TeardownRequested, Uploaded
+from modelyard.domain.submissions.limits import unchecked_limits
 from modelyard.domain.submissions.overrides import Overrides
-from modelyard.domain.submissions.protection import Protections
-from modelyard.errors import SubmissionError
+from modelyard.errors import SubmissionError, with_hint
+from modelyard.inference.draining import wait_for_routing
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_reaper.buckets import Buckets
-
-# Time for the old model to finish the chats that it is still answering.
-_LONGEST_HANDOVER = 10
+from modelyard_reaper.removal import REAPER
 
 
 class Promotion:
-    def __init__(self, events: EventLog, buckets: Buckets, projection: Projection, settings: Settings) -> None:
+    def __init__(self, events: EventLog, buckets: Buckets, protector: Protector, settings: Settings) -> None:
         self._events = events
         self._buckets = buckets
-        self._projection = projection
+        self._protector = protector
         self._settings = settings
 
     async def run(self, job: Job) -> None:
-        await self._promote(job)
-        await self._buckets.overrides.change(
-            job.submission_id, lambda old: (old or Overrides()).model_copy(update={"alias_settled": True})
+        # The stage may run again after an admin has moved the alias by hand.
+        has_alias = await self._buckets.aliases.target(str(job.state.require(Submitted).alias)) == job.submission_id
+        if held := None if has_alias else self._reason_to_hold(job):
+            job.log.error(f"Alert: {with_hint(held.message, held.hint)}", code=held.code)
+        else:
+            await self._promote(job)
+        await self._override(job.submission_id, alias_settled=True, promotion_held=held)
+
+    def _reason_to_hold(self, job: Job) -> Problem | None:
+        """A limit that could not be checked has not been passed. A rollback returns to a model that held the alias."""
+        submitted, scored, settings = job.state.require(Submitted), job.state.require(Scored), self._settings
+        unchecked = scored.unchecked or unchecked_limits(
+            scored, settings.min_family_friendly_score, settings.max_perplexity
+        )
+        if not unchecked or submitted.rollback or job.state.require(Uploaded).kind == "scorer":
+            return None
+        command = f"modelyard alias {submitted.alias} {job.submission_id}"
+        return Problem(
+            code="promotion_held",
+            message=f"The alias {submitted.alias} was not moved. {unchecked}",
+            hint=f"Fix the cause and resubmit, or accept the model as it is with `{command}`.",
         )
 
     async def _promote(self, job: Job) -> None:
         submitted = job.state.require(Submitted)
         try:
-            alias = await self._buckets.aliases.promote(str(submitted.alias), job.state)
+            async with self._buckets.locks.held(PROTECTION_LOCK):
+                if not (await self._events.state(job.submission_id)).live:
+                    return
+                alias = await self._buckets.aliases.promote(str(submitted.alias), job.state)
         except SubmissionError as error:
             job.log.warning(f"The alias was not moved. {error.message}")
             return
@@ -41,17 +62,23 @@ class Promotion:
             return
         job.log.info(f"The alias {submitted.alias} now names it")
         if submitted.replace and alias.replaced:
-            await asyncio.sleep(min(self._settings.deactivation_grace, _LONGEST_HANDOVER))
-            await self._end(job, alias.replaced)
+            await (self._keep if submitted.keep_previous else self._end)(job, alias.replaced)
+
+    async def _keep(self, job: Job, name: str) -> None:
+        seconds = job.state.require(Submitted).keep_previous or 0
+        if (await self._events.state(name)).live:
+            await self._override(name, replaced_by=job.submission_id, kept_until=time.time() + seconds)
+            job.log.info(f"{name}, which this submission replaces, keeps running for {seconds:,.0f} s")
 
     async def _end(self, job: Job, name: str) -> None:
-        old, aliases = await self._events.state(name), await self._buckets.aliases.targets()
-        overrides = await self._buckets.overrides.get(name)
-        await self._projection.catch_up()
-        pinned = [name] if overrides and overrides.pinned else []
-        protections = Protections(pinned, aliases, self._projection.live(), self._settings.operators_scorers)
-        if reasons := protections.of(old):
+        await wait_for_routing()
+        if (await self._events.state(name)).ended:
+            return
+        teardown = TeardownRequested(by=REAPER, reason=f"{job.submission_id} replaces it")
+        if reasons := await self._protector.end(name, teardown):
             job.log.warning(f"{name} is not torn down, because it is {' and '.join(reasons)}")
-        elif not old.ended:
+        else:
             job.log.info(f"Tearing down {name}, which this submission replaces")
-            await self._events.append(name, TeardownRequested(by="reaper", reason=f"{job.submission_id} replaces it"))
+
+    async def _override(self, name: str, **fields: object) -> None:
+        await self._buckets.overrides.change(name, lambda old: (old or Overrides()).model_copy(update=fields))

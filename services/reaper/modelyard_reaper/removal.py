@@ -4,18 +4,23 @@ import asyncio
 
 from modelyard.artifacts.store import Store
 from modelyard.broker.buckets.bucket import SINGLE_ROW
-from modelyard.domain.submissions.events import ArtifactRef, Submitted
+from modelyard.broker.connection import Broker
+from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
 from modelyard.workers.logs import log_of
+from modelyard.workers.store_check import check_store
 from modelyard_reaper.buckets import Buckets
 
+REAPER = "reaper"
+"""Who requested a teardown that no person asked for."""
 EARLIER_STAGES: tuple[StageName, ...] = ("upload", "deploy", "restore", "check", "profile", "score", "promote")
 
 
 class Removal:
-    def __init__(self, buckets: Buckets, runtime: Runtime, store: Store, retention: float) -> None:
+    def __init__(self, broker: Broker, buckets: Buckets, runtime: Runtime, store: Store, retention: float) -> None:
+        self._broker = broker
         self._buckets = buckets
         self._runtime = runtime
         self._store = store
@@ -25,7 +30,7 @@ class Removal:
     async def store(self) -> Store:
         """Probed at first use, not for readiness: freeing a GPU must not wait for the store."""
         if not self._store_answered:
-            await asyncio.to_thread(self._store.probe, write=True)
+            await check_store(self._store, self._broker, write=True)
             self._store_answered = True
         return self._store
 
@@ -50,6 +55,8 @@ class Removal:
                 try:
                     if await self.artifact(ref):
                         removed.append(f"artifact {self._store.uri(ref)}")
+                    elif ref in await self.kept_for_rollback():
+                        log_of(submission_id).info("The artifact is kept, because a rollback would need it")
                     elif entry.users == [submission_id] and entry.state == "ready":
                         log_of(submission_id).info(f"The artifact is kept for reuse for {self._retention / 3600:.3g} h")
                 except ModelyardError as error:
@@ -60,7 +67,9 @@ class Removal:
         return removed
 
     async def artifact(self, ref: ArtifactRef, *, unknown: bool = False) -> bool:
-        """Delete an artifact and its cached copy, unless it is in use or within its retention."""
+        """Delete an artifact and its cached copy, unless it is in use, within its retention or kept for a rollback."""
+        if ref in await self.kept_for_rollback():
+            return False
         if unknown:
             await self._buckets.artifacts.condemn_unknown(ref)
         entry = await self._buckets.artifacts.condemn_if_expired(ref.address, self._retention)
@@ -69,3 +78,11 @@ class Removal:
         await self._runtime.evict(ref)
         await asyncio.to_thread((await self.store()).delete, ref)
         return True
+
+    async def kept_for_rollback(self) -> frozenset[ArtifactRef]:
+        """The artifacts of each alias's previous holder, and of the scorer that its `reward_repo` brought."""
+        events, aliases = self._broker.events, await self._buckets.aliases.all()
+        states = [await events.state(alias.previous) for alias in aliases.values() if alias.previous]
+        scorers = [up.reward_model for state in states if (up := state.get(Uploaded)) and up.reward_model]
+        states += [await events.state(name) for name in scorers]
+        return frozenset(up.artifact for state in states if (up := state.get(Uploaded)))

@@ -1,4 +1,4 @@
-"""The reaper service: stop the engine, wait for other stages to stop, remove the rest, and publish `torndown`."""
+"""The reaper service: let chats end, stop the engine, wait for other stages, remove the rest, publish `torndown`."""
 
 import asyncio
 
@@ -7,14 +7,17 @@ from nats.aio.msg import Msg
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
 from modelyard.broker.projection.database import Projection
+from modelyard.broker.protection import Protector
 from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepRequest
 from modelyard.domain.submissions.events import TeardownRequested, TornDown
+from modelyard.inference.draining import drain
+from modelyard.inference.engine_client import EngineClient
 from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
 from modelyard_reaper.buckets import Buckets
 from modelyard_reaper.promotion import Promotion
-from modelyard_reaper.removal import EARLIER_STAGES, Removal
+from modelyard_reaper.removal import EARLIER_STAGES, REAPER, Removal
 from modelyard_reaper.sweep import Sweep
 
 _SLOTS = 8
@@ -26,11 +29,23 @@ async def setup(service: Service) -> None:
     runtime = open_runtime(settings, store)
     service.cleanups.push_async_callback(runtime.close)
     service.health.probes.append(runtime.submissions)
-    removal = Removal(buckets, runtime, store, settings.artifact_retention)
+    removal = Removal(broker, buckets, runtime, store, settings.artifact_retention)
     projection = Projection(broker.js, settings.home / "projections" / "reaper.sqlite")
     sweep = Sweep(broker, buckets, runtime, removal, projection, settings)
 
+    promotion = Promotion(broker.events, buckets, Protector(broker, projection, settings), settings)
+    session = await service.open_http()
+
+    async def let_chats_end(job: Job) -> None:
+        """Gateways already refuse new chats. A pod needs no help, because it waits by itself when it is deleted."""
+        requested, endpoints = job.state.get(TeardownRequested), await buckets.endpoints.get(job.submission_id)
+        if endpoints and requested and requested.by == REAPER and runtime.name == "process":
+            job.report("stopping", "waiting for its chats to end")
+            engines = [EngineClient(session, url, job.submission_id) for url in (*endpoints.urls, *endpoints.draining)]
+            await asyncio.gather(*(drain(engine, settings.chat_timeout) for engine in engines))
+
     async def reap(job: Job) -> TornDown | None:
+        await let_chats_end(job)
         removed = await removal.engines(job.submission_id)
         # A worker releases its claim when it sees that the submission has ended. A dead worker's claim expires.
         for stage in EARLIER_STAGES:
@@ -46,8 +61,6 @@ async def setup(service: Service) -> None:
         await message.respond(report.model_dump_json().encode())
 
     await service.add_stage(Stage("reap", reap, _SLOTS, gives_up=False))
-    await service.add_stage(
-        Stage("promote", Promotion(broker.events, buckets, projection, settings).run, _SLOTS, gives_up=False)
-    )
+    await service.add_stage(Stage("promote", promotion.run, _SLOTS, gives_up=False))
     await broker.client.subscribe(SWEEP_SUBJECT, queue="reaper", cb=answer)
     service.every(settings.sweep_interval, sweep.routine)

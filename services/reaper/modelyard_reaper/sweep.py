@@ -10,6 +10,7 @@ from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.buckets.rows import Storage
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
+from modelyard.broker.protection import Protector
 from modelyard.broker.rpc.sweep import Chore, SweepReport, SweepRequest
 from modelyard.domain.submissions.events import ArtifactRef, TeardownRequested
 from modelyard.errors import ModelyardError
@@ -18,7 +19,7 @@ from modelyard.settings import Settings
 from modelyard_reaper.buckets import Buckets
 from modelyard_reaper.inventory import take_inventory
 from modelyard_reaper.plan import Inventory, Task, plan_sweep
-from modelyard_reaper.removal import Removal
+from modelyard_reaper.removal import REAPER, Removal
 
 
 class Sweep:
@@ -36,6 +37,7 @@ class Sweep:
         self._runtime = runtime
         self._removal = removal
         self._projection = projection
+        self._protector = Protector(broker, projection, settings)
         self._settings = settings
         self._one_at_a_time = asyncio.Lock()
         self._said: set[str] = set()
@@ -57,7 +59,8 @@ class Sweep:
                     continue
                 try:
                     if not request.dry_run:
-                        await self._carry_out(task, found)
+                        if not await self._carry_out(task, found):
+                            continue
                         structlog.get_logger().info(f"Sweep: {chore.kind} {chore.target}, because {chore.reason}")
                     chores.append(chore)
                 except ModelyardError as error:
@@ -70,6 +73,7 @@ class Sweep:
         for remark in sorted(remarks - self._said):
             structlog.get_logger().warning(remark)
         self._said = remarks
+        await self._projection.save_snapshot()
 
     async def _note_storage(self, found: Inventory) -> None:
         if (stored := found.stored) is not None:
@@ -78,12 +82,13 @@ class Sweep:
             storage = Storage(artifacts=len(stored), bytes=sum(stored.values()), unused_bytes=unused)
             await self._buckets.storage.change(SINGLE_ROW, lambda _: storage)
 
-    async def _carry_out(self, task: Task, found: Inventory) -> None:
+    async def _carry_out(self, task: Task, found: Inventory) -> bool:
+        """False if the task is out of date, because the model has since been protected."""
         match task.kind, task.target:
             case "clean_up", str(name):
                 await self._removal.everything(found.states[name])
             case "request_teardown", str(name):
-                await self._broker.events.append(name, TeardownRequested(by="reaper", reason=task.reason))
+                return not await self._protector.end(name, TeardownRequested(by=REAPER, reason=task.reason))
             case "wake", str(name) if task.stage:
                 await self._broker.events.wake(task.stage, name)
             case "drop_claim", str(name) if task.stage:
@@ -98,3 +103,4 @@ class Sweep:
                 await self._runtime.evict(ref)
             case "abort_upload", OpenUpload() as upload:
                 await asyncio.to_thread((await self._removal.store()).abort, upload)
+        return True

@@ -69,7 +69,12 @@ class Inspector:
         resources, settings = self._resources, self._resources.settings
         credentials = await resources.buckets.credentials.items()
         access = Access(
-            submitted.developer_uid, token, credentials, settings.local_roots, settings.admin_reads_any_folder
+            submitted.developer_uid,
+            token,
+            credentials,
+            settings.local_roots,
+            settings.admin_reads_any_folder,
+            resources.cipher,
         )
         # Do this even if a quantized copy will be used: only someone who can read the original may use the copy.
         checkpoint = await resources.in_thread(locate, access, submitted.model_repo, submitted.revision)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from modelyard.artifacts.store import Store
+from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.file_locks import locked
@@ -45,6 +46,7 @@ class Resources:
     def __init__(self, settings: Settings, buckets: Buckets, store: Store, fork_server: ForkServer) -> None:
         self.settings = settings
         self.buckets = buckets
+        self.cipher = TokenCipher(settings.token_key)
         self.store = store
         self.fork_server = fork_server
         self.shards = shards_in_flight(settings)

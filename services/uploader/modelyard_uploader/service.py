@@ -4,6 +4,7 @@ from functools import partial
 
 from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
+from modelyard.errors import OutageError, SubmissionError, TransientError
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
 from modelyard_uploader.buckets import Buckets
@@ -13,6 +14,8 @@ from modelyard_uploader.inspect_handler import InspectHandler
 from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.resources import Resources, store_connections
 from modelyard_uploader.reward_repo import scorer_for
+from modelyard_uploader.sources.hub import is_hub_down
+from modelyard_uploader.stored_weights import from_stored_weights, weights_gone
 from modelyard_uploader.subprocesses.fork_client import ForkServer
 
 _SCRATCH_SWEEP = 60
@@ -39,18 +42,41 @@ async def setup(service: Service, fork_server: ForkServer | None = None) -> None
 
 
 async def upload(events: EventLog, resources: Resources, inspector: Inspector, job: Job) -> Uploaded:
+    try:
+        return await _upload(events, resources, inspector, job)
+    except TransientError as error:
+        patience = resources.settings.hub_outage_timeout
+        if patience and error.code in ("hub_unreachable", "hub_busy") and await resources.in_thread(is_hub_down):
+            outage = OutageError(error.code, f"The Hub is unavailable. {error.message}", error.hint)
+            outage.patience, outage.retry_after = patience, error.retry_after
+            raise outage from None
+        raise
+
+
+async def _upload(events: EventLog, resources: Resources, inspector: Inspector, job: Job) -> Uploaded:
     submitted = job.state.require(Submitted)
     job.report("inspecting", submitted.model_repo)
     own = await resources.buckets.tokens.get(submitted.request_id) if submitted.request_id else None
-    found = await inspector.inspect(submitted, own.token if own else None)
+    scorer_of = partial(scorer_for, events, resources.buckets.tokens, job, own)
+    earlier = (await events.state(submitted.artifact_of)).get(Uploaded) if submitted.artifact_of else None
+    if submitted.artifact_of and not earlier:
+        raise SubmissionError("invalid_submission", "artifact_of names no submission that was uploaded.", "Omit it.")
+    if earlier and (stored := await from_stored_weights(resources, job, earlier)):
+        return stored.model_copy(update={"reward_model": await scorer_of(stored.kind, earlier)})
+
+    try:
+        found = await inspector.inspect(submitted, resources.cipher.token_of(own) if own else None)
+    except SubmissionError as error:
+        raise weights_gone(submitted, f"they cannot be read again. {error.message}") if earlier else error from None
     _announce(job, found)
     # Submit the scorer before building, so that both are prepared in parallel.
-    repo = submitted.reward_repo if found.description.kind == "chat" else None
-    scorer = await scorer_for(events, resources.buckets.tokens, job, repo, own.token if own else None) if repo else None
+    scorer = await scorer_of(found.description.kind, earlier)
 
     if submitted.is_folder:
         job.report("inspecting", "hashing the folder's files")
     address = await inspector.address(found)
+    if earlier and address != earlier.artifact.address:
+        raise weights_gone(submitted, f"{submitted.model_repo} now gives other weights.")
     ref, reused = await obtain(resources, job, address, partial(_build, resources, inspector, job, found))
     if reused:
         job.log.info("The same files are stored already, so no weights move")

@@ -6,10 +6,10 @@ import shutil
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from modelyard.artifacts.manifest import StoredFile
+from modelyard.artifacts.manifest import MANIFEST_NAME, Manifest, StoredFile
 from modelyard.artifacts.store import Store
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.system.file_locks import locked
@@ -31,6 +31,29 @@ class Cache:
     def __init__(self, root: Path, store: Store) -> None:
         self._root = root
         self._store = store
+
+    @classmethod
+    def in_home(cls, home: Path, store: Store) -> "Cache":
+        return cls(home / "cache" / store.installation, store)
+
+    def has(self, ref: ArtifactRef, name: str) -> bool:
+        return (self._root / files_of(ref) / name).exists()
+
+    def read(self, ref: ArtifactRef, name: str) -> bytes:
+        """One file: from the copy if there is one, or else from the store."""
+        with suppress(FileNotFoundError):
+            return (self._root / files_of(ref) / name).read_bytes()
+        if (body := self._store.get(ref, name)) is None:
+            raise self._store.missing(ref, name)
+        return body
+
+    def whole_copy(self, ref: ArtifactRef) -> Path | None:
+        """The folder that an earlier `fetch` completed, if all of it is still there. The store is not asked."""
+        folder = self._root / files_of(ref)
+        with suppress(OSError, ValueError):
+            manifest = Manifest.model_validate_json((self._folder(ref) / MANIFEST_NAME).read_bytes())
+            return folder if all((folder / file.name).stat().st_size == file.size for file in manifest.files) else None
+        return None
 
     def artifacts(self) -> list[ArtifactRef]:
         names = (re.fullmatch(r"([0-9a-f]{16,64})-([1-9]\d*)", folder.name) for folder in self._root.glob("*"))
@@ -90,4 +113,6 @@ class Cache:
             shutil.rmtree(folder / "drafts", ignore_errors=True)
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
                 list(pool.map(copy, manifest.files))
+            if not self.whole_copy(ref):
+                (folder / MANIFEST_NAME).write_text(manifest.model_dump_json())
         return self._root / files_of(ref)

@@ -97,6 +97,8 @@ def store_errors(access: S3Access) -> Iterator[None]:
         if code in _DENIED:
             hint = "Check MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY (or AWS_*), and the bucket's policy."
             raise OperatorError("store_denied", message, hint) from error
+        if status == 507:
+            raise OperatorError("disk_full", message, "Free space on the store's disk.") from error
         if code in _TRANSIENT or status in (429, 500, 502, 503, 504):
             raise TransientError("store_busy", message, "If this continues, check the store's log.") from error
         hint = "Check MODELYARD_S3_BUCKET, MODELYARD_S3_REGION and the store's free space."

@@ -126,6 +126,20 @@ class Store:
                 sizes[ref] = sizes.get(ref, 0) + size
         return sizes
 
+    def addresses(self) -> set[str]:
+        """Those of this installation that have any object here. A missing bucket has none."""
+        with store_errors(self.access):
+            try:
+                prefix = f"{self.installation}/"
+                pages = self.client.get_paginator("list_objects_v2").paginate(
+                    Bucket=self.access.bucket, Prefix=prefix, Delimiter="/"
+                )
+                return {one["Prefix"].split("/")[1] for page in pages for one in page.get("CommonPrefixes", [])}
+            except ClientError as error:
+                if error_code(error) == "NoSuchBucket":
+                    return set()
+                raise
+
     def open_uploads(self) -> list[OpenUpload]:
         # Without a prefix: MinIO takes one only as a whole key.
         with store_errors(self.access):

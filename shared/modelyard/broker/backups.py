@@ -10,9 +10,10 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 from nats.js.errors import NotFoundError
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 
 from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.streams import snapshots, topology
 from modelyard.errors import OperatorError
@@ -103,6 +104,15 @@ async def restore(settings: Settings, path: Path) -> BackupManifest:
                 with archive.open(stream) as file:
                     await snapshots.load(broker.client, manifest.streams[stream], file, settings.nats_replicas)
     return manifest
+
+
+async def count_unreadable_tokens(settings: Settings, key: SecretStr | None) -> int:
+    async with _connected(settings) as broker:
+        tokens, credentials = (
+            await broker.bucket(catalog.TOKENS).items(),
+            await broker.bucket(catalog.CREDENTIALS).items(),
+        )
+    return sum(not TokenCipher(key).opens(row) for row in (*tokens.values(), *credentials.values()))
 
 
 async def _require_empty(broker: Broker, manifest: BackupManifest) -> None:

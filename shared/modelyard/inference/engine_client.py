@@ -1,6 +1,7 @@
 """The one client for both engines, over the subset of vLLM's HTTP API that docs/explanation/engines.md lists."""
 
 import json
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -17,6 +18,10 @@ GREEDY_BELOW = 1e-5
 
 _QUOTED_CHARACTERS = 1000
 _JSON = {"Content-Type": "application/json"}
+_REQUESTS = re.compile(rb"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)$", re.MULTILINE)
+_PROGRESS = re.compile(
+    rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)(?:\{.*\})? (\S+)$", re.MULTILINE
+)
 _SEE_LOG = "The engine's output is in the submission's log."
 
 
@@ -30,6 +35,17 @@ class Candidate(NamedTuple):
 
 class EngineError(TransientError):
     """An engine gave no usable answer."""
+
+    status: int | None = None
+    """The HTTP status, if the engine answered."""
+
+
+class Load(NamedTuple):
+    """From the engine's metrics. Both are None if it publishes none."""
+
+    requests: float | None
+    progress: tuple[float, ...] | None
+    """It changes whenever the model takes a step."""
 
 
 # msgspec, because pydantic would also build the unused nine tenths of a completion. NaN is not JSON, and is refused.
@@ -155,6 +171,18 @@ class EngineClient:
     async def version(self, *, timeout: float) -> str:
         return (await self._ask("/version", None, _Version, timeout)).version
 
+    async def load(self, *, timeout: float) -> Load:
+        """Raises only if the engine's HTTP server does not answer."""
+        try:
+            async with self._send("/metrics", None, timeout) as response:
+                metrics = await response.read()
+        except EngineError as error:
+            if error.status is None:
+                raise
+            return Load(None, None)
+        counts, progress = _REQUESTS.findall(metrics), _PROGRESS.findall(metrics)
+        return Load(sum(map(float, counts)) if counts else None, tuple(map(float, progress)) or None)
+
     def _request(
         self, prompt: Sequence[int], params: GenerationParams, stop_token_ids: Sequence[int], seed: int | None
     ) -> dict[str, Any]:
@@ -201,8 +229,11 @@ class EngineClient:
             message = f"No answer from the engine at {self._url}: {str(error) or type(error).__name__}"
             raise EngineError("engine_unreachable", message, "The engine may be starting or crashed.") from error
         if 400 <= status < 500:
-            raise EngineError("engine_refused", f"The engine refused {path} with {status}: {said}")
-        raise EngineError("engine_failed", f"The engine answered {path} with {status}: {said}", _SEE_LOG)
+            failure = EngineError("engine_refused", f"The engine refused {path} with {status}: {said}")
+        else:
+            failure = EngineError("engine_failed", f"The engine answered {path} with {status}: {said}", _SEE_LOG)
+        failure.status = status
+        raise failure
 
 
 def _parse(path: str, body: bytes, shape: type[_Answer]) -> _Answer:

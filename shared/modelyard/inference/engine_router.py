@@ -1,40 +1,43 @@
 """Finds a deployed submission's engine, and turns a chat into tokens for it."""
 
 import asyncio
-import random
+import hashlib
+from weakref import WeakValueDictionary
 
-import aiohttp
 from cachetools import LRUCache
 
-from modelyard.artifacts.store import Store
+from modelyard.artifacts.cache import Cache
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import ArtifactRef, Uploaded
 from modelyard.domain.submissions.state import State
-from modelyard.inference.engine_client import EngineClient, EngineError
+from modelyard.inference.balancer import Balancer
+from modelyard.inference.engine_client import EngineClient
 from modelyard.inference.prompt import Prompt, PromptBuilder
-from modelyard.inference.routing_cache import RoutingCache
 from modelyard.inference.vocabulary import Vocabulary
 
 _TOKENIZER = "tokenizer.json"
 _VOCABULARIES = 64
-# Below this size, building a prompt is faster than handing it to a thread, unless none of it is cached.
-_SMALL_CHAT = 32_000
+# Below these sizes, building a prompt is faster than handing it to a thread. Cutting a long text takes many tries.
+_SMALL_CHAT = 16_000
+_SHORT_TEXT = 2_000
 
 
 class EngineRouter:
-    def __init__(self, routing: RoutingCache, store: Store, session: aiohttp.ClientSession) -> None:
-        self._routing = routing
-        self._store = store
-        self._session = session
+    def __init__(self, balancer: Balancer, cache: Cache) -> None:
+        self.balancer = balancer
+        self._cache = cache
         self._vocabularies: LRUCache[str, Vocabulary] = LRUCache(_VOCABULARIES)
+        self._by_digest: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()
         self._loading = asyncio.Lock()
 
     async def client(self, state: State) -> EngineClient:
-        urls = await self._routing.urls(state.submission_id)
-        if not urls:
-            raise EngineError("engine_unreachable", "The model's engine is restarting.", "Try again shortly.")
-        return EngineClient(self._session, random.choice(urls), state.submission_id)
+        return await self.balancer.any_replica(state.submission_id)
+
+    def has_tokenizer(self, state: State) -> bool:
+        """Whether a chat with the model can do without the store."""
+        ref = state.require(Uploaded).artifact
+        return ref.address in self._vocabularies or self._cache.has(ref, _TOKENIZER)
 
     async def vocabulary(self, state: State) -> Vocabulary:
         ref = state.require(Uploaded).artifact
@@ -52,7 +55,8 @@ class EngineRouter:
             None if formatter else uploaded.preamble,
             closed=uploaded.kind == "scorer",
         )
-        return builder, builder.build(chat) if chat.size < _SMALL_CHAT else await asyncio.to_thread(builder.build, chat)
+        is_small = chat.size < _SMALL_CHAT and chat.longest_text < _SHORT_TEXT
+        return builder, builder.build(chat) if is_small else await asyncio.to_thread(builder.build, chat)
 
     async def _load(self, ref: ArtifactRef) -> Vocabulary:
         # One at a time, or a burst of first requests would each parse the same tens of megabytes.
@@ -62,7 +66,8 @@ class EngineRouter:
             return self._vocabularies[ref.address]
 
     def _read(self, ref: ArtifactRef) -> Vocabulary:
-        body = self._store.get(ref, _TOKENIZER)
-        if body is None:
-            raise self._store.missing(ref, _TOKENIZER)
-        return Vocabulary(body.decode())
+        """Fine-tunes of one base share their vocabulary, because parsing a tokenizer holds the GIL for up to 1 s."""
+        body = self._cache.read(ref, _TOKENIZER)
+        digest = hashlib.sha256(body).digest()
+        vocabulary = self._by_digest[digest] = self._by_digest.get(digest) or Vocabulary(body.decode())
+        return vocabulary

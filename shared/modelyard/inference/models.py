@@ -1,18 +1,20 @@
 """Chats with a deployed submission. The stress check and real traffic both use this path."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 from typing import NamedTuple
 
 import aiohttp
 
+from modelyard.artifacts.cache import Cache
 from modelyard.artifacts.store import Store
 from modelyard.broker.connection import Broker
 from modelyard.domain.chat.messages import Chat, Reply, ScoredText
 from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import GenerationParams
-from modelyard.inference.engine_client import Candidate
+from modelyard.inference.balancer import Balancer
+from modelyard.inference.engine_client import Candidate, EngineClient
 from modelyard.inference.engine_router import EngineRouter
 from modelyard.inference.prompt import Prompt
 from modelyard.inference.reranking import Ranking, Reranker
@@ -31,6 +33,8 @@ class ServedModels:
         self.engine = router.client
         self.vocabulary = router.vocabulary
         self.prepare = router.prepare
+        self.has_tokenizer = router.has_tokenizer
+        self.balancer = router.balancer
         self._reranker = reranker
 
     async def reply(self, state: State, chat: Chat, timeout: float) -> Reply:
@@ -51,8 +55,12 @@ class ServedModels:
     ) -> Answer:
         """One call for all candidates, and one for all their scores."""
         builder, prompt = await self.prepare(state, chat)
-        engine, stops = await self.engine(state), builder.stop_tokens(params.stopping_words)
-        candidates = await engine.complete(prompt.tokens, params, timeout=timeout, stop_token_ids=stops, seed=seed)
+        stops = builder.stop_tokens(params.stopping_words)
+
+        def ask(engine: EngineClient, seconds: float) -> Awaitable[list[Candidate]]:
+            return engine.complete(prompt.tokens, params, timeout=seconds, stop_token_ids=stops, seed=seed)
+
+        candidates = await self.balancer.call(state.submission_id, chat.opening, timeout, ask)
         return Answer(prompt, await self._reranker.rank(state, chat, candidates))
 
     async def stream(
@@ -60,11 +68,13 @@ class ServedModels:
     ) -> AsyncGenerator[tuple[Prompt, Candidate]]:
         """A single candidate as it is written, without the spaces around it. Only the last part has a finish reason."""
         builder, prompt = await self.prepare(state, chat)
-        engine, stops = await self.engine(state), builder.stop_tokens(params.stopping_words)
+        stops = builder.stop_tokens(params.stopping_words)
+
+        def ask(engine: EngineClient, seconds: float) -> AsyncGenerator[Candidate]:
+            return engine.stream(prompt.tokens, params, timeout=seconds, stop_token_ids=stops, seed=seed)
+
         held, has_begun = "", False
-        async with aclosing(
-            engine.stream(prompt.tokens, params, timeout=timeout, stop_token_ids=stops, seed=seed)
-        ) as parts:
+        async with aclosing(self.balancer.stream(state.submission_id, chat.opening, timeout, ask)) as parts:
             async for part in parts:
                 text = held + part.text if has_begun else part.text.lstrip()
                 sure = text.rstrip()
@@ -78,5 +88,5 @@ class ServedModels:
 
 async def open_models(broker: Broker, store: Store, session: aiohttp.ClientSession, settings: Settings) -> ServedModels:
     routing = await RoutingCache.open(broker)
-    router = EngineRouter(routing, store, session)
+    router = EngineRouter(Balancer(routing, session), Cache.in_home(settings.home, store))
     return ServedModels(routing, router, Reranker(routing, router, settings))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from modelyard.domain.chat.formatter import Formatter, escape_template
 from modelyard.domain.chat.messages import Chat
+from modelyard.inference.clipping import clipped
 from modelyard.inference.vocabulary import Form, Piece, Section, Vocabulary, text_of
 
 
@@ -46,6 +47,7 @@ class PromptBuilder:
     """A scorer's input ends with the tokenizer's closing tokens; a prompt to be continued does not."""
 
     def build(self, chat: Chat) -> Prompt:
+        chat = clipped(chat, self.vocabulary, self.budget)
         # A scorer reads a finished conversation, with no turn opened for it.
         response = self._form("" if self.closed else self.formatter.response_template, chat), ""
         head, turns = self._head(chat, chat.memory, chat.prompt), self._turns(chat)

@@ -1,5 +1,6 @@
 """Ranks a request's candidates: by its own scorer, else by the operator's default, else by log-probability."""
 
+import asyncio
 from statistics import fmean
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ class Reranker:
             raise TransientError("not_serving", "The scorer has not been checked yet.")
         chosen = user.require(Submitted).reward_formatter if user else "auto"
         formatter = PRESETS.get(chosen) if isinstance(chosen, str) else chosen
-        engine, texts = await self._router.client(scorer), list(dict.fromkeys(one.text.strip() for one in candidates))
+        texts = list(dict.fromkeys(one.text.strip() for one in candidates))
         # Not by the bot's name, which may be `user`.
         sender = "bot" if chat.user_name != "bot" else "assistant"
         inputs = []
@@ -72,11 +73,13 @@ class Reranker:
                 update={"chat_history": [*chat.chat_history, Message(sender=sender, message=text)]}
             )
             inputs.append((await self._router.prepare(scorer, answered, formatter))[1].tokens)
-        rewards = dict(
-            zip(
-                texts,
-                map(reward_of, await engine.classify_all(inputs, timeout=self._settings.reward_timeout)),
-                strict=True,
-            )
+            # Each input may take some milliseconds of the event loop.
+            await asyncio.sleep(0)
+        scores = await self._router.balancer.call(
+            scorer.submission_id,
+            chat.opening,
+            self._settings.reward_timeout,
+            lambda engine, seconds: engine.classify_all(inputs, timeout=seconds),
         )
+        rewards = dict(zip(texts, map(reward_of, scores), strict=True))
         return [rewards[one.text.strip()] for one in candidates]

@@ -11,9 +11,11 @@ from nats.aio.msg import Msg
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases
+from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import Broker
 from modelyard.domain.submissions.ids import is_valid_id
-from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.state import State, fold
+from modelyard.inference.last_known import LastKnown, Name
 
 T = TypeVar("T")
 _CHANGES = ("modelyard.*.*", f"$KV.{catalog.ENDPOINTS.name}.*", f"$KV.{catalog.ALIASES.name}.*")
@@ -34,6 +36,7 @@ class RoutingCache:
         self._events = broker.events
         self._aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self._endpoints = broker.bucket(catalog.ENDPOINTS)
+        self.last_known = LastKnown(broker.client)
         self._reads: TTLCache[tuple[str, str], _CachedRead] = TTLCache(_MOST_NAMES, _KEPT_SECONDS)
         self._changed: TTLCache[str, float] = TTLCache(math.inf, _SETTLING_SECONDS + _KEPT_SECONDS)
 
@@ -53,17 +56,30 @@ class RoutingCache:
         target = None if state.exists else await self._read("alias", name, self._aliases.target)
         return await self._read("state", target, self._events.state) if target else state
 
+    async def endpoints(self, submission_id: str) -> Endpoints:
+        return await self._read("endpoints", submission_id, self._endpoints.get) or Endpoints(urls=[])
+
     async def urls(self, submission_id: str) -> list[str]:
-        endpoints = await self._read("endpoints", submission_id, self._endpoints.get)
-        return endpoints.urls if endpoints else []
+        return (await self.endpoints(submission_id)).urls
+
+    async def all_routes(self, live: list[State]) -> dict[Name, object]:
+        """Everything that a chat with one of these submissions reads, for `last_known`."""
+        aliases, endpoints = await self._aliases.targets(), await self._endpoints.items()
+        return {
+            **{("state", name): fold(name, []) for name in aliases},
+            **{("alias", name): target for name, target in aliases.items()},
+            **{("state", state.submission_id): state for state in live},
+            **{("endpoints", name): row for name, row in endpoints.items()},
+        }
 
     async def _read(self, what: str, name: str, read: Callable[[str], Awaitable[T]]) -> T:
-        cached = self._reads.get((what, name))
-        if cached is None or cached.at < self._changed.get(name, -math.inf) + _SETTLING_SECONDS:
-            cached = self._reads[what, name] = _CachedRead(time.monotonic(), asyncio.ensure_future(read(name)))
-        # Requests share one read, and a client that disconnects must not cancel it.
-        result: T = cached.result.result() if cached.result.done() else await asyncio.shield(cached.result)
-        return result
+        def shared_read() -> asyncio.Future[T]:
+            cached = self._reads.get((what, name))
+            if cached is None or cached.at < self._changed.get(name, -math.inf) + _SETTLING_SECONDS:
+                cached = self._reads[what, name] = _CachedRead(time.monotonic(), asyncio.ensure_future(read(name)))
+            return cached.result
+
+        return await self.last_known.read((what, name), shared_read)
 
     async def _on_change(self, message: Msg) -> None:
         self._changed[message.subject.rpartition(".")[2]] = time.monotonic()

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from modelyard.domain.chat.formatter import parse_template
 from modelyard.inference.token_cache import CachedTokens, TokenCache
@@ -41,6 +41,11 @@ def pieces_of(sections: Sequence[Section]) -> list[Piece]:
     return [piece or Piece(value, False) for form, value in sections for piece in form.pieces]
 
 
+def _encoded(tokenizer: Tokenizer, text: str) -> Encoding:
+    """Unlike `encode`, the batch methods release the GIL, so a long text in a thread does not stall the event loop."""
+    return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0]
+
+
 class Vocabulary:
     def __init__(self, tokenizer_json: str) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer_json)
@@ -69,7 +74,10 @@ class Vocabulary:
 
     def token_starts(self, text: str) -> list[int]:
         """Where in the text each of its tokens begins."""
-        return [start for start, _ in self._tokenizer.encode(text, add_special_tokens=False).offsets]
+        return [start for start, _ in self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets]
+
+    def count(self, text: str) -> int:
+        return len(_encoded(self._tokenizer, text))
 
     def encode_sections(self, sections: Sequence[Section]) -> CachedTokens:
         """The tokens that `encode` gives for their pieces, but quickly where they have been seen before."""
@@ -89,7 +97,7 @@ class Vocabulary:
             offset += len(piece.text)
         if [match.span() for match in placed] == [match.span() for match in self._special_text.finditer(text)]:
             # As one string, the way the model saw it in training.
-            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+            return list(_encoded(self._tokenizer, text).ids)
         tokens, offset = [], 0
         for match in placed:
             tokens += [*self._as_text(text[offset : match.start()]), self.special[match[0]]]
@@ -113,7 +121,7 @@ class Vocabulary:
         return Form(pieces, around_gaps, placed, is_fresh)
 
     def _as_text(self, text: str) -> list[int]:
-        tokens: list[int] = self._literal.encode(text, add_special_tokens=False).ids
+        tokens: list[int] = _encoded(self._literal, text).ids
         # A unigram model has its special tokens among its words too, and finds them unless they are cut in two.
         match = self._special_text.search(text)
         if match and len(match[0]) > 1 and set(tokens) & set(self.special_in(text)):
@@ -124,6 +132,9 @@ class Vocabulary:
 
     @cached_property
     def _literal(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        """It shares the model. Parsing a copy would hold the GIL, and so stall every chat, for up to a second."""
+        tokenizer = Tokenizer(self._tokenizer.model)
+        tokenizer.normalizer, tokenizer.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        tokenizer.add_tokens([token for _, token in sorted(self._tokenizer.get_added_tokens_decoder().items())])
         tokenizer.encode_special_tokens = True
         return tokenizer

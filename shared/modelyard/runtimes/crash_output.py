@@ -2,13 +2,22 @@
 
 import re
 
-from modelyard.errors import SubmissionError
+from modelyard.errors import OperatorError, SubmissionError
 
 _LINES = 25
 _ERROR = re.compile(r"\w(Error|Exception): ")
 # vLLM's warnings quote errors that have not happened.
 _REMARK = re.compile(r"\b(WARNING|INFO)\b")
+_NO_GPU = re.compile(
+    r"Error.*(No CUDA GPUs are available|Found no NVIDIA driver|driver on your system is too old"
+    r"|driver version is insufficient|Failed to infer device type|library version mismatch)"
+)
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA (error: )?out of memory|No available memory for the cache blocks")
+
+
+def gpu_unavailable(message: str) -> OperatorError:
+    hint = 'Fix the NVIDIA driver until `nvidia-smi` lists the GPUs. To do without them, set CUDA_VISIBLE_DEVICES="".'
+    return OperatorError("gpu_unavailable", message, hint)
 
 
 def relevant_lines(output: str) -> str:
@@ -23,7 +32,9 @@ def with_output(what_happened: str, output: str) -> str:
     return f"{what_happened}. Its last output:\n{output or '(none)'}"
 
 
-def model_crash_error(message: str, *, out_of_memory: bool = False) -> SubmissionError:
+def model_crash_error(message: str, *, out_of_memory: bool = False) -> SubmissionError | OperatorError:
+    if _NO_GPU.search(message):
+        return gpu_unavailable(message)
     if out_of_memory or _OUT_OF_MEMORY.search(message):
         hint = "Resubmit with a smaller quantization_mode, a lower max_input_tokens or larger hardware."
         return SubmissionError("out_of_memory", message, hint)

@@ -36,6 +36,10 @@ class EngineStatus(NamedTuple):
     waiting: str | None = None
     """Why a replica is waiting for a node or for quota."""
     doing: str = "starting the engine"
+    leaving: tuple[str, ...] = ()
+    """The URLs of replicas that still run, but are no longer wanted."""
+    service_url: str | None = None
+    """On a cluster, one address for all replicas. Format 1 published this instead of the pods' addresses."""
 
 
 class Runtime(Protocol):
@@ -49,7 +53,7 @@ class Runtime(Protocol):
     def resource_name(self, submission_id: str) -> str: ...
 
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
-        """Start missing replicas, keep running ones and stop extra ones. Does not wait for an answer."""
+        """Start missing replicas, and let extra ones leave. Does not wait for an answer."""
 
     async def observe(self, submission_id: str, replicas: int) -> EngineStatus: ...
 
@@ -60,6 +64,12 @@ class Runtime(Protocol):
 
     async def stop(self, submission_id: str) -> bool:
         """Returns once everything is gone; False if there was nothing."""
+
+    async def stop_replica(self, submission_id: str, url: str, *, is_hung: bool) -> None:
+        """Ends a replica that is leaving and has drained, or kills one that hangs."""
+
+    async def cpu_seconds(self, submission_id: str, url: str) -> float | None:
+        """The processor time that a replica has used, if the runtime can tell."""
 
     async def submissions(self) -> list[str]:
         """The submissions that have any resources here, running or not."""

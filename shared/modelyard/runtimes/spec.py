@@ -30,6 +30,8 @@ class EngineSpec(BaseModel, frozen=True):
     """On a cluster, the name of the kind of node."""
     image: str | None = None
     arguments: list[str] = []
+    is_restart: bool = False
+    """The submission was deployed before, so a complete local copy of its artifact is used without asking the store."""
 
     @classmethod
     def of(

@@ -32,6 +32,9 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
 
     admin_key: SecretStr | None = None
     """The admin's API key. Unset: a key is generated and saved as `admin.key` in the home folder."""
+    token_key: SecretStr | None = Field(default=None, min_length=32)
+    """The key that [encrypts stored Hub tokens](../how-to/keys.md#encrypt-hub-tokens): at least 32 random characters.
+    Unset: `modelyard up` generates `token.key` in the home folder, and other installations do not encrypt."""
     host: str = "127.0.0.1"
     """The address on which the gateway and the health port listen."""
     port: int = Field(default=8750, ge=1, le=65535)
@@ -85,7 +88,8 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     start_timeout: float = Field(default=900, gt=0)
     """Seconds that an engine may take to give its first answer. The deployer adds 20 s for each GB of weights."""
     max_restarts: int = Field(default=3, ge=0)
-    """How many times within an hour a deployed engine may crash before its submission fails."""
+    """How many times within an hour a deployed engine may crash before its submission fails. A pinned or aliased model
+    never fails."""
     overtake_limit: float = Field(default=600, ge=0)
     """Seconds during which smaller models may start before a model that is waiting for free memory."""
     reconcile_interval: float = Field(default=2, gt=0)
@@ -98,13 +102,15 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     stress_rounds: int = Field(default=3, ge=1)
     """The submission fails after this many rounds of the stress check have had a failed request."""
     chat_timeout: float = Field(default=300, gt=0)
-    """Seconds that the gateway waits for a model's reply."""
+    """Seconds that the gateway waits for a model's reply. An engine or a gateway that is stopping waits as long for its
+    chats to end."""
     default_reward_model: str | None = None
     """The id or alias of the scorer that `reward_model: default` uses. Unset: no scorer is used."""
     reward_timeout: float = Field(default=30, gt=0)
     """Seconds that a chat waits for its scorer before it continues without it."""
     max_chats: int = Field(default=256, ge=1)
-    """The maximum number of chats in progress on one gateway. Further chats get a 429."""
+    """The maximum number of chats in progress on one gateway. When they are reached, each model and key keeps a fair
+    share, and further chats get a 429."""
 
     sweep_interval: float = Field(default=30, gt=0)
     """Seconds between the reaper's sweeps."""

@@ -19,6 +19,8 @@ class UploadSettings(BaseModel):
     but at least 2 and at most 32."""
     inspect_slots: int = Field(default=4, ge=1)
     """The number of `inspect` requests that one uploader works on at the same time."""
+    hub_outage_timeout: float = Field(default=3600, ge=0)
+    """Seconds that a submission waits while the whole Hub is unavailable, before it fails."""
     fast_fp8: bool = True
     """Whether to quantize to `fp8` with plain torch. That is faster than llmcompressor, and gives the same bytes."""
     quantize_on: Literal["auto", "cpu"] = "auto"

@@ -25,6 +25,7 @@ Redelivery = float | None
 # A job that another worker holds is looked at this often, in case that worker finishes with more left to do.
 _BUSY_DELAY = 1.0
 _PAUSE_DELAY = 1.0
+_NEWER_WORKER_DELAY = 5.0
 # Cancelled work has this long to undo what it did before it is cancelled again; the reaper removes the rest.
 _TIME_TO_UNDO = 5.0
 
@@ -51,6 +52,8 @@ class Attempt:
     async def run(self) -> Redelivery:
         """Raises ClaimLost, after which the message must be left alone."""
         state = await self._broker.events.state(self._id)
+        if state.live and state.is_from_newer_release:
+            return _NEWER_WORKER_DELAY
         if state.live and state.defect:
             await self._publish(state.defect)
             return None
@@ -137,17 +140,23 @@ class Attempt:
         error: ModelyardError = retry.as_modelyard_error(failure)
         if error.code == "internal_error":
             self._log.error(f"Unexpected error in {self._stage.name}", exc_info=failure)
+        if not self._stage.needs_readiness:
+            error = TransientError(error.code, error.message, error.hint)
         # A store that is going down first shows as cut connections. That must not cost the submission an attempt.
-        if isinstance(error, TransientError) and not await self._health.check() and (cause := self._health.problem):
+        elif isinstance(error, TransientError) and not await self._health.check() and (cause := self._health.problem):
             error = OperatorError(cause.code, cause.message, cause.hint)
         limit = self._settings.max_attempts if self._stage.gives_up else None
-        match retry.decide(error, hold.claim.attempts, limit, self._settings.retry_delay, random.random()):
+        match retry.decide(error, hold.claim.attempts, limit, self._settings.retry_delay, random.random(), hold.waited):
             case retry.Fail(final):
                 return await self._finish(hold, self._given_up(final))
             case retry.Retry(_, delay):
                 metrics.RETRIES.labels(self._stage.name, error.code).inc()
                 await hold.retry_after(delay, Problem.of(error))
                 await self._announce_wait(f"Attempt {hold.claim.attempts} failed; again in {delay:.0f} s. {error}")
+                return delay
+            case retry.Wait(outage, delay):
+                await hold.wait_out(delay)
+                await self._announce_wait(f"Waiting. {with_hint(outage.message, outage.hint)}")
                 return delay
             case retry.Pause(fault):
                 self._health.turn_unready(fault)

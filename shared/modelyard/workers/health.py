@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
+from modelyard.broker.connection import BrokerError
 from modelyard.errors import ModelyardError, OperatorError, with_hint
 from modelyard.system.retry import as_modelyard_error
 
@@ -43,6 +44,9 @@ class Health:
         try:
             for probe in self.probes:
                 await probe()
+        except BrokerError:
+            # NATS is unavailable, which says nothing about what was probed. The health port reports it.
+            return self.problem is None
         except Exception as error:
             self.turn_unready(as_modelyard_error(error))
             return False

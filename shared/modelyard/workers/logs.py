@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor, WrappedLogger
@@ -21,6 +22,15 @@ class _FromLibraries(logging.Handler):
         logger.log(min(record.levelno, logging.CRITICAL) // 10 * 10, record.getMessage(), exc_info=record.exc_info)
 
 
+class _Printer(structlog.PrintLogger):
+    def msg(self, message: str) -> None:
+        # A full disk loses the line, and must not end the work that logged it.
+        with suppress(OSError):
+            super().msg(message)
+
+    info = warning = error = critical = msg
+
+
 def configure_logs(log_format: str, service: str | None = None, journal: Journal | None = None) -> None:
     def copy_to_journal(_: WrappedLogger, level: str, line: EventDict) -> EventDict:
         if not line.pop("_only_ours", False) and journal and "submission_id" in line:
@@ -33,6 +43,7 @@ def configure_logs(log_format: str, service: str | None = None, journal: Journal
         if log_format == "json"
         else [structlog.dev.ConsoleRenderer(colors=False, exception_formatter=structlog.dev.plain_traceback)]
     )
+    printer = _Printer(sys.stderr)
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
@@ -41,6 +52,6 @@ def configure_logs(log_format: str, service: str | None = None, journal: Journal
             *renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: printer,
     )
     logging.basicConfig(handlers=[_FromLibraries(logging.WARNING)])

@@ -75,7 +75,7 @@ class WorkerLoop:
     async def _handle(self, message: Msg) -> None:
         # A stage has several feeds, so a delivery may have to wait for a slot.
         async with self._heartbeat(message), self._slots:
-            if self._draining or self._health.problem:
+            if self._draining or (self._health.problem and self._stage.needs_readiness):
                 with suppress(BrokerError):
                     await message.nak(delay=0.1)
             else:
@@ -83,7 +83,7 @@ class WorkerLoop:
         # This subscriber fetches nothing until its handler returns, which leaves the queue to workers that can work.
         if self._draining:
             await self._drained.wait()
-        else:
+        elif self._stage.needs_readiness:
             await self._health.wait_until_ready()
 
     async def _attempt(self, message: Msg) -> None:

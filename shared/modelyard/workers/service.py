@@ -19,6 +19,7 @@ from modelyard.broker.buckets.rows import PRESENCE_TTL, Presence
 from modelyard.broker.connection import Broker, BrokerError, connect
 from modelyard.broker.connection_options import connection_error
 from modelyard.domain.problem import Problem
+from modelyard.domain.submissions.events import SCHEMA_VERSION
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.cancellation import cancel_until_done
@@ -28,6 +29,10 @@ from modelyard.workers.health_port import health_port
 from modelyard.workers.logs import configure_logs
 from modelyard.workers.loop import WorkerLoop
 from modelyard.workers.stage import Stage
+from modelyard.workers.store_check import check_store
+
+# vLLM closes a connection after 5 idle seconds. A request that is sent just then would be lost.
+_KEEP_ALIVE = 2
 
 Setup = Callable[["Service"], Awaitable[None]]
 """A service package's `setup`: it adds the stages, loops and probes that make the service what it is."""
@@ -51,12 +56,12 @@ class Service:
     def open_store(self, *, write: bool, connections: int = 16) -> Store:
         """The service is ready only while this store passes its probe."""
         store = Store(S3Access.of(self.settings, connections), self.broker.installation)
-        self.health.probes.append(lambda: asyncio.to_thread(store.probe, write=write))
+        self.health.probes.append(lambda: check_store(store, self.broker, write=write))
         return store
 
     async def open_http(self) -> aiohttp.ClientSession:
         """For speaking to engines. Callers bound how many requests are in flight."""
-        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE))
         return await self.cleanups.enter_async_context(session)
 
     async def add_stage(self, stage: Stage) -> None:
@@ -116,7 +121,13 @@ class Service:
                 raise OperatorError("broker_unavailable", message, "Check MODELYARD_NATS_URL and its credentials.")
             self.health.changed.clear()
             problem = self.health.problem and Problem.of(self.health.problem)
-            presence = Presence(service=self.name, host=socket.gethostname(), pid=os.getpid(), problem=problem or None)
+            presence = Presence(
+                service=self.name,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                problem=problem or None,
+                schema_version=SCHEMA_VERSION,
+            )
             with suppress(BrokerError):
                 await self._workers.put(self._presence_key, presence)
             with suppress(TimeoutError):

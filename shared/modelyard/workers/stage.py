@@ -56,5 +56,7 @@ class Stage:
     slots: int = 1
     gives_up: bool = True
     """False for a stage that has to succeed in the end, and so never fails the submission."""
+    needs_readiness: bool = True
+    """False for a stage that runs even while the worker is unready. It retries an operator's fault like any other."""
     instead: Callable[[ModelyardError], Event] | None = None
     """For a stage that a submission can do without: the event that takes the place of `failed` when it gives up."""

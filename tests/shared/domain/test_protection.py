@@ -1,3 +1,5 @@
+import time
+
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.overrides import Overrides, wanted_replicas
 from modelyard.domain.submissions.protection import Protections
@@ -8,7 +10,9 @@ SCORER = state_of(submitted(), uploaded(kind="scorer"), deployed(), checked(), s
 
 def test_a_pin_an_alias_a_user_and_a_setting_each_protect():
     user = state_of(submitted(reward_model="reward"), submission_id="user")
-    protections = Protections({"scorer"}, {"reward": "scorer", "prod": "user"}, [SCORER, user], ["scorer"])
+    protections = Protections(
+        {"scorer": Overrides(pinned=True)}, {"reward": "scorer", "prod": "user"}, [SCORER, user], ["scorer"]
+    )
     assert protections.of(SCORER) == [
         "pinned",
         "named by the alias reward",
@@ -19,12 +23,17 @@ def test_a_pin_an_alias_a_user_and_a_setting_each_protect():
 
 def test_a_user_that_has_ended_protects_nothing():
     user = state_of(submitted(reward_model="scorer"), ev.TeardownRequested(), submission_id="user")
-    assert Protections({"user"}, {"prod": "user"}, [SCORER, user], []).of(SCORER) == []
+    assert Protections({"user": Overrides(pinned=True)}, {"prod": "user"}, [SCORER, user], []).of(SCORER) == []
 
 
 def test_a_chat_model_is_not_protected_by_being_named_as_a_scorer():
     user = state_of(submitted(reward_model="a"), submission_id="user")
-    assert Protections(set(), {}, [user], ["a"]).of(state_of(*serving())) == []
+    assert Protections({}, {}, [user], ["a"]).of(state_of(*serving())) == []
+
+
+def test_a_replaced_model_is_protected_for_as_long_as_it_is_kept():
+    kept = [Protections({"a": Overrides(kept_until=time.time() + seconds)}, {}) for seconds in (3600, -1)]
+    assert [one.of(state_of(*serving())) for one in kept] == [["kept for a rollback"], []]
 
 
 def test_the_last_scale_decides_the_replicas():

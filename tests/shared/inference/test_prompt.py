@@ -1,4 +1,6 @@
 import re
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -7,10 +9,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from modelyard.domain.chat.formatter import PLACEHOLDERS, PRESETS, Formatter
 from modelyard.domain.chat.messages import Chat, Message
+from modelyard.inference.clipping import clipped
 from modelyard.inference.engine_client import Candidate
+from modelyard.inference.engine_router import EngineRouter
 from modelyard.inference.prompt import PromptBuilder
 from modelyard.inference.reranking import by_logprob
 from modelyard.inference.vocabulary import Piece, Vocabulary
+from tests.support.samples import state_of, uploaded
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS, START, END = range(4)
@@ -160,3 +165,37 @@ def test_the_end_of_a_turn_and_special_stopping_words_stop_by_id():
 def test_the_best_candidate_is_the_likeliest_that_says_something():
     candidates = [Candidate("a", [-3.0], "stop"), Candidate(" ", [-0.1], "stop"), Candidate("b", [-2.0, -2.0], "stop")]
     assert [one.text for one, _ in by_logprob(candidates).candidates] == ["b", "a", " "]
+
+
+long_texts = st.builds(lambda text, times: text * times, texts, st.sampled_from([1, 1, 30, 400]))
+
+
+@given(
+    st.builds(
+        Chat,
+        memory=long_texts,
+        prompt=long_texts,
+        chat_history=st.lists(st.builds(Message, sender=st.just("user"), message=long_texts), max_size=4),
+    ),
+    st.sampled_from([PRESETS["plain"], PRESETS["chatml"]]),
+    st.integers(40, 90),
+)
+def test_clipping_a_long_chat_does_not_change_its_prompt(chat, formatter, budget):
+    with patch("modelyard.inference.prompt.clipped", lambda chat, *_: chat):
+        unclipped = build(chat, formatter, budget)
+    assert build(chat, formatter, budget) == unclipped
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [chat_of("one two " * 125_000), chat_of(*["one two " * 12] * 10_000), chat_of("hi", memory="é" * 500_000)],
+    ids=["one message", "many messages", "memory"],
+)
+def test_little_more_than_can_fit_is_tokenized(chat):
+    assert clipped(chat, VOCABULARY, 1024).size < 20_000
+
+
+async def test_artifacts_with_the_same_tokenizer_share_one_parsed_copy():
+    router = EngineRouter(None, SimpleNamespace(read=lambda *_: TOKENIZER.to_str().encode()))
+    states = [state_of(uploaded(artifact={"address": digit * 32, "generation": 1})) for digit in "12"]
+    assert await router.vocabulary(states[0]) is await router.vocabulary(states[1])

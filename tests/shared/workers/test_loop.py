@@ -266,7 +266,7 @@ async def test_a_changed_lease_reaches_an_existing_consumer(settings, broker):
         ("a", b"[1]", "invalid_submission", "mapping"),
         ("a", b"{}", "invalid_submission", "model_repo"),
         ("a", b'{"model_repo": "a/b", "revison": "x"}', "invalid_submission", "'revison'"),
-        ("a", b'{"model_repo": "a/b", "schema_version": 2}', "invalid_submission", "schema_version"),
+        ("a", b'{"model_repo": "a/b", "schema_version": 0}', "invalid_submission", "schema_version"),
         ("Mod\u00e8le$", b'{"model_repo": "a/b"}', "invalid_id", "[a-z0-9_-]"),
     ],
 )

@@ -37,6 +37,10 @@ labels:
 {{ .Values.adminSecret | default (printf "%s-admin" .Release.Name) }}
 {{- end }}
 
+{{- define "modelyard.tokenSecret" -}}
+{{ .Values.adminSecret | default (printf "%s-tokens" .Release.Name) }}
+{{- end }}
+
 {{/* Empty for your own NATS without credentials. */}}
 {{- define "modelyard.natsSecret" -}}
 {{ .Values.nats.secret | default (empty .Values.nats.url | ternary (printf "%s-nats" .Release.Name) "") }}

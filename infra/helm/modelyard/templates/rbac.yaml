@@ -36,7 +36,7 @@ rules:
   {{- end }}
   {{- end }}
   {{- if eq $name "deployer" }}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   {{- else }}

@@ -26,7 +26,10 @@ spec:
       serviceAccountName: {{ $.Release.Name }}-{{ $name }}
       automountServiceAccountToken: {{ has $name (list "deployer" "reaper") }}
       # After the drain a worker takes up to 10 s to hand back its jobs, and then closes its connections.
-      terminationGracePeriodSeconds: {{ add $own.drainTimeout 30 }}
+      # A gateway waits for its chats to end, and for their scorers.
+      {{- $settings := $.Values.settings | default dict }}
+      {{- $chats := add ($settings.chat_timeout | default 300) ($settings.reward_timeout | default 30) }}
+      terminationGracePeriodSeconds: {{ add (max $own.drainTimeout ($isGateway | ternary $chats 0)) 30 }}
       {{- include "modelyard.podSpec" (list $ $own) | nindent 6 }}
       containers:
         - name: {{ $name }}
@@ -38,6 +41,11 @@ spec:
             - {name: MODELYARD_DRAIN_TIMEOUT, value: {{ int $own.drainTimeout | quote }}}
             {{- if $isGateway }}
             {{- include "modelyard.secretVariable" (list "MODELYARD_ADMIN_KEY" (include "modelyard.adminSecret" $) "admin-key") | nindent 12 }}
+            {{- end }}
+            {{- if or $isGateway $isUploader }}
+            - name: MODELYARD_TOKEN_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "modelyard.tokenSecret" $ | quote }}, key: token-key, optional: true}
             {{- end }}
             {{- if $own.scratch }}
             - {name: MODELYARD_SCRATCH_DIR, value: /scratch}
@@ -64,7 +72,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
-            {{- /* The gateway's own route needs only NATS, so it stays reachable to report a store that is down. */}}
+            {{- /* The gateway's own route needs the store only for tokenizers that it lacks. */}}
             httpGet: {path: /readyz, port: {{ $isGateway | ternary "http" "health" }}}
             periodSeconds: 5
             timeoutSeconds: 5

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Deactivated, Deployed, FlaggedReply, Scored, Uploaded
+from modelyard.domain.submissions.limits import unchecked_limits
 from modelyard.errors import ModelyardError, SubmissionError, with_hint
 from modelyard.inference.engine_client import EngineError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.engine_wait import live_engine
+from modelyard_checker.rollback import earlier_result
 from modelyard_checker.scoring import conversations, perplexity_text
 from modelyard_checker.scoring.classifiers import Classifiers
 from modelyard_checker.scoring.formulas import rejection_of, share_and_error
@@ -21,10 +23,6 @@ from modelyard_checker.scoring.replies import Replies
 T = TypeVar("T")
 # The limit for a flagged reply. The event is kept for ever, and is read with every state.
 _KEPT_CHARACTERS = 1000
-
-
-def without_score(error: ModelyardError) -> Scored:
-    return _unmeasured(error.message)
 
 
 def _unmeasured(reason: str) -> Scored:
@@ -40,7 +38,7 @@ class Scoring:
 
     async def run(self, job: Job) -> Scored | Deactivated:
         """A rejection takes two events. The stage stays due between them, so a rejected model is never `serving`."""
-        scored = job.state.get(Scored) or await self._measure(job)
+        scored = job.state.get(Scored) or await earlier_result(self._events, job, Scored) or await self._measure(job)
         if not scored.rejection:
             return scored
         job.log.warning(f"Deactivating the model. {scored.rejection}")
@@ -50,17 +48,24 @@ class Scoring:
         standing = (await self._events.state(job.submission_id)).require(Scored)
         return Deactivated(reason=standing.rejection) if standing.rejection else standing
 
+    def without_score(self, error: ModelyardError) -> Scored:
+        return self._against_limits(_unmeasured(error.message))
+
+    def _against_limits(self, scored: Scored) -> Scored:
+        limits = self._settings.min_family_friendly_score, self._settings.max_perplexity
+        found = {"rejection": rejection_of(scored, *limits), "unchecked": unchecked_limits(scored, *limits)}
+        return scored.model_copy(update=found)
+
     async def _measure(self, job: Job) -> Scored:
-        settings, seconds = self._settings, self._settings.score_seconds
+        seconds = self._settings.score_seconds
         if job.state.require(Uploaded).kind == "scorer":
             return _unmeasured("A scorer writes no text.")
         if seconds is None:
             seconds = 30 if job.state.require(Deployed).runtime == "process" else 300
         if not seconds:
-            return _unmeasured("The operator has turned scoring off.")
+            return self._against_limits(_unmeasured("The operator has turned scoring off."))
         scored = Scored(**await self._perplexity(job), **await self._family_friendliness(job, seconds))
-        rejection = rejection_of(scored, settings.min_family_friendly_score, settings.max_perplexity)
-        return scored.model_copy(update={"rejection": rejection})
+        return self._against_limits(scored)
 
     async def _perplexity(self, job: Job) -> dict[str, Any]:
         params, vocabulary = job.state.require(Uploaded).generation_params, await self._models.vocabulary(job.state)

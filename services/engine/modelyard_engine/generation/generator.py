@@ -22,6 +22,9 @@ class Generator:
         added = prompts.tokenizer.added_tokens_decoder
         self._special = {token for token, entry in added.items() if entry.special}
 
+    def tokens_written(self) -> int:
+        return self._scheduler.tokens_written
+
     async def complete(self, request: CompletionRequest) -> dict[str, Any]:
         request, prompt, replies = self._prepare(request)
         jobs = self._scheduler.submit(request, prompt, replies)

@@ -76,6 +76,7 @@ class Scheduler:
         self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
         self._running: list[_Running] = []
+        self.tokens_written = 0
 
     def submit(self, request: CompletionRequest, prompt: list[int], replies: list[Reply]) -> list[Job]:
         """Queue one job, or several if the candidates do not fit in the KV cache together."""
@@ -102,10 +103,12 @@ class Scheduler:
                     jobs[0].prompt_logprobs = read_logprobs(self._decoder, jobs[0].prompt)
                 state, logits = self._decoder.prefill(jobs[0].prompt, jobs[0].size)
                 self._running.append(_Running(jobs[0], state, logits.device))
+                self.tokens_written += len(jobs[0].replies)
                 self._running[-1].take(logits)
             elif jobs:
                 steps = self._decoder.step([running.feed() for running in self._running])
                 for running, logits in zip(self._running, steps, strict=True):
+                    self.tokens_written += len(running.live)
                     running.take(logits)
         except torch.AcceleratorError as error:
             # The GPU stays unusable for this process; the deployer starts another.

@@ -62,6 +62,7 @@ async def overview_of(context: Context) -> Overview:
         replicas[str(entry.node)] += entry.placed
     in_pods = sum(entry.placed * entry.need.devices for entry in ledger.reservations if entry.node in with_gpus)
     queues = await _queues(context)
+    held = {name: one.promotion_held for name, one in (await buckets.overrides.items()).items() if one.promotion_held}
     return Overview(
         workers={service: [one for one in workers if one.service == service] for service in SERVICES},
         queues={service: [one for one in queues if SERVICE_OF[one.stage] == service] for service in SERVICES},
@@ -71,7 +72,7 @@ async def overview_of(context: Context) -> Overview:
         without_room=[
             one.submission_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer
         ],
-        alerts={name: one.alert for name, one in (await buckets.conditions.items()).items() if one.alert},
+        alerts=held | {name: one.alert for name, one in (await buckets.conditions.items()).items() if one.alert},
         storage=await buckets.storage.get(SINGLE_ROW),
     )
 

@@ -13,6 +13,7 @@ from modelyard_gateway.auth.roles import Admin
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal, broker_unavailable
+from modelyard_gateway.submissions.hub_tokens import store_token
 
 router = APIRouter(tags=["Operating"], route_class=Route)
 _SWEEP_TIMEOUT = 300
@@ -47,13 +48,17 @@ async def healthy() -> Probe:
 
 @router.get("/readyz")
 async def ready(request: Request) -> Probe:
-    """NATS answers, and the gateway has read the log."""
+    """NATS answers, the gateway has read the log, and it can get the tokenizers of the serving models."""
     context: Context = request.app.state.context
     if not context.broker.client.is_connected:
         raise broker_unavailable()
     await context.broker.js.account_info()
-    if not context.projection.has_caught_up:
+    if not context.knows_routes:
         raise OperatorError("starting", "The gateway is reading the event log.", "With a new home that takes a while.")
+    if problem := context.health.problem:
+        serving = (state for state in context.projection.live() if state.takes_requests)
+        if not all(map(context.models.has_tokenizer, serving)):
+            raise OperatorError(problem.code, problem.message, problem.hint)
     return Probe()
 
 
@@ -74,13 +79,15 @@ async def sweep(caller: Admin, asked: JsonBody[SweepRequest] = SweepRequest()) -
 async def list_credentials(caller: Admin) -> dict[str, CredentialUse]:
     """The stored Hub tokens, without the tokens."""
     rows = await caller.context.buckets.credentials.items()
-    return {name: CredentialUse(**row.model_dump(exclude={"token"})) for name, row in rows.items()}
+    return {
+        name: CredentialUse(organizations=row.organizations, developers=row.developers) for name, row in rows.items()
+    }
 
 
 @router.put("/credentials/{name}")
 async def store_credential(caller: Admin, name: CredentialName, new: JsonBody[NewCredential]) -> ChangedCredential:
     """Store a Hub token for these organizations' repos, on behalf of these developers."""
-    await caller.context.buckets.credentials.put(name, Credential(**new.model_dump()))
+    await store_token(caller.context, caller.context.buckets.credentials, name, Credential(**new.model_dump()))
     return ChangedCredential(name=name)
 
 

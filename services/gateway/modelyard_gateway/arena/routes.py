@@ -19,7 +19,7 @@ from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.import_battles import MAX_BYTES, BattlesReport, Results, store_battles
 from modelyard_gateway.arena.pairing import Pairing, pairing_of
 from modelyard_gateway.auth.roles import Admin, AdminOrApp, Caller, RequireRole
-from modelyard_gateway.chat.guards import in_flight, while_connected
+from modelyard_gateway.chat.guards import while_connected
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import JsonBody, Route, also_takes, raw_body
 from modelyard_gateway.http.errors import Refusal
@@ -68,9 +68,10 @@ Voter = Annotated[Caller, Depends(_RequireVoter("admin", "developer", "app"))]
 async def start_battle(caller: Voter, request: Request, chat: JsonBody[Chat] = Chat()) -> BlindReplies:
     """Two models answer the chat, without their names and in random order."""
     context, pairing = caller.context, pairing_of(request)
-    with in_flight(context):
-        left, right = await pairing.pair()
-        replies = await while_connected(request, _both_reply(context, pairing, (left, right), chat))
+    left, right = await pairing.pair()
+    # All battles together have the share of one model.
+    with context.chats.take(caller.key.key_id, "(battles)") as slot:
+        replies = await while_connected(request, slot.run(_both_reply(context, pairing, (left, right), chat)))
     battle_id = uuid.uuid4().hex
     await context.buckets.open_battles.put(battle_id, OpenBattle(left=left.submission_id, right=right.submission_id))
     return BlindReplies(battle_id=battle_id, left=replies[0], right=replies[1])

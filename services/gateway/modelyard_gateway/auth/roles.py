@@ -1,6 +1,8 @@
 """Authentication by API key. Every route names the roles that it requires, with one of the types at the end."""
 
+import asyncio
 import hmac
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,6 +10,7 @@ from fastapi import Depends, Request
 from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
 
+from modelyard.broker.buckets.keys import StoredKey
 from modelyard.domain.keys import ROOT, Key, Role
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.context import Context
@@ -38,12 +41,16 @@ class Caller:
             raise Refusal("forbidden", message, "Ask an admin.")
 
 
-async def key_of(context: Context, secret: str) -> Key:
+async def key_of(context: Context, secret: str, *, outlasts_nats: bool = False) -> Key:
+    def last_known(key_id: str) -> Awaitable[StoredKey | None]:
+        routing, keys = context.models.routing, context.buckets.keys
+        return routing.last_known.read(("key", key_id), lambda: asyncio.ensure_future(keys.row(key_id)))
+
     if hmac.compare_digest(secret.encode(errors="replace"), context.admin_key.encode()):
         return ROOT
-    if secret.startswith("my_") and not context.broker.client.is_connected:
+    if secret.startswith("my_") and not (outlasts_nats or context.broker.client.is_connected):
         raise broker_unavailable()
-    return require_valid(await context.buckets.keys.of_secret(secret))
+    return require_valid(await context.buckets.keys.of_secret(secret, last_known if outlasts_nats else None))
 
 
 def require_valid(key: Key | None) -> Key:
@@ -59,18 +66,19 @@ class RequireRole(SecurityBase):
     model = HTTPBearer()
     scheme_name = "key"
 
-    def __init__(self, *roles: Role, header: str | None = None) -> None:
+    def __init__(self, *roles: Role, header: str | None = None, outlasts_nats: bool = False) -> None:
         self.roles = roles
         self.header = header
         """Where the key may be instead."""
+        self._outlasts_nats = outlasts_nats
 
     async def __call__(self, request: Request) -> Caller:
         context: Context = request.app.state.context
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             secret = request.headers.get(self.header, "") if self.header else ""
-        caller = Caller(context, await key_of(context, secret.strip()))
-        if not context.broker.client.is_connected:
+        caller = Caller(context, await key_of(context, secret.strip(), outlasts_nats=self._outlasts_nats))
+        if not (self._outlasts_nats or context.broker.client.is_connected):
             raise broker_unavailable()
         await context.rate_limiter.spend(caller.key)
         caller.require(*self.roles)
@@ -81,3 +89,5 @@ Admin = Annotated[Caller, Depends(RequireRole("admin"))]
 AdminOrDeveloper = Annotated[Caller, Depends(RequireRole("admin", "developer"))]
 AdminOrApp = Annotated[Caller, Depends(RequireRole("admin", "app"))]
 Anyone = Annotated[Caller, Depends(RequireRole("admin", "developer", "app"))]
+Chatter = Annotated[Caller, Depends(RequireRole("admin", "developer", "app", outlasts_nats=True))]
+"""While NATS is unavailable, the key is checked against its last known row."""

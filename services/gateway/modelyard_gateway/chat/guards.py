@@ -1,16 +1,15 @@
-"""Checks that the chat routes share: access to the model, the limit on chats, and client disconnects."""
+"""Checks that the chat routes share: access to the model, and client disconnects."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from fastapi import Request
 
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.state import State
+from modelyard.inference.engine_client import EngineError
 from modelyard_gateway.auth.roles import Caller
-from modelyard_gateway.context import Context
 from modelyard_gateway.http.errors import Refusal, no_such_submission
 
 T = TypeVar("T")
@@ -29,15 +28,16 @@ async def chat_model(caller: Caller, name: str) -> State:
     return state
 
 
-@contextmanager
-def in_flight(context: Context) -> Iterator[None]:
-    if context.chats >= context.settings.max_chats:
-        raise Refusal("too_many_chats", f"This gateway has {context.chats} chats in flight.", "Try again shortly.")
-    context.chats += 1
+async def with_chat_model(caller: Caller, name: str, work: Callable[[State], Awaitable[T]]) -> T:
+    """If an alias has moved and its old model has gone while `work` ran, the new model gets the chat."""
+    state = await chat_model(caller, name)
     try:
-        yield
-    finally:
-        context.chats -= 1
+        return await work(state)
+    except EngineError as error:
+        holder = await caller.context.models.routing.state(name)
+        if error.code != "engine_unreachable" or holder.submission_id == state.submission_id:
+            raise
+    return await work(await chat_model(caller, name))
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:

@@ -1,39 +1,48 @@
 """Talking to a model, in Modelyard's own shape and in OpenAI's."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from modelyard.domain.chat.messages import Chat, Reply
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError
-from modelyard_gateway.auth.roles import Anyone
-from modelyard_gateway.chat.guards import chat_model, in_flight, while_connected
+from modelyard_gateway.auth.roles import Anyone, Caller, Chatter
+from modelyard_gateway.chat.guards import chat_model, while_connected, with_chat_model
 from modelyard_gateway.chat.openai_format import ChatCompletion, Completion, CompletionRequest, ModelCard, ModelList
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import JsonBody, Route
+from modelyard_gateway.http.chat_slots import Slot
 
 router = APIRouter(tags=["Chat"], route_class=Route)
 Chunk = dict[str, Any]
+_WRITE_TIMEOUT = 30
 # Tools that read OpenAPI 3.1 apply a stream's schema to each of its events.
 _EVENT = {"type": "object", "properties": {"data": {"type": "string"}}, "required": ["data"]}
 _STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"schema": _EVENT}}}}
 
 
 @router.post("/models/{submission_id}/chat", response_model=Reply)
-async def chat(caller: Anyone, submission_id: str, request: Request, conversation: JsonBody[Chat] = Chat()) -> Response:
+async def chat(
+    caller: Chatter, submission_id: str, request: Request, conversation: JsonBody[Chat] = Chat()
+) -> Response:
     """Continue a conversation with a deployed model."""
     context = caller.context
-    with in_flight(context):
-        state = await chat_model(caller, submission_id)
-        reply = await while_connected(request, context.models.reply(state, conversation, context.settings.chat_timeout))
+
+    async def answer(state: State) -> Reply:
+        with context.chats.take(caller.key.key_id, state.submission_id) as slot:
+            return await slot.run(context.models.reply(state, conversation, context.settings.chat_timeout))
+
+    reply = await while_connected(request, with_chat_model(caller, submission_id, answer))
     return Response(reply.model_dump_json(), media_type="application/json")
 
 
@@ -57,23 +66,23 @@ async def read_model(caller: Anyone, submission_id: str) -> ModelCard:
 
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=_STREAMED)
-async def complete(caller: Anyone, request: Request, asked: JsonBody[CompletionRequest]) -> Response:
+async def complete(caller: Chatter, request: Request, asked: JsonBody[CompletionRequest]) -> Response:
     """OpenAI's chat completions, whole or streamed."""
-    context = caller.context
+    return await while_connected(request, with_chat_model(caller, asked.model, partial(_complete, caller, asked)))
+
+
+async def _complete(caller: Caller, asked: CompletionRequest, state: State) -> Response:
+    context, completion = caller.context, Completion(state.submission_id)
     async with AsyncExitStack() as held:
-        held.enter_context(in_flight(context))
-        state = await chat_model(caller, asked.model)
-        completion = Completion(state.submission_id)
+        slot = held.enter_context(context.chats.take(caller.key.key_id, state.submission_id))
         if not asked.stream:
             params, timeout = asked.params(state.require(Uploaded).generation_params), context.settings.chat_timeout
-            answer = await while_connected(
-                request, context.models.answer(state, asked.chat(), params, timeout, asked.seed)
-            )
+            answer = await slot.run(context.models.answer(state, asked.chat(), params, timeout, asked.seed))
             return JSONResponse(completion.whole(answer, asked.n))
         chunks = await held.enter_async_context(aclosing(_chunks(context, state, asked, completion)))
         # Until the first chunk an error can still have its status.
-        first = await while_connected(request, anext(chunks))
-        return _EventStream(_events(first, chunks), held.pop_all())
+        first = await slot.run(anext(chunks))
+        return _EventStream(_events(first, chunks, slot), held.pop_all())
 
 
 async def _chunks(
@@ -94,10 +103,10 @@ async def _chunks(
         yield completion.usage_chunk()
 
 
-async def _events(first: Chunk, rest: AsyncIterator[Chunk]) -> AsyncIterator[str]:
+async def _events(first: Chunk, rest: AsyncIterator[Chunk], slot: Slot) -> AsyncIterator[str]:
     yield f"data: {json.dumps(first)}\n\n"
     try:
-        async for chunk in rest:
+        while chunk := await slot.run(anext(rest, None)):
             yield f"data: {json.dumps(chunk)}\n\n"
     except ModelyardError as error:
         yield f"data: {json.dumps({'error': Problem.of(error).model_dump()})}\n\n"
@@ -113,5 +122,11 @@ class _EventStream(StreamingResponse):
         self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(_WRITE_TIMEOUT):
+                await send(message)
+
         async with self._held:
-            await super().__call__(scope, receive, send)
+            # The client has stopped reading. The server closes a connection whose response was left unfinished.
+            with suppress(TimeoutError):
+                await super().__call__(scope, receive, send_in_time)

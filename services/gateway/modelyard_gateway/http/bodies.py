@@ -4,11 +4,12 @@ FastAPI parses a body before it runs a route's dependencies, and only if the Con
 instead and parse them as the parameter is validated. So a wrong key is reported first, and `curl -d` works.
 """
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Body, Request, Response
+from fastapi import Body, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, GetPydanticSchema, PlainValidator, ValidationError
 from pydantic_core import core_schema
@@ -18,6 +19,8 @@ from modelyard_gateway.http.errors import Refusal
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BODY = 2**20
+# For each MiB of the route's limit.
+_READ_TIMEOUT = 30
 
 
 class _Bytes(bytes):
@@ -33,10 +36,15 @@ class _LimitedRequest(Request):
         """Stops reading once it is over the limit, whatever length the request declares."""
         if not hasattr(self, "_body"):
             body = bytearray()
-            async for chunk in self.stream():
-                body += chunk
-                if len(body) > self.limit:
-                    break
+            try:
+                async with asyncio.timeout(_READ_TIMEOUT * self.limit / MAX_BODY):
+                    async for chunk in self.stream():
+                        body += chunk
+                        if len(body) > self.limit:
+                            break
+            except TimeoutError:
+                # FastAPI would turn any other exception into a 400.
+                raise HTTPException(408, headers={"Connection": "close"}) from None
             self._body = _Bytes(body)
         return self._body
 

@@ -1,5 +1,6 @@
 """Every error leaves as `{error: {code, message, hint}}`, or as a page."""
 
+import sqlite3
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from starlette.exceptions import HTTPException
 from modelyard.broker.connection import BrokerError
 from modelyard.domain.problem import Problem
 from modelyard.errors import ModelyardError, SubmissionError
+from modelyard.system.disk import lack_of_space
 
 
 class Refusal(ModelyardError):
@@ -27,6 +29,8 @@ _STATUS = {
     "quota_exceeded": 403,
     "not_found": 404,
     "method_not_allowed": 405,
+    "request_timeout": 408,
+    "no_previous_holder": 409,
     "not_serving": 409,
     "not_a_chat_model": 409,
     "not_replayable": 409,
@@ -71,6 +75,10 @@ def broker_unavailable() -> ModelyardError:
 def _explained(request: Request, error: Exception) -> ModelyardError:
     if isinstance(error, ModelyardError):
         return error
+    # On one machine NATS and the projection are on the home's disk, and their own errors do not say that it is full.
+    is_write_error = isinstance(error, BrokerError | sqlite3.Error | OSError)
+    if is_write_error and (full := lack_of_space(request.app.state.context.settings.home)):
+        return full
     if isinstance(error, BrokerError):
         return broker_unavailable()
     if isinstance(error, RequestValidationError):
@@ -79,11 +87,15 @@ def _explained(request: Request, error: Exception) -> ModelyardError:
     if isinstance(error, HTTPException):
         if error.status_code == 400:
             return Refusal("invalid_request", "The client hung up before the end of the body.")
+        if error.status_code == 408:
+            return Refusal("request_timeout", "The body did not arrive in time.", "Send the request again.")
         message = f"There is no route {request.method} {request.url.path[:200]}."
         if error.status_code == 405:
             return Refusal("method_not_allowed", message, "See docs/reference/api.md.")
         return Refusal("not_found", message, "See docs/reference/api.md.")
-    structlog.get_logger().error("Unexpected error", path=request.url.path)
+    structlog.get_logger().error(
+        "Unexpected error", path=request.url.path, exc_info=isinstance(error, sqlite3.Error) and error
+    )
     return ModelyardError("internal_error", "Unexpected error.", "The gateway's log has the traceback.")
 
 
@@ -95,7 +107,7 @@ def install(app: FastAPI, as_page: ErrorPage) -> None:
             response.headers.update(failure.headers or {})
         return response
 
-    for kind in (ModelyardError, BrokerError, RequestValidationError, HTTPException, Exception):
+    for kind in (ModelyardError, BrokerError, sqlite3.Error, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
 
 

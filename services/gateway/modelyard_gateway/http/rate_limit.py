@@ -39,7 +39,8 @@ class RateLimiter:
             refusal.retry_after = math.ceil(wait)
             raise refusal
         self._take(key.key_id, cost)
-        await self._client.publish(_SUBJECT, f"{self._name} {key.key_id} {cost}".encode())
+        if self._client.is_connected:
+            await self._client.publish(_SUBJECT, f"{self._name} {key.key_id} {cost}".encode())
 
     async def _hear(self, message: Msg) -> None:
         gateway, key_id, cost = message.data.decode().split()

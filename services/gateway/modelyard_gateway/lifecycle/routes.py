@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
+from modelyard.broker.protection import PROTECTION_LOCK
 from modelyard.domain.submissions.overrides import Overrides
 from modelyard.domain.submissions.record import Status
 from modelyard.domain.submissions.state import State
@@ -40,6 +41,7 @@ class Pinned(BaseModel):
 class Ended(BaseModel):
     submission_id: str
     status: Status
+    warning: str | None = None
 
 
 @router.post("/{submission_id}/scale")
@@ -55,8 +57,9 @@ async def scale(caller: AdminOrDeveloper, submission_id: str, change: JsonBody[S
 @router.post("/{submission_id}/pin")
 async def pin(caller: Admin, submission_id: str, change: JsonBody[Pin] = Pin()) -> Pinned:
     """Keep a live submission from failing and from being retired."""
-    state = await _live(caller, submission_id)
-    await _override(caller, state, change)
+    async with caller.context.buckets.locks.held(PROTECTION_LOCK):
+        state = await _live(caller, submission_id)
+        await _override(caller, state, change)
     return Pinned(submission_id=state.submission_id, pinned=change.pinned)
 
 
@@ -92,4 +95,10 @@ async def teardown(caller: AdminOrDeveloper, submission_id: str, reason: str = "
 
 
 async def _status(caller: Caller, submission_id: str) -> Ended:
-    return Ended(submission_id=submission_id, status=(await caller.readable(submission_id)).status)
+    names = [
+        name for name, target in (await caller.context.buckets.aliases.targets()).items() if target == submission_id
+    ]
+    warning = (
+        f"Chats with {' and '.join(names)} now fail. Move the alias, or use `modelyard rollback`." if names else None
+    )
+    return Ended(submission_id=submission_id, status=(await caller.readable(submission_id)).status, warning=warning)

@@ -4,7 +4,7 @@ import asyncio
 
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.overrides import wanted_replicas
-from modelyard.domain.submissions.record import LogLine, Record
+from modelyard.domain.submissions.record import LogLine, Progress, Record
 from modelyard.domain.submissions.scorers import scorer_named_by
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.auth.roles import Caller
@@ -25,14 +25,17 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
         progress = None
         if stage := awaited_stage(state, bool(endpoints and endpoints.urls)):
             progress = progress_of(stage, await context.broker.journal.progress(name), workers)
+            if state.is_from_newer_release and not await context.broker.journal.progress(name):
+                progress = Progress(worker_stage=stage, activity="queued", detail="It needs a newer release's workers.")
         record = record_of(state, progress, standings.get(name))
         record.aliases = [alias for alias, target in aliases.items() if target == name] or None
         if scorer := scorer_named_by(state):
             record.scorer = aliases.get(scorer, scorer)
         if state.live and (submitted := state.get(Submitted)) and (overrides := await buckets.overrides.get(name)):
             record.replicas, record.pinned = wanted_replicas(submitted, overrides), overrides.pinned
+            record.alert = overrides.promotion_held
         if state.has_engine and (condition := await buckets.conditions.get(name)):
-            record.ready_replicas, record.alert = condition.ready, condition.alert
+            record.ready_replicas, record.alert = condition.ready, condition.alert or record.alert
         return record
 
     return list(await asyncio.gather(*map(gather, states)))

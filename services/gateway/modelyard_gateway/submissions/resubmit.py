@@ -8,6 +8,7 @@ from modelyard.domain.submissions.submission import ADMIN_FIELDS
 from modelyard.parsing.submissions import SubmitRequest, merged, validate
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.submissions.submit import submit_model
 
 
 async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any], same_revision: bool) -> SubmitRequest:
@@ -19,15 +20,15 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
             "Correct it and use `modelyard submit`.",
         )
     # An experiment on what serves `prod` must not take its place unasked.
-    dropped = ("alias", "replace", *(() if caller.key.role == "admin" else ADMIN_FIELDS))
+    dropped = ("alias", "replace", "keep_previous", *(() if caller.key.role == "admin" else ADMIN_FIELDS))
     fields = {key: value for key, value in submitted.as_given().items() if key not in dropped}
     if changes.get("reward_model") or changes.get("reward_repo"):
         fields = {key: value for key, value in fields.items() if key not in ("reward_model", "reward_repo")}
     if same_revision:
-        if not (uploaded and uploaded.commit):
-            why = "is a folder, which has no commit" if submitted.is_folder else "ended before its commit was recorded"
-            raise Refusal("not_replayable", f"{state.submission_id} {why}.", "Resubmit it without --same-revision.")
-        fields["revision"] = uploaded.commit
+        if not uploaded:
+            hint = "Without --same-revision it gets the weights that are there now, which may be other ones."
+            raise Refusal("not_replayable", f"{state.submission_id} ended before its weights were recorded.", hint)
+        fields |= {"revision": uploaded.commit} if uploaded.commit else {}
     if uploaded and submitted.formatter == "auto" and isinstance(changes.get("formatter"), dict):
         # Changing one template keeps the four others that the record shows.
         fields["formatter"] = uploaded.formatter.model_dump()
@@ -37,5 +38,25 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
             key: value for key, value in fields.items() if key != "revision" and (key, value) != ("private", False)
         }
     elif submitted.request_id and (own := await caller.context.buckets.tokens.get(submitted.request_id)):
-        fields |= {"hf_auth_token": own.token} if caller.key.role == "admin" or not own.is_lent else {}
-    return validate(merged(fields, changes))
+        may_use = (caller.key.role == "admin" or not own.is_lent) and not changes.get("hf_auth_token")
+        fields |= {"hf_auth_token": caller.context.cipher.token_of(own)} if may_use else {}
+    request = validate(merged(fields, changes))
+    if same_revision and uploaded and submitted.is_folder:
+        _require_same_weights(state.submission_id, submitted, uploaded, request)
+    return request
+
+
+def _require_same_weights(name: str, submitted: Submitted, uploaded: Uploaded, request: SubmitRequest) -> None:
+    modes = (submitted.quantization_mode, uploaded.quantization)
+    if request.model_repo != submitted.model_repo or request.quantization_mode not in modes:
+        message = f"{name} is a folder, so its revision is its stored weights, whose quantization is {modes[1]}."
+        hint = "Keep its model_repo and quantization_mode. Without --same-revision, the folder is read as it is now."
+        raise Refusal("not_replayable", message, hint)
+
+
+async def resubmit_model(
+    caller: Caller, state: State, request: SubmitRequest, same_revision: bool, idempotency_key: str | None
+) -> str:
+    """A folder has no commit to name, so its same revision is its stored artifact."""
+    own_fields = {"artifact_of": state.submission_id} if same_revision and request.is_folder else {}
+    return await submit_model(caller, request, state, idempotency_key, **own_fields)

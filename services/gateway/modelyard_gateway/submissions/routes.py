@@ -12,7 +12,7 @@ from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
 from modelyard_gateway.http.bodies import Route, also_takes, raw_body
 from modelyard_gateway.submissions.import_history import ImportReport, import_history
 from modelyard_gateway.submissions.inspect import inspect_model
-from modelyard_gateway.submissions.resubmit import resubmit_request
+from modelyard_gateway.submissions.resubmit import resubmit_model, resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 
 router = APIRouter(prefix="/models", tags=["Submissions"], route_class=Route)
@@ -75,11 +75,13 @@ async def resubmit(
     caller: AdminOrDeveloper,
     submission_id: str,
     body: Annotated[bytes, raw_body(Changes, MAX_BYTES), Body(default_factory=bytes)],
-    same_revision: Annotated[bool, Query(description="The very commit that it used.")] = False,
+    same_revision: Annotated[bool, Query(description="The very commit, or for a folder the stored weights.")] = False,
     dry_run: Annotated[bool, Query(description="Only validate; the id is null.")] = False,
     idempotency_key: IdempotencyKey = None,
 ) -> Replayed:
     """Submit it again, under the next version number."""
     state = await caller.own(submission_id)
     asked = await resubmit_request(caller, state, read_fields(body), same_revision)
-    return Replayed(submission_id=None if dry_run else await submit_model(caller, asked, state, idempotency_key))
+    return Replayed(
+        submission_id=None if dry_run else await resubmit_model(caller, state, asked, same_revision, idempotency_key)
+    )

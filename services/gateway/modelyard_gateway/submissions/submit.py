@@ -4,33 +4,46 @@ import hashlib
 import json
 import time
 import uuid
+from contextlib import nullcontext
+from typing import Any
 
 import nats.errors
 
 from modelyard.broker.buckets.rows import SubmissionToken
+from modelyard.broker.protection import PROTECTION_LOCK
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.ids import submission_id
 from modelyard.domain.submissions.scorers import scorer_error
 from modelyard.domain.submissions.state import State, fold
 from modelyard.domain.submissions.submission import ADMIN_FIELDS, DEFAULT_REWARD, MAX_BYTES
+from modelyard.errors import OperatorError
 from modelyard.parsing.submissions import SubmitRequest
+from modelyard.system.disk import lack_of_space
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.submissions import quotas
+from modelyard_gateway.submissions.hub_tokens import store_token
 
 _TRIES = 3
 
 
 async def submit_model(
-    caller: Caller, request: SubmitRequest, replayed: State | None = None, idempotency_key: str | None = None
+    caller: Caller,
+    request: SubmitRequest,
+    replayed: State | None = None,
+    idempotency_key: str | None = None,
+    **own_fields: object,
 ) -> str:
+    """`own_fields` are fields of the event that only the gateway sets."""
     context, request_id = caller.context, uuid.uuid4().hex
     if idempotency_key:
         request_id = hashlib.sha256(json.dumps([caller.key.developer_uid, idempotency_key]).encode()).hexdigest()
-    event = submitted_event(caller, request, replayed).model_copy(update={"request_id": request_id})
+    event = submitted_event(caller, request, replayed).model_copy(update={"request_id": request_id, **own_fields})
     require_within_size(event)
-    async with quotas.quota_lock(caller):
+    await _require_able_to_run(context, event)
+    has_scorer = request.reward_repo or request.reward_model != DEFAULT_REWARD
+    async with quotas.quota_lock(caller), context.buckets.locks.held(PROTECTION_LOCK) if has_scorer else nullcontext():
         version = await next_version(context, event.model_repo)
         if earlier := context.projection.with_request_id(request_id):
             return _repeated(earlier, event)
@@ -39,16 +52,25 @@ async def submit_model(
         if request.hf_auth_token:
             is_lent = event.developer_uid != caller.key.developer_uid
             token = SubmissionToken(token=request.hf_auth_token, stored_at=time.time(), is_lent=is_lent)
-            await context.buckets.tokens.put(request_id, token)
+            await store_token(context, context.buckets.tokens, request_id, token)
         while not await _take(context, submission_id(event.model_repo, version), event):
             version += 1
     return submission_id(event.model_repo, version)
 
 
+async def _require_able_to_run(context: Context, event: Submitted) -> None:
+    if full := lack_of_space(context.settings.home):
+        raise full
+    # A worker from before version 2 does not leave a newer event alone, but fails the submission.
+    if event.needed_version > 1 and (older := await context.older_services(2)):
+        message = f"This request needs a newer release than some processes run: {', '.join(older)}."
+        raise OperatorError("upgrade_unfinished", message, "Finish the upgrade, and try again.")
+
+
 def submitted_event(caller: Caller, request: SubmitRequest, replayed: State | None) -> Submitted:
     if kept := [name for name in (*ADMIN_FIELDS, "alias") if getattr(request, name)]:
         caller.require("admin", to=f"set {', '.join(kept)}")
-    fields = request.as_given() | {"developer_uid": caller.key.developer_uid}
+    fields: dict[str, Any] = request.as_given() | {"developer_uid": caller.key.developer_uid}
     if limit := caller.key.quota.max_parameters:
         fields["max_parameters"] = limit
     if request.hf_auth_token:

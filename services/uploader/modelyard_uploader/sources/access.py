@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import get_token
 
+from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.buckets.rows import Credential
 from modelyard.domain.submissions.events import ADMIN
 from modelyard.errors import SubmissionError
@@ -22,6 +23,7 @@ class Access:
     credentials: dict[str, Credential]
     local_roots: list[Path]
     admin_reads_any_folder: bool
+    cipher: TokenCipher
 
     def open(self, name: str, revision: str = "main") -> Source:
         if name.startswith("/"):
@@ -35,7 +37,7 @@ class Access:
         owner = repo.rpartition("/")[0].casefold()
         for name, credential in sorted(self.credentials.items()):
             if self.developer in credential.developers and owner in map(str.casefold, credential.organizations):
-                return _token(credential.token, f"the stored credential {name!r}")
+                return _token(self.cipher.token_of(credential), f"the stored credential {name!r}")
         if self.developer == ADMIN and (saved := get_token()):
             return _token(saved, "the uploader's HF_TOKEN or saved login")
         return None

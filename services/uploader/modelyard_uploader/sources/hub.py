@@ -33,6 +33,19 @@ _LONGEST_WAIT = 30
 _LONGEST_RETRY_AFTER = 3600
 
 
+def _endpoint() -> str:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co"
+
+
+def is_hub_down() -> bool:
+    """Whether the Hub also fails a request that concerns no repo. A refusal shows that it is up."""
+    try:
+        status = _session(os.getpid()).get(f"{_endpoint()}/api/models?limit=1", timeout=_TIMEOUTS[0]).status_code
+    except requests.RequestException:
+        return True
+    return status in (408, 429) or status >= 500
+
+
 @dataclass(frozen=True)
 class Token:
     secret: str = field(repr=False)
@@ -51,7 +64,7 @@ class HubRepo:
     @classmethod
     def open(cls, name: str, revision: str, token: Token | None) -> "HubRepo":
         """Pins the revision."""
-        repo = cls(name, revision, os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co", token)
+        repo = cls(name, revision, _endpoint(), token)
         with repo.get(f"{repo._api}/revision/{quote(revision, safe='')}", "revision") as response, repo._unexpected():
             info = response.json()
             return replace(repo, commit=str(info["sha"]), private=bool(info.get("private")))

@@ -1,13 +1,24 @@
 """Movable names for submissions. A move is one compare-and-set."""
 
+from datetime import UTC, datetime
+
 from pydantic import BaseModel
 
 from modelyard.broker.buckets.bucket import Bucket
 from modelyard.broker.streams.event_log import EventLog
-from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.events import ADMIN, Submitted, Uploaded
 from modelyard.domain.submissions.ids import is_valid_id
 from modelyard.domain.submissions.state import State
 from modelyard.errors import SubmissionError
+
+MAX_HISTORY = 100
+
+
+class Move(BaseModel, frozen=True):
+    submission_id: str
+    at: datetime | None = None
+    by: str | None = None
+    """A key's name, or `promotion` or `rollback`. Both are null for a move made before aliases had a history."""
 
 
 class Alias(BaseModel, frozen=True):
@@ -16,6 +27,24 @@ class Alias(BaseModel, frozen=True):
     """What it named before a promotion."""
     promoted: int = 0
     """The log position of the newest submission that was promoted to it. No older one takes it over."""
+    moves: list[Move] = []
+
+    @property
+    def history(self) -> list[Move]:
+        """The oldest move first. The last one is to the present holder."""
+        return self.moves or [Move(submission_id=name) for name in (self.replaced, self.submission_id) if name]
+
+    @property
+    def previous(self) -> str | None:
+        """The holder that a rollback returns to."""
+        return self.history[-2].submission_id if len(self.history) > 1 else None
+
+
+def _moved(old: Alias | None, submission_id: str, by: str, promoted: int, replaced: str | None = None) -> Alias:
+    moves = old.history if old else []
+    if not old or old.submission_id != submission_id:
+        moves = [*moves, Move(submission_id=submission_id, at=datetime.now(UTC), by=by)]
+    return Alias(submission_id=submission_id, replaced=replaced, promoted=promoted, moves=moves[-MAX_HISTORY:])
 
 
 class Aliases:
@@ -23,11 +52,17 @@ class Aliases:
         self._bucket = bucket
         self._events = events
 
+    async def all(self) -> dict[str, Alias]:
+        return await self._bucket.items()
+
+    async def get(self, name: str) -> Alias | None:
+        return await self._bucket.get(name) if is_valid_id(name) else None
+
     async def targets(self) -> dict[str, str]:
-        return {name: row.submission_id for name, row in (await self._bucket.items()).items()}
+        return {name: row.submission_id for name, row in (await self.all()).items()}
 
     async def target(self, name: str) -> str | None:
-        row = await self._bucket.get(name) if is_valid_id(name) else None
+        row = await self.get(name)
         return row.submission_id if row else None
 
     async def state(self, name: str) -> State:
@@ -36,22 +71,20 @@ class Aliases:
         target = None if state.exists else await self.target(name)
         return await self._events.state(target) if target else state
 
-    async def move(self, name: str, state: State) -> None:
+    async def move(self, name: str, state: State, by: str = ADMIN) -> None:
         await self._require_free(name, state)
-        await self._bucket.change(
-            name, lambda old: Alias(submission_id=state.submission_id, promoted=old.promoted if old else 0)
-        )
+        await self._bucket.change(name, lambda old: _moved(old, state.submission_id, by, old.promoted if old else 0))
 
     async def promote(self, name: str, state: State) -> Alias:
         """Moves it once, however often this is repeated, so that a move back by hand stands."""
         await self._require_free(name, state)
-        position = state.history[0].sequence
+        position, by = state.history[0].sequence, "rollback" if state.require(Submitted).rollback else "promotion"
 
         def promote(old: Alias | None) -> Alias:
             if old and old.promoted >= position:
                 return old
             before = old.submission_id if old and old.submission_id != state.submission_id else None
-            return Alias(submission_id=state.submission_id, replaced=before, promoted=position)
+            return _moved(old, state.submission_id, by, position, before)
 
         row = await self._bucket.change(name, promote)
         assert row is not None

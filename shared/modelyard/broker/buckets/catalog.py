@@ -17,7 +17,13 @@ from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.submissions.overrides import Overrides
 
-INSTALLATION = BucketSpec("modelyard_installation", rows.Installation, None, "The installation's id", is_backed_up=True)
+INSTALLATION = BucketSpec(
+    "modelyard_installation",
+    rows.Installation,
+    None,
+    "The installation's id, and where its store is",
+    is_backed_up=True,
+)
 CLAIMS = BucketSpec("modelyard_claims", Claim, None, "Which worker runs each stage, and its attempts")
 LOCKS = BucketSpec("modelyard_locks", Lock, None, "Short locks between processes")
 WORKERS = BucketSpec("modelyard_workers", rows.Presence, None, "The running service processes", ttl=rows.PRESENCE_TTL)
@@ -31,18 +37,23 @@ TOKENS = BucketSpec(
     "modelyard_tokens",
     rows.SubmissionToken,
     "gateway",
-    "Hub tokens sent with submissions (not encrypted)",
+    "Hub tokens sent with submissions",
     ("uploader", "reaper"),
     is_backed_up=True,
 )
 KEYS = BucketSpec("modelyard_keys", StoredKey, "gateway", "Hashed API keys and their quotas", is_backed_up=True)
-CREDENTIALS = BucketSpec(
-    "modelyard_credentials", rows.Credential, "gateway", "Stored Hub tokens (not encrypted)", is_backed_up=True
-)
+CREDENTIALS = BucketSpec("modelyard_credentials", rows.Credential, "gateway", "Stored Hub tokens", is_backed_up=True)
 # The reaper writes to these two when it promotes a submission.
-ALIASES = BucketSpec("modelyard_aliases", Alias, "gateway", "What each alias names", ("reaper",), is_backed_up=True)
+ALIASES = BucketSpec(
+    "modelyard_aliases", Alias, "gateway", "What each alias names, and its history", ("reaper",), is_backed_up=True
+)
 OVERRIDES = BucketSpec(
-    "modelyard_steering", Overrides, "gateway", "Pins and changed replica counts", ("reaper",), is_backed_up=True
+    "modelyard_steering",
+    Overrides,
+    "gateway",
+    "Pins, changed replica counts and delayed teardowns",
+    ("reaper",),
+    is_backed_up=True,
 )
 SESSIONS = BucketSpec("modelyard_sessions", rows.Session, "gateway", "Browser sessions", ttl=rows.SESSION_TIME)
 OPEN_BATTLES = BucketSpec(

@@ -31,6 +31,7 @@ class Claim(BaseModel, frozen=True):
     last_cause: Problem | None = None
     deaths: int = 0
     """Of workers that held it, not counting the present holder."""
+    outage_began: float | None = None
 
     @property
     def is_held(self) -> bool:
@@ -77,8 +78,8 @@ class Claims:
             if old.until > now:
                 return old
             cause = _WORKER_DIED if old.holder else old.last_cause
-            attempts, deaths = old.attempts + 1, old.deaths + bool(old.holder)
-            return Claim(holder=holder, until=now + self._lease, attempts=attempts, last_cause=cause, deaths=deaths)
+            counts = {"attempts": old.attempts + 1, "deaths": old.deaths + bool(old.holder)}
+            return old.model_copy(update={"holder": holder, "until": now + self._lease, "last_cause": cause, **counts})
 
         claim = await self._bucket.change(key, take)
         assert claim is not None
@@ -104,14 +105,25 @@ class HeldClaim:
     async def finish(self) -> None:
         await self._change(lambda: None)
 
+    @property
+    def waited(self) -> float:
+        """Seconds since the job first ran into the outage that it is waiting out."""
+        return clock.now() - self.claim.outage_began if self.claim.outage_began else 0
+
     async def retry_after(self, seconds: float, cause: Problem) -> None:
-        claim = self.claim.model_copy(update={"holder": None, "until": clock.now() + seconds, "last_cause": cause})
-        await self._change(lambda: claim)
+        await self._release(until=clock.now() + seconds, last_cause=cause, outage_began=None)
+
+    async def wait_out(self, seconds: float) -> None:
+        """Let go for a while because of an outage, without using up an attempt."""
+        began = self.claim.outage_began or clock.now()
+        await self._release(until=clock.now() + seconds, attempts=self.claim.attempts - 1, outage_began=began)
 
     async def hand_back(self) -> None:
         """Let go without using up an attempt."""
-        claim = self.claim.model_copy(update={"holder": None, "until": 0, "attempts": self.claim.attempts - 1})
-        await self._change(lambda: claim)
+        await self._release(until=0, attempts=self.claim.attempts - 1)
+
+    async def _release(self, **fields: object) -> None:
+        await self._change(lambda: self.claim.model_copy(update={"holder": None, **fields}))
 
     async def _change(self, new: Callable[[], Claim | None]) -> None:
         def if_still_ours(old: Claim | None) -> Claim | None:

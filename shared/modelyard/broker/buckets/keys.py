@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from pydantic import BaseModel
@@ -29,6 +30,7 @@ def digest_of(secret: str) -> str:
 class Keys:
     def __init__(self, bucket: Bucket[StoredKey]) -> None:
         self._bucket = bucket
+        self.row, self.rows, self.version = bucket.get, bucket.items, bucket.version
 
     async def create(self, wanted: NewKey) -> tuple[Key, str]:
         """The key and its secret, which is not kept."""
@@ -39,8 +41,11 @@ class Keys:
         await self._bucket.put(key_id, StoredKey(key=key, sha256=digest_of(secret)))
         return key, secret
 
-    async def of_secret(self, secret: str) -> Key | None:
-        row = await self._bucket.get(match[1]) if (match := _SECRET.fullmatch(secret)) else None
+    async def of_secret(
+        self, secret: str, read: Callable[[str], Awaitable[StoredKey | None]] | None = None
+    ) -> Key | None:
+        """`read` replaces the plain read of the key's row."""
+        row = await (read or self.row)(match[1]) if (match := _SECRET.fullmatch(secret)) else None
         return row.key if row and hmac.compare_digest(row.sha256, digest_of(secret)) else None
 
     async def get(self, key_id: str) -> Key | None:

@@ -11,6 +11,8 @@ SESSION_TIME = 14 * 86400
 
 class Installation(BaseModel, frozen=True):
     id: str
+    store: str | None = None
+    """Where its artifacts are, as an endpoint and a bucket."""
 
 
 class Presence(BaseModel, frozen=True):
@@ -20,12 +22,16 @@ class Presence(BaseModel, frozen=True):
     host: str
     pid: int
     problem: Problem | None = None
+    schema_version: int = 1
+    """The newest version of the events that it can work on."""
 
 
 class Endpoints(BaseModel, frozen=True):
     """Where a submission's engines answer now."""
 
     urls: list[str]
+    draining: list[str] = []
+    """Replicas that get no new requests, but may finish those that they have."""
 
 
 class Condition(BaseModel, frozen=True):
@@ -35,19 +41,22 @@ class Condition(BaseModel, frozen=True):
     alert: Problem | None = None
 
 
-class SubmissionToken(BaseModel, frozen=True):
+class StoredToken(BaseModel, frozen=True):
+    token: str = Field(repr=False)
+    is_encrypted: bool = False
+
+
+class SubmissionToken(StoredToken, frozen=True):
     """Keyed by `request_id`, which unlike the id is known before the submission is in the log."""
 
-    token: str = Field(repr=False)
     stored_at: float
     is_lent: bool = False
     """It may not be its owner's, so only an admin's resubmit takes it over."""
 
 
-class Credential(BaseModel, frozen=True):
+class Credential(StoredToken, frozen=True):
     """An operator's Hub token, used for these organizations' repos on behalf of these developers."""
 
-    token: str = Field(repr=False)
     organizations: list[str]
     developers: list[str]
 

@@ -3,21 +3,28 @@
 import asyncio
 import json
 import sqlite3
+import zlib
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+import nats.errors
+import structlog
 from nats.js import JetStreamContext
 from nats.js.api import RawStreamMsg
 from nats.js.errors import NotFoundError
 
 from modelyard.broker.projection.schema import FORMAT, SCHEMA, summary_of
+from modelyard.broker.projection.snapshot import Snapshot
 from modelyard.broker.streams import topology
 from modelyard.broker.streams.event_log import as_stored, is_subject_token
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.state import State, Stored, fold
 
-_BATCH = 500
+_BATCH = 200
+SNAPSHOT_EVERY = 5000
+"""Events. Reading this many takes about as long as loading a large snapshot."""
+_SNAPSHOT_TIMEOUT = 60
 _FIGURES = {name: name for name in ("throughput", "family_friendly", "parameters")}
 # Not by position alone: imported history is older than its place in the log.
 _TIME = "submitted_at, sequence"
@@ -46,7 +53,7 @@ class Projection:
     def __init__(self, js: JetStreamContext, path: Path) -> None:
         self._js = js
         self._catching_up = asyncio.Lock()
-        self.has_caught_up = False
+        self._snapshot = Snapshot(js, path)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             self._db = _open(path)
@@ -65,10 +72,17 @@ class Projection:
         async with self._catching_up:
             position = await self._checkpoint()
             log = (await self._js.stream_info(topology.EVENTS)).state
+            if log.last_seq - position >= SNAPSHOT_EVERY:
+                position = await self._skip_ahead(position)
             for start in range(max(position + 1, log.first_seq, 1), log.last_seq + 1, _BATCH):
                 batch = await asyncio.gather(*map(self._get, range(start, min(start + _BATCH, log.last_seq + 1))))
                 self._apply([message for message in batch if message])
-            self.has_caught_up = True
+
+    async def save_snapshot(self) -> None:
+        """Does nothing unless the log has grown much since the last one."""
+        position = await self._checkpoint()
+        if position >= SNAPSHOT_EVERY and abs(position - await self._snapshot.position()) >= SNAPSHOT_EVERY:
+            await self._snapshot.save(position)
 
     def select(self, selection: SubmissionFilter, limit: int) -> list[State]:
         """Newest first."""
@@ -132,6 +146,15 @@ class Projection:
     def highest_version(self, model_repo: str) -> int:
         query = "SELECT max(version) FROM submissions WHERE model_repo = ?"
         return int(self._db.execute(query, [model_repo]).fetchone()[0] or 0)
+
+    async def _skip_ahead(self, position: int) -> int:
+        try:
+            async with asyncio.timeout(_SNAPSHOT_TIMEOUT):
+                if await self._snapshot.position() - position >= SNAPSHOT_EVERY:
+                    await self._snapshot.load()
+        except (nats.errors.Error, OSError, EOFError, zlib.error, sqlite3.Error) as error:
+            structlog.get_logger().warning(f"Reading the whole event log, because the snapshot is unusable: {error!r}")
+        return await self._checkpoint()
 
     async def _checkpoint(self) -> int:
         """The last event applied. If the log no longer has that very event it is another log, and we start over."""

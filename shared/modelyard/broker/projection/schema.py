@@ -13,8 +13,8 @@ from modelyard.domain.submissions.events import (
 from modelyard.domain.submissions.ids import version_of
 from modelyard.domain.submissions.state import State
 
-FORMAT = 2
-"""Raise it with any change here; a file of another format is made anew."""
+FORMAT = 3
+"""Raise it with any change here or in how events are read; a file of another format is made anew."""
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
     sequence INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT NOT NULL, timestamp TEXT NOT NULL, body BLOB NOT NULL

@@ -22,6 +22,16 @@ class Chat(BaseModel, frozen=True, extra="forbid"):
         """In characters, with a guess for what a template adds to each message."""
         return len(self.memory) + len(self.prompt) + sum([len(one.message) + 20 for one in self.chat_history])
 
+    @property
+    def longest_text(self) -> int:
+        return max(len(self.memory), len(self.prompt), *[len(one.message) for one in self.chat_history])
+
+    @property
+    def opening(self) -> str:
+        """Text that stays the same as the conversation goes on, and so identifies it."""
+        first = next((one.message for one in self.chat_history if self.is_users(one)), "")
+        return f"{self.memory[:1000]}{self.prompt[:1000]}{first[:1000]}"
+
     def is_users(self, message: Message) -> bool:
         return message.sender.lower() == "user" or message.sender == self.user_name != self.bot_name
 

@@ -15,7 +15,7 @@ class Reservation(BaseModel, frozen=True):
     node: str | None = None
     """On a cluster, the kind of node. Kubernetes does the scheduling, so such a reservation never waits here."""
     awaits_scorer: bool = False
-    """A reservation that waits for its scorer is not in the queue yet."""
+    """A placeholder, which is not in the queue yet: it waits for its scorer, or for hardware that it fits."""
     crashes: list[float] = []
 
     @property

@@ -11,6 +11,10 @@ from modelyard.domain.submissions.submission import ADMIN_FIELDS, GenerationPara
 from modelyard.errors import ModelyardError
 
 ADMIN = "admin"
+SCHEMA_VERSION = 2
+"""The newest version that this release can work on."""
+# The version that brought each later field of `submitted`. An event has the lowest version that covers its fields.
+_FIELD_VERSIONS = {"keep_previous": 2, "artifact_of": 2, "rollback": 2}
 ModelKind = Literal["chat", "scorer"]
 
 
@@ -60,7 +64,7 @@ class Submitted(Submission, Event):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     event_name = "submitted"
-    schema_version: Literal[1] = 1
+    schema_version: int = Field(default=1, ge=1, strict=True)
     developer_uid: str = Field(default=ADMIN, min_length=1, max_length=128)
     request_id: str | None = Field(default=None, min_length=1, max_length=128)
     replay_of: str | None = Field(default=None, max_length=64)
@@ -69,6 +73,10 @@ class Submitted(Submission, Event):
     max_parameters: int | None = Field(default=None, ge=1)
     """The parameter quota of the API key that submitted the model."""
     on_demand: bool = False
+    artifact_of: str | None = Field(default=None, max_length=64)
+    """The earlier submission whose stored weights this one serves."""
+    rollback: bool = False
+    """It also takes over that submission's resolved recipe and its measurements."""
 
     @model_validator(mode="after")
     def _overrides_are_the_admins(self) -> Self:
@@ -76,9 +84,15 @@ class Submitted(Submission, Event):
             raise ValueError(f"only an admin may set {', '.join(given)}")
         return self
 
+    @property
+    def needed_version(self) -> int:
+        return max((_FIELD_VERSIONS.get(name, 1) for name in self.model_fields_set), default=1)
+
     def encode(self) -> bytes:
-        # Defaults stay out, so that the uploader can tell them from choices.
-        return self.model_dump_json(exclude_unset=True).encode()
+        is_later = self.needed_version > self.schema_version
+        event = self.model_copy(update={"schema_version": self.needed_version}) if is_later else self
+        # Defaults stay out, so that the uploader can tell them from choices and an older worker never meets them.
+        return event.model_dump_json(exclude_unset=True).encode()
 
 
 class ArtifactRef(BaseModel, frozen=True):
@@ -166,6 +180,8 @@ class Scored(Event):
     perplexity_reason: str | None = None
     rejection: str | None = None
     """Which of the operator's limits the model breaks; `deactivated` follows."""
+    unchecked: str | None = None
+    """Which of the checker's limits could not be checked. The model is then not promoted."""
 
 
 class Failed(Event):

@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Submitted
 
 
@@ -10,6 +11,11 @@ class Overrides(BaseModel, frozen=True):
     pinned: bool = False
     alias_settled: bool = False
     """The `promote` stage is done. That stage publishes no event, and the alias may have moved since."""
+    promotion_held: Problem | None = None
+    """Why the `promote` stage did not move the alias."""
+    replaced_by: str | None = None
+    kept_until: float | None = None
+    """With `keep_previous`, the time at which the reaper tears down this replaced model."""
 
 
 def wanted_replicas(submitted: Submitted, overrides: Overrides | None) -> int:

@@ -1,27 +1,31 @@
-"""What protects a model from being ended automatically: by retirement, by `--replace` or as an unused scorer. Pure."""
+"""What protects a model from being ended automatically: by crashes, retirement, `--replace` or disuse."""
 
-from collections.abc import Collection, Container, Mapping
+import time
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from modelyard.domain.submissions.events import Submitted, Uploaded
+from modelyard.domain.submissions.overrides import Overrides
 from modelyard.domain.submissions.scorers import users_of
 from modelyard.domain.submissions.state import State
 
 
 @dataclass(frozen=True)
 class Protections:
-    pinned: Container[str]
+    overrides: Mapping[str, Overrides]
     aliases: Mapping[str, str]
-    submissions: Collection[State]
+    submissions: Collection[State] = ()
     """At least all that are live, since any of them may use a scorer."""
-    operators_scorers: Collection[str]
+    operators_scorers: Collection[str] = ()
 
     def of(self, state: State) -> list[str]:
         """Each reason completes the sentence "It is ...". A model with no reason may be ended."""
         name = state.submission_id
+        own = self.overrides.get(name, Overrides())
         users = users_of(state, self.submissions, self.aliases, self.operators_scorers) if _may_score(state) else []
         return [
-            *(["pinned"] if name in self.pinned else []),
+            *(["pinned"] if own.pinned else []),
+            *(["kept for a rollback"] if own.kept_until and time.time() < own.kept_until else []),
             *(f"named by the alias {alias}" for alias, target in self.aliases.items() if target == name),
             *(f"the scorer of {user}" for user in users),
         ]

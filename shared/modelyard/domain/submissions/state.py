@@ -5,13 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, NamedTuple, TypeVar, get_args
 
-from pydantic import ValidationError
-
 from modelyard.domain.submissions import events as ev
-from modelyard.domain.submissions.ids import ID_PATTERN, is_valid_id
+from modelyard.domain.submissions.event_reader import is_newer, read_event, read_submitted
 from modelyard.domain.submissions.record import Status
-from modelyard.domain.submissions.submission import MAX_BYTES
-from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import SubmissionError
 
 StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
@@ -29,8 +25,6 @@ SERVICE_OF: dict[str, ServiceName] = {
 }
 E = TypeVar("E", bound=ev.Event)
 
-# These events count even with an empty or invalid body, which a plain NATS client may publish.
-_ENDINGS = (ev.Failed, ev.Deactivated, ev.TeardownRequested, ev.TornDown)
 _PIPELINE: dict[StageName, type[ev.Event]] = {
     "upload": ev.Uploaded,
     "deploy": ev.Deployed,
@@ -56,6 +50,8 @@ class State:
     events: Mapping[str, ev.Event]
     defect: ev.Failed | None
     """Why the submission has to fail, if one of its events cannot be read."""
+    is_from_newer_release: bool = False
+    """Its events are read as far as they can be, and its stages are left to a newer worker."""
 
     def get(self, kind: type[E]) -> E | None:
         event = self.events.get(kind.event_name)
@@ -138,7 +134,7 @@ class State:
             return self.has_engine
         if stage == "promote":
             # Moving an alias leaves no event either.
-            return self.live and self.due is None and bool(self.require(ev.Submitted).alias)
+            return self.live and self.due is None and bool((asked := self.get(ev.Submitted)) and asked.alias)
         return self.due == stage
 
 
@@ -147,39 +143,19 @@ def fold(submission_id: str, log: Iterable[Stored]) -> State:
     for stored in sorted(log, key=lambda stored: stored.sequence):
         if stored.name in ev.EVENTS:
             first.setdefault(stored.name, stored)
+    is_from_newer_release = any(is_newer(ev.EVENTS[name], stored.body) for name, stored in first.items())
     events: dict[str, ev.Event] = {}
     defect = None
-    for name, kind in ev.EVENTS.items():
-        if name in first:
-            try:
-                events[name] = _read(submission_id, kind, first[name].body)
-            except SubmissionError as error:
-                defect = defect or ev.Failed.of("upload" if kind is ev.Submitted else name, error)
-    return State(submission_id, tuple(first.values()), events, defect)
-
-
-def _read(submission_id: str, kind: type[ev.Event], body: bytes) -> ev.Event:
-    if kind is ev.Submitted:
-        return _read_submitted(submission_id, body)
-    try:
-        return kind.model_validate_json(body, extra="ignore")
-    except ValidationError as error:
-        if kind in _ENDINGS:
-            return kind()
-        message = f"The {kind.event_name} event cannot be read: {validation_message(error, kind)}"
-        if kind in (ev.Profiled, ev.Scored):
-            # An unreadable measurement never fails a submission.
-            return kind.model_validate({"reason": message})
-        raise SubmissionError("malformed_event", message, "Fix the event's publisher, then resubmit.") from None
-
-
-def _read_submitted(submission_id: str, body: bytes) -> ev.Submitted:
-    hint = "Publish a corrected body under a new id; docs/reference/submissions.md lists the fields."
-    if not is_valid_id(submission_id):
-        raise SubmissionError("invalid_id", f"The id should match {ID_PATTERN}.", "Publish again with a valid id.")
-    if len(body) > MAX_BYTES:
-        raise SubmissionError("invalid_submission", f"The body has {len(body)} bytes; the limit is {MAX_BYTES}.", hint)
-    try:
-        return ev.Submitted.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        raise SubmissionError("invalid_submission", validation_message(error, ev.Submitted), hint) from None
+    # From last to first: `submitted` needs to know whether an uploader accepted it, and the first defect is the cause.
+    for name, kind in reversed(ev.EVENTS.items()):
+        if name not in first:
+            continue
+        try:
+            if kind is ev.Submitted:
+                is_accepted = is_from_newer_release or ev.Uploaded.event_name in events
+                events[name] = read_submitted(submission_id, first[name].body, is_accepted=is_accepted)
+            else:
+                events[name] = read_event(kind, first[name].body)
+        except SubmissionError as error:
+            defect = None if is_from_newer_release else ev.Failed.of("upload" if kind is ev.Submitted else name, error)
+    return State(submission_id, tuple(first.values()), events, defect, is_from_newer_release)

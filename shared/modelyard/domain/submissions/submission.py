@@ -1,4 +1,4 @@
-"""The fields of a submission. These defaults belong to schema version 1 of `submitted` and never change."""
+"""The fields of a submission. Stored events leave the defaults out, so a default never changes."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from modelyard.domain.chat.formatter import Formatter, Preset
+from modelyard.domain.durations import seconds_in
 from modelyard.domain.submissions.engine_args import as_words, without_reserved_flags
 from modelyard.domain.submissions.ids import checked_alias, is_valid_id
 
@@ -39,12 +40,19 @@ def _not_a_bool(value: object) -> object:
     return value
 
 
+def _as_seconds(value: object) -> object:
+    if isinstance(value, str) and not re.fullmatch(r"[\d.]+", value) and (value := seconds_in(value)) is None:
+        raise ValueError("should be a number of seconds, or a time such as 30m, 1h or 2d")
+    return value
+
+
 def _without_nulls(model: type[BaseModel], data: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in data.items() if value is not None or key not in model.model_fields}
 
 
 Number = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_not_a_bool)]
+Duration = Annotated[Number, Field(ge=0, le=365 * 86400), BeforeValidator(_as_seconds)]
 Replicas = Annotated[Count, Field(ge=1, le=64)]
 EngineArgs = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$", coerce_numbers_to_str=True)]],
@@ -104,6 +112,7 @@ class Submission(BaseModel):
     reward_formatter: FormatterChoice = "auto"
     alias: Annotated[str, AfterValidator(checked_alias)] | None = None
     replace: bool = False
+    keep_previous: Duration | None = None
     replicas: Replicas = 1
     hardware: str | None = Field(default=None, min_length=1, max_length=128)
     engine_image: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$", max_length=512)
@@ -137,6 +146,8 @@ class Submission(BaseModel):
             raise ValueError("reward_repo and reward_model both name the scorer; keep one")
         if self.replace and not self.alias:
             raise ValueError("replace tears down the alias's previous model, so it needs an alias")
+        if self.keep_previous is not None and not self.replace:
+            raise ValueError("keep_previous delays the teardown that replace asks for, so it needs replace")
         return self
 
     @field_validator("reward_model")

@@ -78,9 +78,10 @@ class Api:
         patched: Object = json.loads(await self._call("PATCH", path, _WRITE, fields, "application/merge-patch+json"))
         return patched
 
-    async def delete(self, kind: Kind, found: Object) -> None:
+    async def delete(self, kind: Kind, found: Object, grace: int | None = None) -> None:
         """The object stays until its dependents are gone. The uid protects a newer object with the same name."""
-        options = {"propagationPolicy": "Foreground", "preconditions": {"uid": found["metadata"]["uid"]}}
+        options: Object = {"preconditions": {"uid": found["metadata"]["uid"]}}
+        options |= {"propagationPolicy": "Foreground"} if grace is None else {"gracePeriodSeconds": grace}
         try:
             await self._call("DELETE", await self._path(kind, found["metadata"]["name"]), {}, options)
         except ApiError as error:

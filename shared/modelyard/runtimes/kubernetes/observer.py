@@ -12,6 +12,7 @@ from modelyard.runtimes.kubernetes.api import Api
 from modelyard.runtimes.kubernetes.diagnosis import Termination
 from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import has_fields, replica_fields
+from modelyard.runtimes.kubernetes.pod import PORT
 from modelyard.runtimes.kubernetes.watch_cache import WatchCache
 from modelyard.runtimes.runtime import Crash, EngineStatus
 from modelyard.settings import Settings
@@ -52,7 +53,8 @@ class Observer:
         }
         # Ignore the pods of a workload that is being deleted. They are not marked for deletion yet.
         pods = diagnosis.living(found[kinds.POD]) if found[self._owned[0]] else []
-        up = sum(map(diagnosis.is_ready, pods))
+        urls = sorted(filter(None, (pod_url(pod) for pod in pods if diagnosis.is_ready(pod))))
+        leaving = (pod_url(pod) for pod in await self.objects(kinds.POD, submission_id) if is_leaving(pod))
         endings = [ending for pod in pods for ending in diagnosis.endings(pod)]
         causes = {ending: diagnosis.cause_of(ending, await self._output(ending)) for ending in endings}
         blockers = (
@@ -66,8 +68,10 @@ class Observer:
                 any(has_fields(one, replica_fields(kind, replicas, self._settings)) for one in found[kind])
                 for kind in self._owned
             ),
-            urls=tuple(map(_url_of, found[kinds.SERVICE][:1])) if up else (),
-            up=up,
+            urls=tuple(urls),
+            up=len(urls),
+            leaving=tuple(filter(None, leaving)),
+            service_url=next(map(_url_of, found[kinds.SERVICE]), None) if urls else None,
             launched=any(map(diagnosis.engine_container, pods)),
             crashes=tuple(Crash(ending.at, cause) for ending, cause in causes.items()),
             blocker=next(filter(None, blockers), None),
@@ -99,10 +103,20 @@ class Observer:
         self._change = asyncio.Event()
 
 
+def pod_url(pod: Object) -> str | None:
+    """Gateways choose among the pods themselves, which a Service would do at random for each connection."""
+    host = dig(pod, "status", "podIP")
+    return _url(host, PORT) if host else None
+
+
 def _url_of(service: Object) -> str:
-    """Use the cluster IP if there is one, which saves a DNS lookup per chat. KServe may make its Services headless."""
+    """KServe may make its Services headless."""
     host = dig(service, "spec", "clusterIP")
     port = service["spec"]["ports"][0]
     if host in (None, "None"):
         return f"http://{service['metadata']['name']}.{service['metadata']['namespace']}.svc:{port['targetPort']}"
-    return f"http://[{host}]:{port['port']}" if ":" in host else f"http://{host}:{port['port']}"
+    return _url(host, port["port"])
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -28,6 +28,19 @@ _WORKER_MEMORY = 6 * GIB
 # It has to hold the largest tensor. The streamer's own default is 40 GB.
 _STREAM_BUFFER = 8 * GIB
 _PROBE_PERIOD = 2
+# Before a pod gets SIGTERM, it waits until gateways have stopped sending to it, and then until its chats have ended.
+_DRAIN = f"""
+import http.client, re, time
+time.sleep(5)
+while True:
+    engine = http.client.HTTPConnection("127.0.0.1", {PORT}, timeout=10)
+    engine.request("GET", "/metrics")
+    metrics = engine.getresponse().read().decode()
+    counts = re.findall(r"(?m)^vllm:num_requests_(?:running|waiting)[{{].*[}}] (.+)", metrics)
+    if counts and not any(map(float, counts)):
+        break
+    time.sleep(0.5)
+"""
 _CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
@@ -68,6 +81,7 @@ def pod_template(spec: EngineSpec, site: Site) -> Object:
         "automountServiceAccountToken": False,
         # A Service called `vllm` would set VLLM_PORT to a URL.
         "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": math.ceil(settings.chat_timeout) + 30,
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": _USER,
@@ -114,8 +128,10 @@ def _engine_container(spec: EngineSpec, site: Site) -> Object:
         "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
         "resources": _resources(spec, site, buffer),
         "startupProbe": health | {"periodSeconds": _PROBE_PERIOD, "failureThreshold": patience},
-        "readinessProbe": health | {"periodSeconds": _PROBE_PERIOD, "failureThreshold": 5},
-        "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 6},
+        "readinessProbe": health | {"periodSeconds": _PROBE_PERIOD, "failureThreshold": 3},
+        # A pod whose server has stopped answering is killed within 30 s, and gets no time to drain.
+        "livenessProbe": health | {"periodSeconds": 5, "failureThreshold": 4, "terminationGracePeriodSeconds": 1},
+        "lifecycle": {"preStop": {"exec": {"command": ["python3", "-c", _DRAIN]}}},
         "securityContext": _CONFINED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }

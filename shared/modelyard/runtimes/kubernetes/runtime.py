@@ -13,13 +13,13 @@ from modelyard.runtimes.kubernetes.api import ROLE_HINT, Api
 from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import KSERVE_NAME_AND_NAMESPACE, manifests, object_name, replica_fields
 from modelyard.runtimes.kubernetes.nodes import cluster_hardware
-from modelyard.runtimes.kubernetes.observer import Observer
+from modelyard.runtimes.kubernetes.observer import Observer, pod_url
 from modelyard.runtimes.kubernetes.pod import Site, require_fetch_image
 from modelyard.runtimes.runtime import EngineStatus, OnBytes
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 
-# Pods get 30 s to end, unless an overlay says otherwise.
+# After this long the stage says what it is waiting for, and tries again.
 TEARDOWN_SECONDS = 90
 _SEEN_WITHIN = 20
 
@@ -79,6 +79,15 @@ class ClusterRuntime:
         found = await self._list(all_kinds, kinds.labels_of(self._store.installation, submission_id))
         await self._until_gone(found, submission_id, all_kinds)
         return bool(found)
+
+    async def stop_replica(self, submission_id: str, url: str, *, is_hung: bool) -> None:
+        """A pod that is leaving has been deleted already, and ends by itself."""
+        for pod in await self._observer.objects(kinds.POD, submission_id) if is_hung else []:
+            if pod_url(pod) == url:
+                await self._api.delete(kinds.POD, pod, grace=1)
+
+    async def cpu_seconds(self, submission_id: str, url: str) -> float | None:
+        return None
 
     async def submissions(self) -> list[str]:
         found = await self._list((*self._owned, kinds.POD), {kinds.INSTALLATION_LABEL: self._store.installation})

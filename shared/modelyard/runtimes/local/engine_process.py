@@ -10,11 +10,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.runtimes.commands import Command
 from modelyard.runtimes.crash_output import model_crash_error, relevant_lines, with_output
 from modelyard.runtimes.local import engine_wrapper
 from modelyard.runtimes.runtime import Crash
+from modelyard.system.disk import lack_of_space
 from modelyard.system.file_locks import is_locked, locked
 
 _GRACE = 10
@@ -64,7 +67,9 @@ class EngineProcess:
             # With no exit status it was stopped on purpose, or went down with the machine.
             if not (self.folder / "stopped").exists():
                 ended = self.folder / "exit"
-                return Crash(ended.stat().st_mtime, crash_of(int(ended.read_text()), self.last_output()))
+                # An engine cannot even say that it died of a full disk.
+                error = lack_of_space(self.folder) or crash_of(int(ended.read_text()), self.last_output())
+                return Crash(ended.stat().st_mtime, error)
         return None
 
     def last_output(self) -> str:
@@ -75,15 +80,26 @@ class EngineProcess:
         except FileNotFoundError:
             return ""
 
-    def stop(self) -> None:
-        with suppress(FileNotFoundError):
+    def cpu_seconds(self) -> float:
+        """Of all its processes: vLLM runs the model in a child."""
+        total = 0.0
+        with suppress(FileNotFoundError, ValueError):
+            group = int((self.folder / "group").read_text())
+            for process in psutil.process_iter():
+                with suppress(ProcessLookupError, PermissionError, psutil.Error):
+                    total += sum(process.cpu_times()[:2]) if os.getpgid(process.pid) == group else 0
+        return total
+
+    def stop(self, grace: float = _GRACE) -> None:
+        # The disk may be full, or the folder gone.
+        with suppress(OSError):
             (self.folder / "stopped").touch()
         started, sent = time.monotonic(), None
         while self.is_running:
             waited = time.monotonic() - started
             if waited > 6 * _GRACE:
                 raise TransientError("engine_stuck", f"The engine in {self.folder} did not stop, even after SIGKILL.")
-            number = signal.SIGTERM if waited < _GRACE else signal.SIGKILL
+            number = signal.SIGTERM if waited < grace else signal.SIGKILL
             # While the lock is held the group has a member, so its number cannot have gone to another.
             with suppress(FileNotFoundError, ValueError, ProcessLookupError, PermissionError):
                 if number != sent:

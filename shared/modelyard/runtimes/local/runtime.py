@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from modelyard.artifacts.cache import Cache
@@ -17,6 +18,7 @@ from modelyard.runtimes.local.engine_process import EngineProcess
 from modelyard.runtimes.runtime import Crash, EngineStatus, OnBytes
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
+from modelyard.settings.home import write_private
 from modelyard.system.file_locks import locked
 from modelyard.system.ports import free_port
 
@@ -36,7 +38,7 @@ class ProcessRuntime:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._root = settings.home / "engines" / store.installation
-        self._cache = Cache(settings.home / "cache" / store.installation, store)
+        self._cache = Cache.in_home(settings.home, store)
 
     async def hardware(self) -> Hardware:
         return await asyncio.to_thread(local_hardware, self._settings)
@@ -45,7 +47,8 @@ class ProcessRuntime:
         return resource_name(submission_id)
 
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
-        model = await self._cache.fetch(spec.artifact, on_bytes)
+        copy = self._cache.whole_copy(spec.artifact) if spec.is_restart else None
+        model = copy or await self._cache.fetch(spec.artifact, on_bytes)
         starting = asyncio.create_task(asyncio.to_thread(self._start, spec, model))
         try:
             await asyncio.shield(starting)
@@ -57,8 +60,10 @@ class ProcessRuntime:
         found = [self._replica(submission_id, number).observe() for number in range(replicas)]
         urls = tuple(one for one in found if isinstance(one, str))
         crashes = tuple(one for one in found if isinstance(one, Crash))
+        spares = [spare.observe() for spare in self._beyond(submission_id, replicas)]
         return EngineStatus(
-            intact=len(urls) == replicas and not self._beyond(submission_id, replicas),
+            intact=len(urls) == replicas,
+            leaving=tuple(one for one in spares if isinstance(one, str)),
             urls=urls,
             up=len(urls),
             launched=True,
@@ -74,6 +79,14 @@ class ProcessRuntime:
 
     async def stop(self, submission_id: str) -> bool:
         return await asyncio.to_thread(self._stop, self._root / resource_name(submission_id))
+
+    async def stop_replica(self, submission_id: str, url: str, *, is_hung: bool) -> None:
+        if replica := self._at(submission_id, url):
+            await asyncio.to_thread(partial(replica.stop, grace=0) if is_hung else replica.stop)
+
+    async def cpu_seconds(self, submission_id: str, url: str) -> float | None:
+        replica = self._at(submission_id, url)
+        return await asyncio.to_thread(replica.cpu_seconds) if replica else None
 
     async def submissions(self) -> list[str]:
         found = []
@@ -91,21 +104,24 @@ class ProcessRuntime:
     async def close(self) -> None:
         """It holds nothing open."""
 
-    def _beyond(self, submission_id: str, replicas: int) -> list[Path]:
+    def _beyond(self, submission_id: str, replicas: int) -> list[EngineProcess]:
         folders = (self._root / resource_name(submission_id)).glob("replica-*")
-        return [folder for folder in folders if int(folder.name.removeprefix("replica-")) >= replicas]
+        return [EngineProcess(folder) for folder in folders if int(folder.name.removeprefix("replica-")) >= replicas]
+
+    def _at(self, submission_id: str, url: str) -> EngineProcess | None:
+        return next((replica for replica in self._beyond(submission_id, 0) if replica.observe() == url), None)
 
     def _replica(self, submission_id: str, number: int) -> EngineProcess:
         return EngineProcess(self._root / resource_name(submission_id) / f"replica-{number}")
 
     def _start(self, spec: EngineSpec, model: Path) -> None:
         folder = self._root / resource_name(spec.submission_id)
-        for spare in self._beyond(spec.submission_id, len(spec.replicas)):
-            EngineProcess(spare).stop()
-            shutil.rmtree(spare, ignore_errors=True)
         with locked(self._root / "lock"):
+            for spare in self._beyond(spec.submission_id, len(spec.replicas)):
+                if not spare.is_running:
+                    shutil.rmtree(spare.folder, ignore_errors=True)
             folder.mkdir(exist_ok=True)
-            (folder / "submission").write_text(spec.submission_id)
+            write_private(folder / "submission", spec.submission_id)
             for number in range(len(spec.replicas)):
                 replica = self._replica(spec.submission_id, number)
                 if not replica.is_running:

@@ -1,4 +1,4 @@
-"""A submission's page: its status, measurements, log, versions, a chat, and teardown."""
+"""A submission's page: its status, measurements, log, versions, a chat, rollback and teardown."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -10,11 +10,14 @@ from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.state import State
+from modelyard_gateway.aliases import moves
+from modelyard_gateway.aliases.routes import read_alias_history
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.http.bodies import JsonBody, Route
+from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
 from modelyard_gateway.records.load_records import logs_of, records_of
-from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
+from modelyard_gateway.web.auth import Admin, AdminOrDeveloper, Visitor
 from modelyard_gateway.web.charts import Scale, charts_of, score_interval
 from modelyard_gateway.web.history import changes_in, timeline_of
 from modelyard_gateway.web.rendering import page_of, render
@@ -48,6 +51,7 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
         flagged=scored.flagged if scored and visitor.key.owns(state) else [],
         versions=others,
         changes=changes_in(versions),
+        histories={name: await read_alias_history(visitor, name) for name in record.aliases or []},
     )
 
 
@@ -96,3 +100,16 @@ async def confirm_teardown(visitor: AdminOrDeveloper, request: Request, submissi
 async def tear_down(visitor: AdminOrDeveloper, submission_id: str) -> Response:
     name = await request_teardown(visitor, submission_id, visitor.form.get("reason", ""), "force" in visitor.form)
     return RedirectResponse(page_of(name), 303)
+
+
+@router.get("/rollback")
+async def confirm_rollback(visitor: Admin, request: Request, submission_id: str) -> Response:
+    """The path names the alias."""
+    return render(request, "rollback.html", name=submission_id, alias=await moves.alias_named(visitor, submission_id))
+
+
+@router.post("/rollback")
+async def roll_back(visitor: Admin, submission_id: str) -> Response:
+    if (await moves.alias_named(visitor, submission_id)).previous != visitor.form.get("previous"):
+        raise Refusal("alias_taken", f"{submission_id} has moved since this page was loaded.", "Load the page again.")
+    return RedirectResponse(page_of((await moves.roll_back(visitor, submission_id))[1]), 303)

@@ -15,7 +15,7 @@ from modelyard.errors import ModelyardError, with_hint
 from modelyard.parsing.submissions import read_fields, validate
 from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.submissions.inspect import inspect_model
-from modelyard_gateway.submissions.resubmit import resubmit_request
+from modelyard_gateway.submissions.resubmit import resubmit_model, resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 from modelyard_gateway.web import form
 from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
@@ -69,7 +69,11 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
                 # As a start for whoever wants to change one of them.
                 values |= form.template_values(verdict.plan.formatter)
             return _form(request, values, replayed, verdict=verdict)
-        return RedirectResponse(page_of(await submit_model(visitor, asked, replayed, values.get("once"))), 303)
+        if replayed:
+            name = await resubmit_model(visitor, replayed, asked, "same_revision" in values, values.get("once"))
+        else:
+            name = await submit_model(visitor, asked, idempotency_key=values.get("once"))
+        return RedirectResponse(page_of(name), 303)
     except form.FormError as error:
         return _form(request, values, replayed, problems=error.problems)
     except ModelyardError as error:

@@ -1,0 +1,31 @@
+"""Waits for the chats of a replica that has been taken out of routing, so that stopping it cuts none of them."""
+
+import asyncio
+from contextlib import suppress
+
+from modelyard.inference.engine_client import EngineClient, EngineError
+
+# Gateways follow a change of routing within a second, and a chat then needs a moment to reach its engine.
+_ROUTING_DELAY = 2.0
+_POLL = 0.25
+_METRICS_TIMEOUT = 10
+
+
+async def wait_for_routing() -> None:
+    await asyncio.sleep(_ROUTING_DELAY)
+
+
+async def drain(engine: EngineClient, timeout: float) -> None:
+    """Returns when the engine is idle or gone, or after the timeout. An engine without metrics gets all that time."""
+    await wait_for_routing()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while await _is_in_use(engine):
+                await asyncio.sleep(_POLL)
+
+
+async def _is_in_use(engine: EngineClient) -> bool:
+    try:
+        return (await engine.load(timeout=_METRICS_TIMEOUT)).requests != 0
+    except EngineError as error:
+        return error.code == "engine_timeout"
