@@ -1,4 +1,4 @@
-"""Submissions under seeded faults, and then the five guarantees. The seed fixes the choices, not their timing."""
+"""Submissions under seeded faults, and then the six guarantees. The seed fixes the choices, not their timing."""
 
 import argparse
 import asyncio
@@ -32,6 +32,7 @@ async def main(given):
     print(f"NATS {version.major}.{version.minor}.{version.patch} x {given.nodes}, {time.monotonic() - started:.0f} s")
     print(f"{report.submissions} submissions: {dict(report.outcomes)}")
     print(f"{kinds.total()} faults: {dict(kinds)}; never struck: {[key for key, n in report.struck.items() if not n]}")
+    print(f"{report.chats} chats with prod were answered; the slowest took {report.slowest_chat:.1f} s")
     print(f"Quiet {report.settled_after:.0f} s after the last request; exits of their own: {dict(+world.own_exits)}")
     print("\n".join(sorted(report.violations)) or "Every guarantee holds.")
     return bool(report.violations)

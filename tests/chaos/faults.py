@@ -15,8 +15,11 @@ from modelyard.broker.connection import BrokerError
 from modelyard.broker.streams import topology
 from tests.chaos.worker import TRAPS
 from tests.chaos.world import LEASE
+from tests.support.waiting import eventually
 
+MISTYPED_BUCKET = "modelyadr"
 _TRAP_PATIENCE = 20
+_PRODUCTION = {"kill": 3, "hang": 2, "scale": 2, "replace": 2, "roll_back": 1}
 _MALFORMED = (b"", b"{", b"[]", b"\xff\x00", b'{"model_repo": 7}', b'{"artifact": {"address": "../x"}}', b"[" * 9999)
 
 
@@ -101,6 +104,37 @@ async def fill_scratch(world, chance, _):
     return is_full
 
 
+async def fill_home(world, chance, _):
+    is_full = await asyncio.to_thread(world.disk.fill)
+    await asyncio.sleep(chance.uniform(2, 2 * LEASE))
+    world.disk.free()
+    return is_full
+
+
+async def mistype_bucket(world, chance, traffic):
+    """The operator restarts the deployers, the reapers and an uploader with it, and corrects it when they say so."""
+    workers = [one for one in world.workers if one.service in ("deployer", "reaper")]
+    workers.append(chance.choice([one for one in world.workers if one.service == "uploader"]))
+
+    async def is_noticed():
+        await asyncio.sleep(0.5)
+        found = {one["pid"]: one["problem"] for one in await traffic.call("workers")}
+        problems = [found.get(one.process.pid) for one in workers if one.service != "reaper"]
+        return all(problem and problem["code"] == "wrong_bucket" for problem in problems)
+
+    for bucket in (MISTYPED_BUCKET, world.settings.s3_bucket):
+        for worker in workers:
+            worker.environment["MODELYARD_S3_BUCKET"] = bucket
+            worker.process.kill()
+        if bucket == MISTYPED_BUCKET:
+            await eventually(is_noticed, timeout=240)
+    return True
+
+
+async def befall_production(what, _, chance, traffic):
+    return await getattr(traffic.production, what)(chance)
+
+
 async def kill_engine(world, chance, traffic):
     engines = [pid for name in sorted(traffic.watched) for pid in world.orders.running(name)]
     with suppress(IndexError, ProcessLookupError):
@@ -128,7 +162,7 @@ async def malform(world, chance, traffic):
     return bool(sent)
 
 
-def deck(world, chance):
+def deck(world, chance, only=None):
     """Every fault that this world can have, shuffled so that the first few are all of different kinds."""
     places = [(service, name) for service, traps in TRAPS.items() for name in traps]
     kinds = {
@@ -141,10 +175,18 @@ def deck(world, chance):
         "store": [(mode, partial(upset, "store", mode)) for mode in ("away", 429, 503, "cut")],
         "Hub": [(mode, partial(upset, "hub", mode)) for mode in ("away", 429, 503, "cut")],
         "scratch full": [("", fill_scratch)] * 2 * world.has_own_disks,
+        "home full": [("", fill_home)] * 2 * world.has_own_disks,
+        "bucket mistyped": [("", mistype_bucket)],
+        **{
+            f"production {what}": [("", partial(befall_production, what))] * count
+            for what, count in _PRODUCTION.items()
+        },
         "engine killed": [("", kill_engine)] * 3,
         "malformed events": [("", malform)] * 3,
     }
-    cards = [(kind, detail, fault) for kind, faults in kinds.items() for detail, fault in faults]
+    cards = [
+        (kind, detail, fault) for kind, faults in kinds.items() for detail, fault in faults if only in (None, kind)
+    ]
     chance.shuffle(cards)
     firsts = list({card[0]: place for place, card in enumerate(cards)}.values())
     return [cards[place] for place in firsts] + [card for place, card in enumerate(cards) if place not in firsts]

@@ -1,4 +1,4 @@
-"""The five guarantees, checked against the log, the real processes and the real bucket."""
+"""The guarantees, checked against the log, the real processes and the real bucket."""
 
 import asyncio
 import hashlib
@@ -84,12 +84,16 @@ async def check(world, traffic, strangers):
             found.append(f"1: {name} was never torn down")
         if failed and failed.code == "artifact_missing":
             found.append(f"3: {name}: {failed.message}")
+        if failed and failed.stage == "restore" and state.get(ev.Checked):
+            found.append(f"6: {name} had passed its check, and failed: {failed.message}")
         if repo in repos.DOOMED and state.get(ev.Uploaded):
             found.append(f"5: {name} should have been refused")
     for name, state in live.items():
         found += await _serves(world, traffic, name, state)
     found += [f"2: {thing} is left" for thing in await _remains(world, live)]
     found += await asyncio.to_thread(strangers.missing)
+    buckets = (await asyncio.to_thread(world.store.client.list_buckets))["Buckets"]
+    found += [f"2: the bucket {one['Name']} was made" for one in buckets if one["Name"] != world.settings.s3_bucket]
     return found + (["5: code from a repo has run"] if (world.folder / "canary").exists() else [])
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from modelyard.broker.connection import BrokerError
 from modelyard.domain.submissions import events as ev
 from tests.chaos import faults, invariants, repos
+from tests.chaos.production import Production
 from tests.chaos.traffic import Traffic
 
 _USERS = 12
@@ -26,20 +27,28 @@ class Report:
     outcomes: Counter = field(default_factory=Counter)
     submissions: int = 0
     settled_after: float = 0
+    chats: int = 0
+    slowest_chat: float = 0
 
 
-async def run(world, seed, submissions, fault_count, patience=600, say=lambda _: None):
+async def run(world, seed, submissions, fault_count, patience=600, say=lambda _: None, only=None):
     """`patience` is for any one submission while faults go on, and for everything to settle afterwards."""
     await asyncio.to_thread(repos.fill, world.hub, world.folder / "repos", world.folder / "canary")
     report, traffic = Report(), Traffic(world, seed, patience)
     strangers = await asyncio.to_thread(invariants.Strangers, world)
     watching = asyncio.create_task(invariants.watch_artifacts(world, traffic, report.violations))
+    production = traffic.production = Production(world, traffic, patience)
+    await production.open()
+    chatting = asyncio.create_task(production.chat())
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(traffic.run(submissions, _USERS, _KEPT))
-            await _inject(world, traffic, report, seed, submissions, fault_count, say)
+            await _inject(world, traffic, report, seed, submissions, fault_count, say, only)
             traffic.is_needed = False
+        chatting.cancel()
+        report.chats, report.slowest_chat = production.answered, production.slowest
         report.violations |= {f"1: {line}" for line in traffic.stuck}
+        await production.close()
         started = time.monotonic()
         for is_last in (False, True):
             # Once with some still serving, and once with nothing left.
@@ -48,17 +57,19 @@ async def run(world, seed, submissions, fault_count, patience=600, say=lambda _:
             if not report.violations:
                 report.violations |= await _settle(world, traffic, strangers, patience)
             report.settled_after = report.settled_after or time.monotonic() - started
+        report.violations |= {f"6: {count} chats failed with {cause}" for cause, count in production.failures.items()}
     finally:
         watching.cancel()
+        chatting.cancel()
     states = await invariants.states_in(world.broker)
     report.submissions = len(traffic.accepted)
     report.outcomes.update(_outcome(states[name], repo) for name, repo in traffic.accepted.items() if name in states)
     return report
 
 
-async def _inject(world, traffic, report, seed, submissions, count, say):
+async def _inject(world, traffic, report, seed, submissions, count, say, only):
     chance, busy = random.Random(seed), set()
-    cards = itertools.chain.from_iterable(faults.deck(world, chance) for _ in itertools.count())
+    cards = itertools.chain.from_iterable(faults.deck(world, chance, only) for _ in itertools.count())
     claimed = 0
 
     async def lane():
@@ -90,7 +101,7 @@ async def _settle(world, traffic, strangers, patience):
     while found and time.monotonic() < deadline:
         with suppress(BrokerError):
             found = await invariants.check(world, traffic, strangers)
-        if any(line[0] in "345" for line in found):
+        if any(line[0] in "3456" for line in found):
             break
         await asyncio.sleep(1 if found else 0)
     return set(found)

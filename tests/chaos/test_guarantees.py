@@ -24,15 +24,15 @@ async def test_the_guarantees_hold_under_a_fault_of_each_kind(tmp_path):
         pytest.skip("the newest NATS is taken from Debian")
     await asyncio.to_thread(tools.NATS.fetch)
     async with open_world(tmp_path, tools.NATS.folder / "usr/sbin/nats-server", nodes=3) as world:
-        report = await run(world, seed=1, submissions=30, fault_count=11, patience=240, say=print)
+        report = await run(world, seed=1, submissions=30, fault_count=18, patience=240, say=print)
     assert report.violations == set()
-    assert (report.struck.total(), report.outcomes["served"] >= 3) == (11, True)
+    assert (report.struck.total(), report.outcomes["served"] >= 3, report.chats >= 50) == (18, True, True)
 
 
 async def test_the_checks_fail_without_a_safeguard(tmp_path):
-    async with open_world(tmp_path, counts=ONE_EACH, without=["unknown-kept"]) as world:
-        report = await run(world, seed=1, submissions=6, fault_count=0, patience=60)
-    assert any(line.startswith("4: ") for line in report.violations)
+    async with open_world(tmp_path, counts=ONE_EACH, without=["unknown-kept", "chat-retry"]) as world:
+        report = await run(world, seed=1, submissions=6, fault_count=3, patience=60, only="production kill")
+    assert {"4", "6"} <= {line[0] for line in report.violations}
 
 
 async def outcome(world, name):

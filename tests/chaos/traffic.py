@@ -8,7 +8,7 @@ import time
 from modelyard import ModelyardError
 from tests.chaos import repos
 
-_PASSING = ("gateway_unreachable", "broker_unavailable")
+_PASSING = ("gateway_unreachable", "broker_unavailable", "disk_full")
 
 
 class Traffic:

@@ -86,7 +86,14 @@ def _remove_unknown():
     sweep.SweepRequest = functools.partial(sweep.SweepRequest, remove_unknown=True)
 
 
+def _never_retry_chats():
+    from modelyard.inference import balancer
+
+    balancer._MOST_DELIVERIES = 0
+
+
 SAFEGUARDS = {
+    "chat-retry": _never_retry_chats,
     "claim-expiry": _keep_dead_claims,
     "engine-stop": _leave_engines,
     "artifact-users": _forget_users,

@@ -21,6 +21,7 @@ from tests.support.hub import FakeHub
 from tests.support.ports import held_port
 from tests.support.scripted_engine import Orders
 from tests.support.servers import minio_server, nats_cluster
+from tests.support.small_disk import SmallDisk
 from tests.support.stack import REPOSITORY
 from tests.support.waiting import eventually
 
@@ -39,6 +40,7 @@ _QUICK = {
     "SCORE_SECONDS": 0,
     "ENGINE_MEMORY": "48GiB",
     "ADMIN_KEY": _KEY,
+    "TOKEN_KEY": "k" * 32,
     "LOG_FORMAT": "json",
 }
 _OWN_DISK = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=8m scratch "$0" && exec "$@"']
@@ -46,28 +48,27 @@ _OWN_DISK = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpf
 
 class Worker:
     def __init__(self, service, command, environment, log):
-        self.service, self._command, self._environment, self._log = service, command, environment, log
+        self.service, self._command, self.environment, self._log = service, command, environment, log
         self.start()
 
     def start(self):
         with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                self._command, env=self._environment, stdout=log, stderr=log, cwd=REPOSITORY
-            )
+            self.process = subprocess.Popen(self._command, env=self.environment, stdout=log, stderr=log, cwd=REPOSITORY)
 
 
 class World:
-    def __init__(self, folder, servers, minio, hub, variables):
+    def __init__(self, folder, servers, minio, hub, disk, variables):
         self.folder, self.servers, self.minio, self.hub = folder, servers, minio, hub
-        self.home, self.traps, self.scratch = (folder / name for name in ("home", "traps", "scratch"))
-        for made in (self.home, self.traps, self.scratch):
+        self.disk, self.home = disk, disk.seen_from_outside
+        self.traps, self.scratch = folder / "traps", folder / "scratch"
+        for made in (self.traps, self.scratch):
             made.mkdir()
         self.orders = Orders(folder / "orders")
         self.store_proxy, self.hub_proxy = Proxy(minio.settings["s3_endpoint"]), Proxy(hub.url)
         urls = ",".join(server.settings["nats_url"] for server in servers)
         self.settings = Settings(nats_url=urls, nats_replicas=len(servers), **minio.settings)
-        own = {"NATS_URL": urls, "NATS_REPLICAS": len(servers), "S3_ENDPOINT": self.store_proxy.url, "HOME": self.home}
-        own |= {"SCRATCH_DIR": self.scratch, "VLLM_COMMAND": self.orders.command}
+        own = {"NATS_URL": urls, "NATS_REPLICAS": len(servers), "S3_ENDPOINT": self.store_proxy.url}
+        own |= {"HOME": folder / "home", "SCRATCH_DIR": self.scratch, "VLLM_COMMAND": self.orders.command}
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELYARD_")}
         self._environment |= minio.variables | {f"MODELYARD_{k}": str(v) for k, v in (_QUICK | own | variables).items()}
         self._environment |= {
@@ -76,8 +77,7 @@ class World:
             "HF_HOME": str(folder / "hf"),
         }
         self._environment |= {"AWS_EC2_METADATA_DISABLED": "true", "MODELYARD_CONFIG": os.devnull}
-        trial = subprocess.run(["sh", "-c", '"$@"', "sh", *_OWN_DISK, self.scratch, "true"], capture_output=True)
-        self.has_own_disks = trial.returncode == 0
+        self.has_own_disks = disk.exists
         self.workers, self.clients, self.own_exits = [], [], Counter()
 
     def start_workers(self, counts, without):
@@ -90,7 +90,9 @@ class World:
                 if service == "gateway":
                     self.clients.append(Client(f"http://127.0.0.1:{port}", _KEY, timeout=2 * LEASE))
                 environment = self._environment | {"MODELYARD_PORT": str(port)}
-                self.workers.append(Worker(service, command, environment, self.folder / f"{service}-{number}.log"))
+                self.workers.append(
+                    Worker(service, [*self.disk.enter, *command], environment, self.folder / f"{service}-{number}.log")
+                )
 
     def scratch_of(self, worker):
         return Path(f"/proc/{worker.process.pid}/root{self.scratch}") if self.has_own_disks else self.scratch
@@ -123,7 +125,7 @@ async def open_world(folder, nats=None, nodes=1, counts=None, without=(), **vari
     async with AsyncExitStack() as held:
         servers = [held.enter_context(server) for server in nats_cluster(folder, nodes, nats)]
         minio, hub = held.enter_context(minio_server(folder)), held.enter_context(FakeHub())
-        world = World(folder, servers, minio, hub, variables)
+        world = World(folder, servers, minio, hub, held.enter_context(SmallDisk(folder / "home")), variables)
         for proxy in (world.store_proxy, world.hub_proxy):
             await proxy.set(None)
             held.push_async_callback(proxy.set, "away")
