@@ -15,10 +15,13 @@ from pathlib import Path
 
 import aiohttp
 import psutil
+from nats.js.errors import NotFoundError
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
+from modelyard.broker.projection import snapshot
+from modelyard.broker.projection.database import SNAPSHOT_EVERY
 from modelyard.broker.streams import topology
 from modelyard.domain.arena.standings import Standing
 from modelyard.domain.engines.ledger import Ledger, Reservation
@@ -115,10 +118,12 @@ class Services:
         return statistics.median(times)
 
 
-async def measure(services, http, home, size):
+async def measure(broker, services, http, home, size):
     for file in home.glob("projections/*"):
         file.unlink()
-    figures = {"Gateway's first start, s": await services.start("gateway", "GET", "/models/")}
+    with suppress(NotFoundError):
+        await broker.js.delete_object_store(snapshot.BUCKET)
+    figures = {"Gateway's first start, no snapshot, s": await services.start("gateway", "GET", "/models/")}
     figures["Gateway's restart, s"] = await services.start("gateway", "GET", "/models/")
     (await http.post("/ui/sign-in", data={"key": KEY})).release()
     for name, path in PATHS.items():
@@ -127,10 +132,20 @@ async def measure(services, http, home, size):
     for file in home.glob("projections/gateway.*"):
         file.with_stem("reaper").write_bytes(file.read_bytes())
     await services.start("reaper", "POST", "/sweep")
+
+    async def is_saved():
+        is_short = (await broker.js.stream_info(topology.EVENTS)).state.last_seq < SNAPSHOT_EVERY
+        return is_short or await snapshot.Snapshot(broker.js, home).position()
+
+    await eventually(is_saved, timeout=600)
     figures["Sweep, ms"] = await services.milliseconds("POST", "/sweep")
     for name in list(services.running):
         figures[f"Memory of the {name}, MB"] = psutil.Process(services.running[name].pid).memory_info().rss / 1e6
         services.stop(name)
+    for file in home.glob("projections/gateway.*"):
+        file.unlink()
+    figures["Gateway's first start, s"] = await services.start("gateway", "GET", "/models/")
+    services.stop("gateway")
     return figures
 
 
@@ -149,7 +164,7 @@ async def main(sizes):
                 held.callback(services.stop, name)
             for old, new in zip([0, *sizes], sizes, strict=False):
                 await grow(broker, old, new)
-                columns.append(await measure(services, http, folder, new))
+                columns.append(await measure(broker, services, http, folder, new))
                 columns[-1]["Memory of NATS, MB"] = psutil.Process(nats.process.pid).memory_info().rss / 1e6
     print(f"{'Submissions':38}", *(f"{size:10,}" for size in sizes))
     for name in columns[0]:
