@@ -252,3 +252,9 @@ def test_an_upgrade_keeps_the_keys_provisions_again_and_leaves_the_servers_count
     assert state()[1] != job
     done = helm("upgrade", RELEASE, CHART, values=IMAGES | {"nats": {"replicas": 1}}, check=False)
     assert "could lose events" in done.stderr
+
+
+def test_only_the_gateway_and_the_uploader_get_the_key_for_hub_tokens(rendered, settings_of):
+    keys = {name: settings_of(pod_of(rendered["default"], name)).token_key for name in SERVICES}
+    assert {name for name, key in keys.items() if key} == {"gateway", "uploader"}
+    assert keys["gateway"] == keys["uploader"]

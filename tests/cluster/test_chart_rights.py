@@ -9,6 +9,7 @@ from tests.support.chart import install_accounts, render
 from tests.support.cluster.kubectl import Helm, Kubectl
 
 OWNS, REMOVES, WATCHES = "create patch list watch delete", "list delete", "list watch"
+KILLS_HUNG_PODS = {"/pods": "list watch delete"}
 DIAGNOSES = {"/pods": WATCHES, "/pods/log": "get", "/events": "list"}
 PLAIN, KEDA, KSERVE = (
     ["apps/deployments", "/services"],
@@ -51,7 +52,7 @@ def test_each_account_has_exactly_its_rights_and_only_among_the_engines(
     accounts = install_accounts(control_plane, namespace, {"engines": engines | {"namespace": theirs}})
     anyones = rights(control_plane.account_kubeconfig(namespace, "default"), namespace)
     wanted = {
-        "deployer": dict.fromkeys(created, OWNS) | dict.fromkeys(watched, WATCHES) | DIAGNOSES,
+        "deployer": dict.fromkeys(created, OWNS) | dict.fromkeys(watched, WATCHES) | DIAGNOSES | KILLS_HUNG_PODS,
         "reaper": dict.fromkeys(created, REMOVES) | {"/pods": "list"},
     }
     for name in SERVICES:

@@ -34,30 +34,24 @@ def test_a_rollback_brings_back_a_checkpoint_whose_folder_was_overwritten(shell,
     bad = shell.json("submit", folder, "--alias", "live", "--replace", "--wait")
     shell.until(good["submission_id"], status="torndown")
     assert bad["artifact"]["uri"] != good["artifact"]["uri"]
-    try:
-        rolled = shell.json("rollback", "live")
-        assert client.chat("live", HI)["submission_id"] == rolled["submission_id"] != good["submission_id"]
-        good["artifact"]["reused"] = True
-        restored = client.record("live")
-        assert [restored[key] for key in RECIPE] == [good[key] for key in RECIPE]
-        lines = shell("alias", "live", "--history").stdout.splitlines()
-        assert [line.split()[-1] for line in lines] == ["BY", "rollback", "promotion", "promotion"]
-        assert client.rollback("live")["submission_id"] == bad["submission_id"]
+    rolled = shell.json("rollback", "live")
+    assert client.chat("live", HI)["submission_id"] == rolled["submission_id"] != good["submission_id"]
+    good["artifact"]["reused"] = True
+    restored = client.record("live")
+    assert [restored[key] for key in RECIPE] == [good[key] for key in RECIPE]
+    lines = shell("alias", "live", "--history").stdout.splitlines()
+    assert [line.split()[-1] for line in lines] == ["BY", "rollback", "promotion", "promotion"]
+    assert client.rollback("live")["submission_id"] == bad["submission_id"]
 
-        shutil.rmtree(folder)
-        again = shell.json("resubmit", good["submission_id"], "--same-revision", "--set", "best_of=2", "--wait")
-        assert (again["artifact"], again["best_of"]) == (good["artifact"], 2)
-        refused = shell(
-            "resubmit", good["submission_id"], "--same-revision", "--set", "quantization_mode=w8a8", status=1
-        )
-        assert "stored weights" in refused.stderr
+    shutil.rmtree(folder)
+    again = shell.json("resubmit", good["submission_id"], "--same-revision", "--set", "best_of=2", "--wait")
+    assert (again["artifact"], again["best_of"]) == (good["artifact"], 2)
+    refused = shell("resubmit", good["submission_id"], "--same-revision", "--set", "quantization_mode=w8a8", status=1)
+    assert "stored weights" in refused.stderr
 
-        status, shown = on_a_terminal(shell, "n", "teardown", "live")
-        assert (status, "serves live" in shown, client.record("live")["status"]) == (1, True, "deployed")
-        assert "Warning: Chats with live now fail" in shell("teardown", "live", stdin=subprocess.DEVNULL).stderr
-    finally:
-        client.remove_alias("live")
-        client.sweep()
+    status, shown = on_a_terminal(shell, "n", "teardown", "live")
+    assert (status, "serves live" in shown, client.record("live")["status"]) == (1, True, "deployed")
+    assert "Warning: Chats with live now fail" in shell("teardown", "live", stdin=subprocess.DEVNULL).stderr
 
 
 def test_on_a_full_disk_chats_go_on_and_submissions_are_told_why(scripted, new_repo, tmp_path):

@@ -5,11 +5,14 @@ import time
 
 import pytest
 
+from modelyard import Client, ModelyardError
 from modelyard.broker.buckets.rows import Presence
 from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepRequest
 from modelyard.domain.submissions import events as ev
 from modelyard_arena import service as arena_service
+from modelyard_cli.commands.submit import wait_until_promoted
 from modelyard_reaper import sweep as sweep_module
+from tests.support.installation import KEY
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -36,6 +39,11 @@ async def test_a_limit_that_could_not_be_checked_holds_the_promotion_back(api, i
 
         held = await eventually(alert)
         assert (held["code"], "gaurd" in held["message"]) == ("promotion_held", True)
+        # What makes `submit --wait` exit with status 1.
+        with pytest.raises(ModelyardError, match="could not be checked"):
+            await asyncio.to_thread(
+                wait_until_promoted, Client(f"http://127.0.0.1:{api.settings.port}", KEY), "new", "prod"
+            )
         assert (await api.ok("GET", "/models/prod"))["submission_id"] == "old"
         assert (await installation.broker.events.state("old")).status == "deployed"
         await api.ok("PUT", "/aliases/prod", {"submission_id": "new"})

@@ -26,6 +26,10 @@ class RenderedPod:
             match variable:
                 case {"value": text}:
                     value = re.sub(r"\$\((\w+)\)", lambda found: known.get(found[1], found[0]), text)
+                case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}} if (
+                    key not in self._secrets[secret]
+                ):
+                    continue
                 case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}:
                     value = self._secrets[secret][key]
                 case _:

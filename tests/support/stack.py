@@ -104,6 +104,9 @@ class Shell:
     def tear_everything_down(self):
         """Also checks that nothing is left."""
         ids = [record["submission_id"] for record in self.client.records() if record["status"] != "torndown"]
+        # An alias would keep its previous holder's artifact.
+        if [self.client.remove_alias(name) for name in self.client.aliases()]:
+            self.client.sweep()
         for submission_id in ids:
             self.client.teardown(submission_id)
         for submission_id in ids:

@@ -46,5 +46,6 @@ def test_what_cannot_be_read_never_makes_a_submission_public():
 
 def test_new_fields_and_their_version_are_written_only_when_used():
     assert json.loads(samples.submitted().encode()) == {"model_repo": "owner/model"}
+    assert b"unchecked" not in ev.Scored().encode()
     written = json.loads(samples.submitted(alias="prod", replace=True, keep_previous="90m").encode())
     assert (written["schema_version"], written["keep_previous"]) == (2, 5400)

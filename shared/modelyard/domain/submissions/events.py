@@ -180,7 +180,7 @@ class Scored(Event):
     perplexity_reason: str | None = None
     rejection: str | None = None
     """Which of the operator's limits the model breaks; `deactivated` follows."""
-    unchecked: str | None = None
+    unchecked: str | None = Field(default=None, exclude_if=lambda value: value is None)
     """Which of the checker's limits could not be checked. The model is then not promoted."""
 
 
