@@ -1,8 +1,10 @@
 """`helm install` on a real node: the images that infra/Dockerfile builds, three NATS servers, and vLLM's CPU build."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.support.cluster import images, tools
@@ -156,3 +158,14 @@ def test_after_an_upgrade_the_built_in_engine_serves_what_an_init_container_has_
     [fetch] = release.pods("engine")[0]["status"]["initContainerStatuses"]
     assert (fetch["image"], fetch["state"]["terminated"]["exitCode"]) == (images.modelyard("slim"), 0)
     assert "Paris" in release.client.chat(name, QUESTION)["model_output"]
+
+    # A pod that is deleted first finishes its requests. This one takes far longer than the hook's first pause.
+    [pod] = release.pods("engine")
+    engine = httpx.Client(base_url=f"http://{pod['status']['podIP']}:8000", timeout=PATIENCE, trust_env=False)
+    with engine, ThreadPoolExecutor() as pool:
+        request = {"prompt": [1], "n": 64, "max_tokens": 130, "ignore_eos": True}
+        answer = pool.submit(engine.post, "/v1/completions", json=request)
+        wait_for(lambda: engine.get("/metrics").text.splitlines()[0].endswith(" 1") and not answer.done())
+        release.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
+        assert len(answer.result().json()["choices"]) == 64
+    wait_for(lambda: pod["metadata"]["uid"] not in uids(release.pods("engine")), PATIENCE)
