@@ -109,7 +109,8 @@ class Supervisor:
             for name, value in _ONE_MACHINE.items()
             if name not in settings.model_fields_set
         }
-        if not settings.token_key:
+        # With the operator's own NATS, uploaders on other machines would lack a key that is generated here.
+        if not (settings.token_key or settings.nats_url):
             variables["MODELYARD_TOKEN_KEY"] = files.token_key()
         for launch in launches:
             self._servers.append(Child(launch, files.logs))

@@ -108,18 +108,22 @@ class Launcher:
 
     async def _start(self, job: Job, spec: EngineSpec) -> Deployed | None:
         started = time.monotonic()
-        _announce(job, spec)
+        serving = await self._buckets.endpoints.get(job.submission_id) or Endpoints(urls=[])
+        # After a scale down there is nothing to start, and so nothing to say.
+        starts_any = len(serving.urls) < len(spec.replicas)
+        if starts_any:
+            _announce(job, spec)
         await self._runtime.start(
             spec, lambda done, total: job.report("deploying", "fetching the artifact", done, total)
         )
         if not (await self._runtime.observe(job.submission_id, len(spec.replicas))).leaving:
             await self._capacity.trim(job.submission_id)
-        serving = await self._buckets.endpoints.get(job.submission_id) or Endpoints(urls=[])
         check = StartupCheck(self._runtime, self._session, job, spec, serving.urls, partial(self._publish, job))
         version = await check.wait(spec.deadline(self._settings.start_timeout))
         if version is None:
             return None
-        job.log.info(f"The engine answered its first request after {time.monotonic() - started:.1f} s")
+        if starts_any:
+            job.log.info(f"The engine answered its first request after {time.monotonic() - started:.1f} s")
         # Replicas on one machine may share a GPU; pods never do.
         devices = [device for replica in spec.replicas for device in replica]
         return Deployed(

@@ -34,7 +34,7 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     """The admin's API key. Unset: a key is generated and saved as `admin.key` in the home folder."""
     token_key: SecretStr | None = Field(default=None, min_length=32)
     """The key that [encrypts stored Hub tokens](../how-to/keys.md#encrypt-hub-tokens): at least 32 random characters.
-    Unset: `modelyard up` generates `token.key` in the home folder, and other installations do not encrypt."""
+    Unset: a stack that runs its own NATS generates `token.key` in the home folder, and others do not encrypt."""
     host: str = "127.0.0.1"
     """The address on which the gateway and the health port listen."""
     port: int = Field(default=8750, ge=1, le=65535)
