@@ -29,12 +29,10 @@ class Proxy:
     async def _serve(self, reader, writer):
         self._open.add(writer)
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
-            if self._mode in _BODIES:
+            if (status := self._mode) in _BODIES:
                 await reader.readuntil(b"\r\n\r\n")
-                body = f"<Error><Code>{_BODIES[self._mode]}</Code></Error>"
-                head = (
-                    f"HTTP/1.1 {self._mode} Busy\r\nRetry-After: 1\r\nConnection: close\r\nContent-Length: {len(body)}"
-                )
+                body = f"<Error><Code>{_BODIES[status]}</Code></Error>"
+                head = f"HTTP/1.1 {status} Busy\r\nRetry-After: 1\r\nConnection: close\r\nContent-Length: {len(body)}"
                 writer.write(f"{head}\r\n\r\n{body}".encode())
             else:
                 upstream, to_upstream = await asyncio.open_connection("127.0.0.1", self._target)
