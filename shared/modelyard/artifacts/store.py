@@ -141,6 +141,19 @@ class Store:
                 raise
 
     def open_uploads(self) -> list[OpenUpload]:
+        """Until it restarts, MinIO can go on listing an upload that no longer exists and so cannot be aborted."""
+        return [upload for upload in self._listed_uploads() if self._exists(upload)]
+
+    def _exists(self, upload: OpenUpload) -> bool:
+        with store_errors(self.access):
+            try:
+                self.client.list_parts(Bucket=self.access.bucket, Key=upload.key, UploadId=upload.upload_id, MaxParts=1)
+            except ClientError as error:
+                # A policy may well deny this call, which nothing else needs.
+                return error_code(error) != "NoSuchUpload"
+        return True
+
+    def _listed_uploads(self) -> list[OpenUpload]:
         # Without a prefix: MinIO takes one only as a whole key.
         with store_errors(self.access):
             pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=self.access.bucket)
@@ -165,7 +178,7 @@ class Store:
 
     def delete(self, ref: ArtifactRef) -> None:
         self.remove(ref, MANIFEST_NAME)
-        for upload in self.open_uploads():
+        for upload in self._listed_uploads():
             if upload.artifact == ref:
                 self.abort(upload)
         # One request a key: stores disagree about the checksum that DeleteObjects needs.

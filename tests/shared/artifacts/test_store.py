@@ -102,6 +102,17 @@ def test_deleting_takes_the_manifest_first_and_open_uploads_too(store):
     assert [upload.artifact for upload in neighbour.open_uploads()] == [REF]
 
 
+@pytest.mark.parametrize("server", ["minio"], indirect=True)
+def test_an_upload_that_minio_lists_but_that_no_longer_exists_is_not_open(store):
+    where = {"Bucket": store.access.bucket, "Key": store.prefix(REF) + "half"}
+    gone = {"Key": where["Key"], "UploadId": store.client.create_multipart_upload(**where)["UploadId"]}
+    store.client.abort_multipart_upload(**where | gone)
+    store.client.meta.events.register(
+        "after-call.s3.ListMultipartUploads", lambda parsed, **_: parsed.setdefault("Uploads", []).append(gone)
+    )
+    assert store.open_uploads() == []
+
+
 async def test_the_cache_fetches_once_and_never_serves_without_a_manifest(store, tmp_path):
     files, cache, seen = put_artifact(store), Cache(tmp_path, store), []
     first, second = await asyncio.gather(*(cache.fetch(REF, lambda *counts: seen.append(counts)) for _ in range(2)))
