@@ -41,6 +41,8 @@ def page(browser, stack):
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
+    # A click returns when the next page starts to arrive, and `all` or `count` would then see only a part of it.
+    page.wait_for_load_state()
 
 
 def serving(stack, **submission):
@@ -195,6 +197,7 @@ def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser,
         page.goto("/ui/submit")
         page.get_by_label("API key").fill(key)
         press(page, "Sign in")
+        page.wait_for_url("**/ui/submit")
         page.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
         inputs = page.locator("#submission :is([type=text], [type=password])").all()
         for field in inputs:
