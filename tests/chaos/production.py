@@ -105,6 +105,9 @@ class Production:
 
     async def _signal(self, chance, number):
         victim = chance.choice(self._world.orders.running(self.names[-1]))
+        # In the middle of a chat.
+        before = self._world.orders.chats_by_pid(self.names[-1])[victim]
+        await eventually(lambda: self._world.orders.chats_by_pid(self.names[-1])[victim] > before, self._patience)
         os.kill(victim, number)
         await self._until_it_has(2, without=victim)
         return True
