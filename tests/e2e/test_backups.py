@@ -26,7 +26,7 @@ def test_a_restored_installation_has_the_same_records_and_does_no_work_again(scr
         new("restore", file)
         shutil.copytree(tmp_path / "old" / "minio", tmp_path / "new" / "minio")
         new.up()
-        for name in ("sample-judge_v1", "sample-one_v1", "sample-two_v1"):
+        for name in (name for name, record in before["records"].items() if record["status"] == "deployed"):
             wait_for(lambda name=name: new.client.record(name)["ready_replicas"] == 1)
         assert new.client.chat("prod", HI)["reward_model"] == "sample-judge_v1"
         after = seen_through(new.client)
