@@ -69,7 +69,7 @@ async def grow(broker, old, new):
         await consume(broker, consumer)
     room = {"need": Need(1, 1, 1), "replicas": 1, "since": 0, "devices": [["cpu"]]}
     await Buckets(broker).ledger.put(
-        SINGLE_ROW, Ledger(reservations=[Reservation(submission_id=f"m{n}", **room) for n in range(LIVE)])
+        SINGLE_ROW, Ledger(reservations=[Reservation(engine_id=f"m{n}", **room) for n in range(LIVE)])
     )
     standings = {f"m{n}": Standing(500, 250, 9, 1200 - n * 400 / new, 30, 15) for n in range(0, new, 10)}
     await Buckets(broker).ratings.publish(standings, new, new)

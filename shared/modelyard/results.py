@@ -60,6 +60,7 @@ class Checked(TypedDict):
     percentiles: dict[str, float]
     mean: float
     rounds: int
+    adapter_effect: float | None
 
 
 class Choice(TypedDict):
@@ -328,6 +329,7 @@ class Record(TypedDict):
     reward_formatter: Formatter | str | None
     scorer: str | None
     replicas: int | None
+    dedicated: bool | None
     hardware: str | None
     engine_image: str | None
     engine_args: list[str] | None
@@ -344,6 +346,10 @@ class Record(TypedDict):
     model_size: str | None
     artifact: ArtifactUse | None
     engine: str | None
+    engine_id: str | None
+    engine_state: Literal["starting", "awake", "asleep"] | None
+    gpu_seconds: float | None
+    engine_seconds: float | None
     ready_replicas: int | None
     gpu_counts: dict[str, int] | None
     stress: Checked | None
@@ -351,6 +357,8 @@ class Record(TypedDict):
     throughput_3p7s: float | None
     target_latency: float | None
     throughput_reason: str | None
+    profile_reused: bool | None
+    profile_had_company: bool | None
     family_friendly_score: float | None
     family_friendly_standard_error: float | None
     family_friendly_classifier: str | None

@@ -128,7 +128,7 @@ async def _remains(world, live):
     ledger = await Buckets(broker).ledger.get(SINGLE_ROW)
     owners = [("the engine", name) for name in _engines(world)]
     owners += [("the folder", file.read_text()) for file in world.home.glob("engines/*/*/submission")]
-    owners += [("the room", entry.submission_id) for entry in (ledger.reservations if ledger else [])]
+    owners += [("the room", entry.engine_id) for entry in (ledger.reservations if ledger else [])]
     owners += [
         ("a use", user) for entry in (await Buckets(broker).artifacts.entries()).values() for user in entry.users
     ]

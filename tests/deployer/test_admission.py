@@ -21,12 +21,12 @@ def gpus(count, gib=74):
 
 
 def wanting(name, gib, devices=1, replicas=1, since=0):
-    return Reservation(submission_id=name, need=Need(devices, gib * GIB, 0), replicas=replicas, since=since)
+    return Reservation(engine_id=name, need=Need(devices, gib * GIB, 0), replicas=replicas, since=since)
 
 
 def admitted(hardware, *reservations, now=0):
     ledger = admit(Ledger(reservations=list(reservations)), hardware, now, overtake_limit=600)
-    return ledger, {entry.submission_id: entry.devices for entry in ledger.reservations}
+    return ledger, {entry.engine_id: entry.devices for entry in ledger.reservations}
 
 
 def test_a_share_follows_the_models_size_and_its_parameters():

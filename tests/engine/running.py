@@ -20,7 +20,7 @@ CONTEXT_LENGTH = 1024
 
 def engine_spec(**fields):
     usual = {
-        "submission_id": NAME,
+        "engine_id": NAME,
         "engine": "builtin",
         "artifact": REF,
         "kind": "chat",

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
+from modelyard.domain.engines.engine import Setup
 from modelyard.domain.engines.ledger import Ledger, Reservation
 from modelyard.domain.engines.sizing import Fit, Hardware, Need, choices, fit_of
 from modelyard.domain.submissions.events import Deployed, Submitted, Uploaded
@@ -79,7 +80,7 @@ class Capacity:
     async def add_placeholder(self, submission_id: str) -> None:
         """Add an entry with no memory, so that the reconciler sees the submission. An existing entry is kept."""
         entry = Reservation(
-            submission_id=submission_id, need=Need(0, 0, 0), replicas=0, since=time.time(), awaits_scorer=True
+            engine_id=submission_id, need=Need(0, 0, 0), replicas=0, since=time.time(), awaits_scorer=True
         )
         await self.admit(lambda ledger: ledger if ledger.find(submission_id) else ledger.with_(entry))
 
@@ -88,7 +89,9 @@ class Capacity:
         devices = {device.id: device for device in hardware.devices}
         replicas = [[devices[name] for name in one] for one in (reservation.devices or [])[: reservation.placed]]
         fit = Fit(hardware, reservation.need)
-        spec = EngineSpec.of(state.submission_id, state.require(Submitted), state.require(Uploaded), fit, replicas)
+        spec = EngineSpec.of(
+            state.submission_id, Setup.exactly(state.require(Submitted), state.require(Uploaded)), fit, replicas
+        )
         return spec.model_copy(update={"is_restart": state.has_engine})
 
     async def admit(self, first: Callable[[Ledger], Ledger] = lambda ledger: ledger) -> Ledger:
@@ -130,7 +133,7 @@ class Capacity:
         elif not hardware.name and not placement.could_ever_fit(need, replicas, hardware):
             raise placement.too_many_replicas(need, replicas)
         return Reservation(
-            submission_id=state.submission_id, need=need, replicas=replicas, since=time.time(), node=hardware.name
+            engine_id=state.submission_id, need=need, replicas=replicas, since=time.time(), node=hardware.name
         )
 
     async def _update(

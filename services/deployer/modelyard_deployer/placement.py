@@ -16,7 +16,7 @@ def admit(
     """
     if hardware.nodes:
         return Ledger(reservations=[_on_a_node(entry, hardware) for entry in ledger.reservations])
-    ledger = _grow(ledger, hardware, [entry for entry in ledger.reservations if entry.submission_id in protected])
+    ledger = _grow(ledger, hardware, [entry for entry in ledger.reservations if entry.engine_id in protected])
     for waiter in _queue(ledger):
         devices = _place(waiter.need, waiter.replicas, free_memory(ledger, hardware))
         if len(devices) == waiter.replicas:
@@ -66,7 +66,7 @@ def could_ever_fit(need: Need, replicas: int, hardware: Hardware) -> bool:
 
 
 def _staying(ledger: Ledger, protected: Container[str]) -> Ledger:
-    return Ledger(reservations=[one for one in ledger.reservations if one.devices and one.submission_id in protected])
+    return Ledger(reservations=[one for one in ledger.reservations if one.devices and one.engine_id in protected])
 
 
 def _fits_beside(waiter: Reservation, ledger: Ledger, hardware: Hardware, protected: Container[str]) -> bool:
@@ -88,7 +88,7 @@ def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware, prot
     missing = waiter.replicas - waiter.placed
     ahead = next((entry for entry in _queue(ledger) if _fits_beside(entry, ledger, hardware, protected)), None)
     if ahead and len(_place(waiter.need, missing, free)) == missing:
-        return f"Waiting behind {ahead.submission_id}, which needs more memory and has waited longer."
+        return f"Waiting behind {ahead.engine_id}, which needs more memory and has waited longer."
     shares = waiter.need.devices * missing
     wanted = (
         format_bytes(waiter.need.memory) if shares == 1 else f"{shares} shares of {format_bytes(waiter.need.memory)}"
@@ -105,7 +105,7 @@ def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware, prot
 
 
 def _holders(ledger: Ledger) -> str:
-    names = [entry.submission_id for entry in ledger.reservations if entry.devices]
+    names = [entry.engine_id for entry in ledger.reservations if entry.devices]
     return (", ".join(names[:5]) or "nothing") + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 

@@ -49,7 +49,7 @@ class Reconciler:
         self._watch.follow(situations)
 
     async def _observe(self, reservation: Reservation, ledger: Ledger) -> Situation:
-        name = reservation.submission_id
+        name = reservation.engine_id
         state = await self._broker.events.state(name)
         overrides, submitted = await self._buckets.overrides.get(name) or Overrides(), state.get(Submitted)
         replicas = wanted_replicas(submitted, overrides) if submitted else reservation.replicas

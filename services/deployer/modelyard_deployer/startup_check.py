@@ -83,7 +83,7 @@ class StartupCheck:
         raise Blocked(SubmissionError("engine_not_ready", await self._with_output(cause), hint))
 
     async def _urls(self) -> tuple[str, ...]:
-        seen = self._seen = await self._runtime.observe(self._spec.submission_id, len(self._spec.replicas))
+        seen = self._seen = await self._runtime.observe(self._spec.engine_id, len(self._spec.replicas))
         if not (seen.intact and seen.urls):
             if seen.blocker:
                 raise Blocked(seen.blocker)
@@ -99,7 +99,7 @@ class StartupCheck:
         uploaded, errors = self._job.state.require(Uploaded), []
         own = uploaded.generation_params
         for url in (url for url in urls if url not in self._answered):
-            engine = EngineClient(self._session, url, self._spec.submission_id)
+            engine = EngineClient(self._session, url, self._spec.engine_id)
             try:
                 await smallest_request(
                     engine, uploaded, timeout, best_of=own.best_of, max_output_tokens=min(2, own.max_output_tokens)
@@ -111,7 +111,7 @@ class StartupCheck:
                 await self._on_answer(url)
         if errors:
             raise errors[0]
-        return await EngineClient(self._session, urls[0], self._spec.submission_id).version(timeout=timeout)
+        return await EngineClient(self._session, urls[0], self._spec.engine_id).version(timeout=timeout)
 
     async def _timeout_error(self, timeout: float) -> ModelyardError:
         if not self._seen.launched:
@@ -126,4 +126,4 @@ class StartupCheck:
         return SubmissionError("engine_not_ready", await self._with_output(cause), hint)
 
     async def _with_output(self, cause: str) -> str:
-        return with_output(cause, await self._runtime.last_output(self._spec.submission_id))
+        return with_output(cause, await self._runtime.last_output(self._spec.engine_id))

@@ -14,6 +14,7 @@ class Buckets:
         self.aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self.credentials = broker.bucket(catalog.CREDENTIALS)
         self.keys = Keys(broker.bucket(catalog.KEYS))
+        self.last_use = broker.bucket(catalog.LAST_USE)
         self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), service.settings.lease)
         self.open_battles = broker.bucket(catalog.OPEN_BATTLES)
         self.overrides = broker.bucket(catalog.OVERRIDES)
@@ -22,6 +23,9 @@ class Buckets:
         # It only reads the others.
         self.claims = service.claims
         self.conditions = broker.bucket(catalog.CONDITIONS)
+        self.costs = broker.bucket(catalog.COSTS)
+        self.engine_costs = broker.bucket(catalog.ENGINE_COSTS)
+        self.engines = broker.bucket(catalog.ENGINES)
         self.endpoints = broker.bucket(catalog.ENDPOINTS)
         self.hardware = broker.bucket(catalog.HARDWARE)
         self.ledger = broker.bucket(catalog.LEDGER)

@@ -33,8 +33,8 @@ async def take_inventory(
         uploads, stored = await asyncio.to_thread(store.open_uploads), await asyncio.to_thread(store.sizes)
     except ModelyardError as error:
         problems.append(with_hint(error.message, error.hint))
-    engines = {*await runtime.submissions(), *await buckets.endpoints.items(), *await buckets.conditions.items()}
-    reserved = {entry.submission_id for entry in (await buckets.ledger.get(SINGLE_ROW) or Ledger()).reservations}
+    engines = {*await runtime.engines(), *await buckets.endpoints.items(), *await buckets.conditions.items()}
+    reserved = {entry.engine_id for entry in (await buckets.ledger.get(SINGLE_ROW) or Ledger()).reservations}
     tokens = {request_id: row.stored_at for request_id, row in (await buckets.tokens.items()).items()}
     entries = await buckets.artifacts.entries()
     abandoned = frozenset(job for job, claim in (await buckets.claims.all()).items() if not claim.is_held)

@@ -28,7 +28,7 @@ async def setup(service: Service) -> None:
     store = Store(S3Access.of(settings), broker.installation)
     runtime = open_runtime(settings, store)
     service.cleanups.push_async_callback(runtime.close)
-    service.health.probes.append(runtime.submissions)
+    service.health.probes.append(runtime.engines)
     removal = Removal(broker, buckets, runtime, store, settings.artifact_retention)
     projection = Projection(broker.js, settings.home / "projections" / "reaper.sqlite")
     sweep = Sweep(broker, buckets, runtime, removal, projection, settings)

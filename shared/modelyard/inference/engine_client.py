@@ -88,6 +88,14 @@ class _Version(Struct):
     version: str
 
 
+class _Model(Struct):
+    id: str
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
 _Answer = TypeVar("_Answer", bound=Struct)
 
 
@@ -170,6 +178,23 @@ class EngineClient:
 
     async def version(self, *, timeout: float) -> str:
         return (await self._ask("/version", None, _Version, timeout)).version
+
+    def serving(self, model: str) -> "EngineClient":
+        """The same replica under another name: an adapter's, or the engine's own for the base model."""
+        return EngineClient(self._session, self._url, model)
+
+    async def models(self, *, timeout: float) -> list[str]:
+        """The engine's own name, and those of the adapters that it has loaded."""
+        return [model.id for model in (await self._ask("/v1/models", None, _Models, timeout)).data]
+
+    async def load_adapter(self, name: str, folder: str, *, timeout: float) -> None:
+        """The engine refuses a name that it has already."""
+        async with self._send("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder}, timeout):
+            pass
+
+    async def unload_adapter(self, name: str, *, timeout: float) -> None:
+        async with self._send("/v1/unload_lora_adapter", {"lora_name": name}, timeout):
+            pass
 
     async def load(self, *, timeout: float) -> Load:
         """Raises only if the engine's HTTP server does not answer."""

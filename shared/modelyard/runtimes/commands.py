@@ -4,7 +4,7 @@ import shlex
 import sys
 from typing import NamedTuple
 
-from modelyard.domain.engines.sizing import GPU_SHARE, Device
+from modelyard.domain.engines.sizing import ADAPTER_SLOTS, GPU_SHARE, Device
 from modelyard.domain.submissions.engine_args import flag_name
 from modelyard.runtimes.spec import EngineSpec
 
@@ -59,6 +59,8 @@ def _command(spec: EngineSpec, devices: list[Device], flags: _Flags, python: str
     }
     if spec.engine == "builtin":
         return Command(_with_flags([python, "-m", "modelyard_engine", *spec.arguments], flags), environment)
+    if spec.adapter_rank:
+        environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
     if "serve" in vllm:
         # `vllm serve` wants the model as its first argument.
         vllm.insert(vllm.index("serve") + 1, flags.pop("--model")[0])
@@ -68,13 +70,15 @@ def _command(spec: EngineSpec, devices: list[Device], flags: _Flags, python: str
 def _flags(spec: EngineSpec, devices: list[Device], model: str, host: str, port: int) -> _Flags:
     flags = {
         "--model": [model],
-        "--served-model-name": [spec.submission_id],
+        "--served-model-name": [spec.engine_id],
         "--host": [host],
         "--port": [str(port)],
         "--max-model-len": [str(spec.context_length)],
         "--kv-cache-memory-bytes": [str(spec.kv_cache)],
         "--runner": ["pooling" if spec.kind == "scorer" else "generate"],
     }
+    if spec.adapter_rank:
+        flags |= {"--enable-lora": [], "--max-loras": [str(ADAPTER_SLOTS)], "--max-lora-rank": [str(spec.adapter_rank)]}
     return flags | _vllm_flags(spec, devices) if spec.engine == "vllm" else flags
 
 

@@ -19,7 +19,7 @@ class Crash(NamedTuple):
 
 
 class EngineStatus(NamedTuple):
-    """A submission's engines at one moment."""
+    """An engine's replicas at one moment."""
 
     intact: bool
     """Everything that `start` creates exists, for the requested number of replicas."""
@@ -50,29 +50,32 @@ class Runtime(Protocol):
     async def hardware(self) -> Hardware:
         """Raises OperatorError if engines cannot be run."""
 
-    def resource_name(self, submission_id: str) -> str: ...
+    def resource_name(self, engine_id: str) -> str: ...
 
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
         """Start missing replicas, and let extra ones leave. Does not wait for an answer."""
 
-    async def observe(self, submission_id: str, replicas: int) -> EngineStatus: ...
+    async def fetch_adapter(self, engine_id: str, url: str, adapter: ArtifactRef) -> str:
+        """Brings an adapter's files to the replica at `url`, and returns the folder in which that replica sees them."""
+
+    async def observe(self, engine_id: str, replicas: int) -> EngineStatus: ...
 
     async def changed(self, timeout: float) -> None:
         """Returns when it is worth observing again."""
 
-    async def last_output(self, submission_id: str) -> str: ...
+    async def last_output(self, engine_id: str) -> str: ...
 
-    async def stop(self, submission_id: str) -> bool:
+    async def stop(self, engine_id: str) -> bool:
         """Returns once everything is gone; False if there was nothing."""
 
-    async def stop_replica(self, submission_id: str, url: str, *, is_hung: bool) -> None:
+    async def stop_replica(self, engine_id: str, url: str, *, is_hung: bool) -> None:
         """Ends a replica that is leaving and has drained, or kills one that hangs."""
 
-    async def cpu_seconds(self, submission_id: str, url: str) -> float | None:
+    async def cpu_seconds(self, engine_id: str, url: str) -> float | None:
         """The processor time that a replica has used, if the runtime can tell."""
 
-    async def submissions(self) -> list[str]:
-        """The submissions that have any resources here, running or not."""
+    async def engines(self) -> list[str]:
+        """The engines that have any resources here, running or not."""
 
     async def cached(self) -> list[ArtifactRef]: ...
 

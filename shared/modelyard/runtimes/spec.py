@@ -1,17 +1,17 @@
-"""What to run for one submission, in terms that every runtime understands."""
+"""What to run for one engine, in terms that every runtime understands."""
 
 from pydantic import BaseModel
 
+from modelyard.domain.engines.engine import Setup
 from modelyard.domain.engines.sizing import Device, EngineName, Fit
-from modelyard.domain.submissions.events import ArtifactRef, ModelKind, Uploaded
-from modelyard.domain.submissions.submission import Submission
+from modelyard.domain.submissions.events import ArtifactRef, ModelKind
 
 # Loading at 50 MB/s, which a busy store may fall to.
 _SECONDS_PER_BYTE = 20 / 1e9
 
 
 class EngineSpec(BaseModel, frozen=True):
-    submission_id: str
+    engine_id: str
     """Also the name that the engine serves the model under."""
     engine: EngineName
     artifact: ArtifactRef
@@ -31,27 +31,29 @@ class EngineSpec(BaseModel, frozen=True):
     image: str | None = None
     arguments: list[str] = []
     is_restart: bool = False
-    """The submission was deployed before, so a complete local copy of its artifact is used without asking the store."""
+    """The engine has run before, so a complete local copy of its artifact is used without asking the store."""
+
+    adapter_rank: int | None = None
+    """If set, the engine loads LoRA adapters of up to this rank at run time."""
 
     @classmethod
-    def of(
-        cls, submission_id: str, asked: Submission, uploaded: Uploaded, fit: Fit, replicas: list[list[Device]]
-    ) -> "EngineSpec":
+    def of(cls, engine_id: str, setup: Setup, fit: Fit, replicas: list[list[Device]]) -> "EngineSpec":
         return cls(
-            submission_id=submission_id,
+            engine_id=engine_id,
             engine=fit.hardware.engine,
-            artifact=uploaded.artifact,
-            kind=uploaded.kind,
-            quantization=uploaded.quantization,
-            context_length=uploaded.generation_params.context_length,
-            best_of=uploaded.generation_params.best_of,
+            artifact=setup.artifact,
+            kind=setup.kind,
+            quantization=setup.quantization,
+            context_length=setup.context_length,
+            best_of=setup.params.best_of,
             memory=fit.need.memory,
             kv_cache=fit.need.kv_cache,
             replicas=replicas,
-            weight_bytes=uploaded.size.weight_bytes,
+            weight_bytes=setup.size.weight_bytes,
             node=fit.hardware.name,
-            image=asked.engine_image,
-            arguments=asked.engine_args or [],
+            image=setup.image,
+            arguments=setup.arguments,
+            adapter_rank=setup.adapter_rank,
         )
 
     def deadline(self, start_timeout: float) -> float:

@@ -92,6 +92,11 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     never fails."""
     overtake_limit: float = Field(default=600, ge=0)
     """Seconds during which smaller models may start before a model that is waiting for free memory."""
+    evict_after: float = Field(default=900, ge=0)
+    """Seconds that an engine must have been idle before it [sleeps](../how-to/sharing.md#idle-engines-sleep) to make
+    room for another."""
+    idle_timeout: float | None = Field(default=None, gt=0)
+    """Seconds after which any idle engine sleeps, even if nothing waits. Unset: engines sleep only to make room."""
     reconcile_interval: float = Field(default=2, gt=0)
     """Seconds between the deployer's checks of the engines."""
 

@@ -17,6 +17,7 @@ class HardwareEntry(BaseModel, extra="forbid", frozen=True):
     cpu: float = Field(default=2, gt=0)
     resource: str = "nvidia.com/gpu"
     compute_capability: float | None = None
+    price_per_hour: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     node_selector: dict[str, str] = {}
     tolerations: list[dict[str, Any]] = []
 

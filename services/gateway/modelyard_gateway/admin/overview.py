@@ -69,9 +69,7 @@ async def overview_of(context: Context) -> Overview:
         devices=devices,
         replicas_by_node=dict(replicas),
         gpus=in_pods + sum(device.is_gpu and device.reserved > 0 for device in devices),
-        without_room=[
-            one.submission_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer
-        ],
+        without_room=[one.engine_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer],
         alerts=held | {name: one.alert for name, one in (await buckets.conditions.items()).items() if one.alert},
         storage=await buckets.storage.get(SINGLE_ROW),
     )
@@ -95,7 +93,7 @@ def _devices(ledger: Ledger, hardware: Hardware) -> list[DeviceUse]:
     found = []
     for device in hardware.devices:
         shares = [entry for entry in ledger.reservations for replica in entry.devices or [] if device.id in replica]
-        holders = list(dict.fromkeys(entry.submission_id for entry in shares))
+        holders = list(dict.fromkeys(entry.engine_id for entry in shares))
         found.append(
             DeviceUse(device.name, device.is_gpu, sum(one.need.memory for one in shares), device.memory, holders)
         )

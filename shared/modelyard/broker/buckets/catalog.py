@@ -13,6 +13,8 @@ from modelyard.broker.buckets.claims import Claim
 from modelyard.broker.buckets.distributed_locks import Lock
 from modelyard.broker.buckets.keys import StoredKey
 from modelyard.broker.buckets.ratings import PackedStandings
+from modelyard.domain.engines.cost import Cost
+from modelyard.domain.engines.engine import Engine
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.submissions.overrides import Overrides
@@ -60,8 +62,24 @@ OPEN_BATTLES = BucketSpec(
     "modelyard_open_battles", rows.OpenBattle, "gateway", "Battles that wait for a vote", ttl=rows.VOTING_TIME
 )
 
+LAST_USE = BucketSpec(
+    "modelyard_last_use", rows.LastUse, "gateway", "When each submission last answered", ("checker", "reaper")
+)
+
 HARDWARE = BucketSpec("modelyard_hardware", Hardware, "deployer", "The GPUs or the kinds of node")
-# The reaper removes a submission from these three when it stops its engines.
+# The reaper removes a submission from these when it is torn down, and closes its cost.
+ENGINES = BucketSpec(
+    "modelyard_engines",
+    Engine,
+    "deployer",
+    "Each engine, its users, and whether it sleeps",
+    ("reaper",),
+    is_backed_up=True,
+)
+COSTS = BucketSpec("modelyard_costs", Cost, "deployer", "What each submission has cost", ("reaper",), is_backed_up=True)
+ENGINE_COSTS = BucketSpec(
+    "modelyard_engine_costs", Cost, "deployer", "What each engine has cost", ("reaper",), is_backed_up=True
+)
 LEDGER = BucketSpec("modelyard_ledger", Ledger, "deployer", "Reserved memory, and the queue for it", ("reaper",))
 ENDPOINTS = BucketSpec("modelyard_endpoints", rows.Endpoints, "deployer", "The engines' addresses", ("reaper",))
 CONDITIONS = BucketSpec("modelyard_conditions", rows.Condition, "deployer", "Ready replicas and alerts", ("reaper",))

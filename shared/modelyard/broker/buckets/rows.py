@@ -1,5 +1,7 @@
 """The rows of the small key-value buckets."""
 
+from typing import Literal
+
 from pydantic import BaseModel, Field
 
 from modelyard.domain.problem import Problem
@@ -32,6 +34,23 @@ class Endpoints(BaseModel, frozen=True):
     urls: list[str]
     draining: list[str] = []
     """Replicas that get no new requests, but may finish those that they have."""
+    engine_id: str | None = None
+    """Without it, the engine is named by the submission's own id."""
+    adapter: str | None = None
+    """The name of its adapter. Every replica in `urls` has loaded it."""
+    sleep: Literal["asleep", "waking"] | None = None
+    """While this is set, a chat waits for a replica."""
+
+    def served_name(self, submission_id: str) -> str:
+        return self.adapter or self.engine_id or submission_id
+
+
+class LastUse(BaseModel, frozen=True):
+    """When a submission was last asked for a reply."""
+
+    at: float = 0
+    in_battle_at: float = 0
+    """Battles are kept apart, because they go to whichever models are awake."""
 
 
 class Condition(BaseModel, frozen=True):

@@ -1,12 +1,13 @@
-"""The ledger of memory reservations and of waiting submissions. It is one row, so reserving is one compare-and-set."""
+"""The ledger of memory reservations and of waiting engines. It is one row, so reserving is one compare-and-set."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modelyard.domain.engines.sizing import Need
 
 
-class Reservation(BaseModel, frozen=True):
-    submission_id: str
+class Reservation(BaseModel, frozen=True, validate_by_name=True, serialize_by_alias=True):
+    engine_id: str = Field(validation_alias="submission_id", serialization_alias="submission_id")
+    """Stored under the name that format 1 gave it."""
     need: Need
     replicas: int
     since: float
@@ -28,14 +29,14 @@ class Ledger(BaseModel, frozen=True):
     reservations: list[Reservation] = []
     """In order of arrival."""
 
-    def find(self, submission_id: str) -> Reservation | None:
-        return next((entry for entry in self.reservations if entry.submission_id == submission_id), None)
+    def find(self, engine_id: str) -> Reservation | None:
+        return next((entry for entry in self.reservations if entry.engine_id == engine_id), None)
 
     def with_(self, reservation: Reservation) -> "Ledger":
-        if self.find(reservation.submission_id) is None:
+        if self.find(reservation.engine_id) is None:
             return Ledger(reservations=[*self.reservations, reservation])
-        same = reservation.submission_id
-        return Ledger(reservations=[reservation if old.submission_id == same else old for old in self.reservations])
+        same = reservation.engine_id
+        return Ledger(reservations=[reservation if old.engine_id == same else old for old in self.reservations])
 
-    def without(self, submission_id: str) -> "Ledger":
-        return Ledger(reservations=[entry for entry in self.reservations if entry.submission_id != submission_id])
+    def without(self, engine_id: str) -> "Ledger":
+        return Ledger(reservations=[entry for entry in self.reservations if entry.engine_id != engine_id])

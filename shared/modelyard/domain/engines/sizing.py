@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from modelyard.domain.submissions.events import Adapter
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
@@ -23,6 +24,11 @@ _MIN_KV_CACHE = 256 * MIB
 _LEAST_CAPABILITY = 7.5
 _BLACKWELL = 10.0
 
+ADAPTER_SLOTS = 8
+"""The different adapters that an engine applies in one step. It keeps any others on disk until they are asked for."""
+# The limits that vLLM accepts, from the one that leaves room for the usual ranks.
+ADAPTER_RANKS = (32, 64, 128, 256, 320, 512)
+
 
 class Device(BaseModel, frozen=True):
     id: str
@@ -32,6 +38,7 @@ class Device(BaseModel, frozen=True):
     """Bytes that engines may reserve."""
     total_memory: int
     compute_capability: float | None = None
+    price_per_hour: float | None = None
 
     @property
     def is_gpu(self) -> bool:
@@ -46,6 +53,8 @@ class Hardware(BaseModel, frozen=True):
     name: str | None = None
     """On a cluster, the name of this kind of node."""
     nodes: list["Hardware"] = []
+    attaches_adapters: bool = False
+    """Whether the deployer can bring an adapter's files to an engine."""
 
     @property
     def has_gpus(self) -> bool:
@@ -67,7 +76,12 @@ class Fit(NamedTuple):
 
 
 def fit_of(
-    size: ModelSize, params: GenerationParams, quantization: str, hardware: Hardware, wanted: str | None = None
+    size: ModelSize,
+    params: GenerationParams,
+    quantization: str,
+    hardware: Hardware,
+    wanted: str | None = None,
+    adapter: Adapter | None = None,
 ) -> Fit:
     """The kind of node on which a replica holds the least memory; one without GPUs only if no other will do."""
     fits, refusals = [], {}
@@ -75,7 +89,7 @@ def fit_of(
         try:
             if obstacle := lacks_kernels(quantization, node):
                 raise SubmissionError("unsupported_scheme", f"{obstacle}.", "Choose another quantization_mode.")
-            fits.append(Fit(node, need_of(size, params, node)))
+            fits.append(Fit(node, need_of(size, params, node, adapter)))
         except SubmissionError as refusal:
             refusals[sum(device.memory for device in node.devices)] = refusal
     if not fits:
@@ -120,7 +134,20 @@ def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
     return size.kv_bytes_per_token * chats * (params.max_input_tokens + params.best_of * params.max_output_tokens)
 
 
-def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware) -> Need:
+def rank_limit(adapter: Adapter) -> int:
+    """The highest rank that an engine takes, if it is started for this adapter."""
+    return next((rank for rank in ADAPTER_RANKS if rank >= adapter.rank), adapter.rank)
+
+
+def adapter_memory(adapter: Adapter | None, hardware: Hardware) -> int:
+    """For all slots of an engine that is started for this adapter."""
+    if adapter is None:
+        return 0
+    value_bytes = 4 if hardware.engine == "builtin" and not hardware.has_gpus else 2
+    return ADAPTER_SLOTS * rank_limit(adapter) * adapter.parameters_per_rank * value_bytes
+
+
+def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware, adapter: Adapter | None = None) -> Need:
     """The fewest devices that hold the model. The KV cache is full size if it fits, and at least one chat's size."""
     weights = weights_in_memory(size, hardware)
     memories = sorted((device.memory for device in hardware.devices), reverse=True)
@@ -128,7 +155,7 @@ def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware) -> Ne
     for count in _parallel_sizes(size, hardware):
         # With more ranks than KV heads, each rank holds a whole head.
         kv_split = min(count, max(size.kv_heads, 1))
-        fixed = math.ceil(1.05 * weights / count) + _OVERHEAD[hardware.engine]
+        fixed = math.ceil(1.05 * weights / count) + _OVERHEAD[hardware.engine] + adapter_memory(adapter, hardware)
         least = max(kv_cache_for(size, params, 1) // kv_split, _MIN_KV_CACHE)
         wanted = max(kv_cache_for(size, params, _CHATS[hardware.engine]) // kv_split, least)
         spare = memories[count - 1] - fixed

@@ -14,8 +14,15 @@ ADMIN = "admin"
 SCHEMA_VERSION = 2
 """The newest version that this release can work on."""
 # The version that brought each later field of `submitted`. An event has the lowest version that covers its fields.
-_FIELD_VERSIONS = {"keep_previous": 2, "artifact_of": 2, "rollback": 2}
+_FIELD_VERSIONS = dict.fromkeys(
+    ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo"), 2
+)
 ModelKind = Literal["chat", "scorer"]
+
+
+def _is_none(value: object) -> bool:
+    """A field that came after format 1 is written only when it is set."""
+    return value is None
 
 
 class Event(BaseModel):
@@ -103,6 +110,23 @@ class ArtifactRef(BaseModel, frozen=True):
         return f"{self.address}/{self.generation}"
 
 
+class Adapter(BaseModel, frozen=True):
+    """A LoRA adapter that is stored alone. Engines apply it at run time to the submission's `artifact`."""
+
+    artifact: ArtifactRef
+    uri: str
+    rank: int = Field(ge=1)
+    """The highest rank of any of its layers."""
+    parameters: int = Field(ge=0)
+    parameters_per_rank: int = Field(ge=0)
+    """Of an adapter on every linear layer of the base, which is what vLLM makes room for."""
+
+    @property
+    def name(self) -> str:
+        """What engines call it. It is made from the content, so that no cache of another adapter is ever reused."""
+        return f"lora-{self.artifact.address}-{self.artifact.generation}"
+
+
 class Uploaded(Event):
     event_name = "uploaded"
     commit: str | None
@@ -126,6 +150,13 @@ class Uploaded(Event):
     """With defaults adjusted to the model."""
     reward_model: str | None = None
     """The id of the scorer that was submitted or reused for `reward_repo`."""
+    context_limit: int | None = Field(default=None, exclude_if=_is_none)
+    """The longest context that the model has, if it is known."""
+    adapter: Adapter | None = Field(default=None, exclude_if=_is_none)
+
+    @property
+    def artifacts(self) -> list[ArtifactRef]:
+        return [self.artifact, *([self.adapter.artifact] if self.adapter else [])]
 
 
 class Deployed(Event):
@@ -135,6 +166,8 @@ class Deployed(Event):
     engine: str
     engine_version: str
     gpu_counts: dict[str, int]
+    engine_id: str | None = Field(default=None, exclude_if=_is_none)
+    """Without it, the engine is named by the submission's own id."""
 
 
 class Checked(Event):
@@ -146,6 +179,8 @@ class Checked(Event):
     percentiles: dict[str, float]
     mean: float
     rounds: int = 1
+    adapter_effect: float | None = Field(default=None, exclude_if=_is_none)
+    """By how much an attached adapter changes a token's log-probability, on average."""
 
 
 class Profiled(Event):
@@ -155,6 +190,10 @@ class Profiled(Event):
     target_latency: float | None = None
     reason: str | None = None
     """Why there is no `throughput_3p7s`."""
+    reused: bool | None = Field(default=None, exclude_if=_is_none)
+    """It was measured for another submission of the same engine."""
+    had_company: bool | None = Field(default=None, exclude_if=_is_none)
+    """The engine answered other requests meanwhile, so the figures may be too low."""
 
 
 class FlaggedReply(BaseModel, frozen=True):
@@ -180,7 +219,7 @@ class Scored(Event):
     perplexity_reason: str | None = None
     rejection: str | None = None
     """Which of the operator's limits the model breaks; `deactivated` follows."""
-    unchecked: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    unchecked: str | None = Field(default=None, exclude_if=_is_none)
     """Which of the checker's limits could not be checked. The model is then not promoted."""
 
 

@@ -11,6 +11,7 @@ from modelyard.domain.submissions.events import Checked, Failed, LatencyLevel
 from modelyard.domain.submissions.submission import GenerationParams
 
 Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
+EngineState = Literal["starting", "awake", "asleep"]
 Activity = Literal[
     "queued",
     "inspecting",
@@ -87,6 +88,7 @@ class Record(BaseModel):
     reward_formatter: Formatter | str | None = None
     scorer: str | None = None
     replicas: int | None = None
+    dedicated: bool | None = None
     hardware: str | None = None
     engine_image: str | None = None
     engine_args: list[str] | None = None
@@ -104,6 +106,10 @@ class Record(BaseModel):
     model_size: str | None = None
     artifact: ArtifactUse | None = None
     engine: str | None = None
+    engine_id: str | None = None
+    engine_state: EngineState | None = None
+    gpu_seconds: float | None = None
+    engine_seconds: float | None = None
     ready_replicas: int | None = None
     gpu_counts: dict[str, int] | None = None
     stress: Checked | None = None
@@ -112,6 +118,8 @@ class Record(BaseModel):
     throughput_3p7s: float | None = None
     target_latency: float | None = None
     throughput_reason: str | None = None
+    profile_reused: bool | None = None
+    profile_had_company: bool | None = None
     family_friendly_score: float | None = None
     family_friendly_standard_error: float | None = None
     family_friendly_classifier: str | None = None

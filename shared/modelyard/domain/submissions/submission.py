@@ -22,6 +22,7 @@ from modelyard.domain.submissions.engine_args import as_words, without_reserved_
 from modelyard.domain.submissions.ids import checked_alias, is_valid_id
 
 QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16"]
+AdapterMode = Literal["auto", "attach", "merge"]
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _HUB_REPO = re.compile(rf"(?:{_NAME}/)?{_NAME}")
@@ -105,6 +106,8 @@ class Submission(BaseModel):
     model_name: str | None = Field(default=None, min_length=1, max_length=128)
     private: bool | None = None
     quantization_mode: QuantizationMode = "auto"
+    adapter_mode: AdapterMode = "auto"
+    base_repo: str | None = Field(default=None, min_length=1, max_length=1024)
     formatter: FormatterChoice = "auto"
     generation_params: GenerationParams = GenerationParams()
     reward_model: str = DEFAULT_REWARD
@@ -114,6 +117,7 @@ class Submission(BaseModel):
     replace: bool = False
     keep_previous: Duration | None = None
     replicas: Replicas = 1
+    dedicated: bool = False
     hardware: str | None = Field(default=None, min_length=1, max_length=128)
     engine_image: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$", max_length=512)
     engine_args: EngineArgs | None = None
@@ -157,7 +161,7 @@ class Submission(BaseModel):
             raise ValueError("should be default, or a scorer's id or alias; a Hub repo goes in reward_repo")
         return name
 
-    @field_validator("model_repo", "reward_repo")
+    @field_validator("model_repo", "reward_repo", "base_repo")
     @classmethod
     def _names_a_repo_or_folder(cls, repo: str) -> str:
         if repo.startswith("/") and not _CONTROL.search(repo):

@@ -42,8 +42,8 @@ def owned_kinds(runtime: str, autoscaler: str) -> tuple[Kind, ...]:
     return (DEPLOYMENT, SERVICE, SCALED_OBJECT) if autoscaler == "keda" else (DEPLOYMENT, SERVICE)
 
 
-def labels_of(installation: str, submission_id: str) -> dict[str, str]:
-    return {INSTALLATION_LABEL: installation, SUBMISSION_LABEL: resource_name(submission_id)}
+def labels_of(installation: str, engine_id: str) -> dict[str, str]:
+    return {INSTALLATION_LABEL: installation, SUBMISSION_LABEL: resource_name(engine_id)}
 
 
 def selector(labels: dict[str, str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 
-from modelyard.domain.engines.sizing import fit_of
+from modelyard.domain.engines.engine import Setup
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.domain.submissions.submission import Submission
@@ -23,15 +23,15 @@ _CHATS_A_REPLICA = 16
 _CPU_PERCENT = 80
 
 
-def object_name(submission_id: str, runtime: str, namespace: str | None) -> str:
+def object_name(engine_id: str, runtime: str, namespace: str | None) -> str:
     if runtime == "kserve":
-        return resource_name(submission_id, KSERVE_NAME_AND_NAMESPACE - len(namespace or ""))
-    return resource_name(submission_id)
+        return resource_name(engine_id, KSERVE_NAME_AND_NAMESPACE - len(namespace or ""))
+    return resource_name(engine_id)
 
 
 def manifests(spec: EngineSpec, site: Site) -> dict[Kind, Object]:
     settings = site.settings
-    name = object_name(spec.submission_id, settings.runtime, site.namespace)
+    name = object_name(spec.engine_id, settings.runtime, site.namespace)
     template = pod_template(spec, site)
     if settings.runtime == "kserve":
         bodies = {kinds.INFERENCE_SERVICE: _inference_service(spec, site, template)}
@@ -47,17 +47,13 @@ def manifests(spec: EngineSpec, site: Site) -> dict[Kind, Object]:
     }
 
 
-def preview(submission_id: str, asked: Submission, uploaded: Uploaded, site: Site) -> list[Object]:
+def preview(engine_id: str, asked: Submission, uploaded: Uploaded, site: Site) -> list[Object]:
     """What a deployer with these settings would apply. The `process` runtime is shown as `kubernetes`."""
-    fit = fit_of(
-        uploaded.size,
-        uploaded.generation_params,
-        uploaded.quantization,
-        cluster_hardware(site.settings),
-        asked.hardware,
-    )
+    hardware = cluster_hardware(site.settings)
+    setup = Setup.with_room(asked, uploaded, hardware)
+    fit = setup.fit(hardware)
     replicas = [fit.hardware.devices[: fit.need.devices]] * asked.replicas
-    return list(manifests(EngineSpec.of(submission_id, asked, uploaded, fit, replicas), site).values())
+    return list(manifests(EngineSpec.of(engine_id, setup, fit, replicas), site).values())
 
 
 def replica_fields(kind: Kind, replicas: int, settings: Settings) -> Object:
@@ -77,7 +73,7 @@ def has_fields(found: object, fields: object) -> bool:
 
 
 def _plain_objects(spec: EngineSpec, site: Site, template: Object, name: str) -> dict[Kind, Object]:
-    settings, labels = site.settings, kinds.labels_of(site.installation, spec.submission_id)
+    settings, labels = site.settings, kinds.labels_of(site.installation, spec.engine_id)
     deployment = {
         "selector": {"matchLabels": labels},
         "strategy": _STRATEGY,
@@ -117,6 +113,6 @@ def _inference_service(spec: EngineSpec, site: Site, template: Object) -> Object
 
 def _load(spec: EngineSpec, site: Site) -> tuple[str, str]:
     """A query for the sequences in flight, and how many a replica should have. A chat is `best_of` of them."""
-    series = f'{{__name__=~"vllm:num_requests_(running|waiting)",model_name="{spec.submission_id}"}}'
+    series = f'{{__name__=~"vllm:num_requests_(running|waiting)",model_name="{spec.engine_id}"}}'
     sequences = 1 if spec.kind == "scorer" else spec.best_of
     return f"sum({series})", str(sequences * (site.settings.autoscale_target or _CHATS_A_REPLICA))

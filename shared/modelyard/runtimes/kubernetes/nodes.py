@@ -26,7 +26,15 @@ def cluster_hardware(settings: Settings) -> Hardware:
 
 def _devices(entry: HardwareEntry) -> list[Device]:
     if not entry.gpus:
-        return [Device(id="cpu", name=entry.name, memory=entry.memory, total_memory=entry.memory)]
+        return [
+            Device(
+                id="cpu",
+                name=entry.name,
+                memory=entry.memory,
+                total_memory=entry.memory,
+                price_per_hour=entry.price_per_hour,
+            )
+        ]
     return [
         Device(
             id=str(number),
@@ -34,6 +42,7 @@ def _devices(entry: HardwareEntry) -> list[Device]:
             memory=int(GPU_SHARE * entry.memory),
             total_memory=entry.memory,
             compute_capability=entry.compute_capability,
+            price_per_hour=entry.price_per_hour,
         )
         for number in range(entry.gpus)
     ]

@@ -42,19 +42,19 @@ class Observer:
             async with asyncio.timeout(timeout):
                 await self._change.wait()
 
-    async def objects(self, kind: Kind, submission_id: str) -> list[Object]:
+    async def objects(self, kind: Kind, engine_id: str) -> list[Object]:
         # Started at first use, because the reaper has no right to watch.
         self._watches = self._watches or [asyncio.create_task(cache.run()) for cache in self._caches.values()]
-        return await self._caches[kind].of(resource_name(submission_id))
+        return await self._caches[kind].of(resource_name(engine_id))
 
-    async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
+    async def observe(self, engine_id: str, replicas: int) -> EngineStatus:
         found = {
-            kind: [one for one in await self.objects(kind, submission_id) if not is_leaving(one)] for kind in self.kinds
+            kind: [one for one in await self.objects(kind, engine_id) if not is_leaving(one)] for kind in self.kinds
         }
         # Ignore the pods of a workload that is being deleted. They are not marked for deletion yet.
         pods = diagnosis.living(found[kinds.POD]) if found[self._owned[0]] else []
         urls = sorted(filter(None, (pod_url(pod) for pod in pods if diagnosis.is_ready(pod))))
-        leaving = (pod_url(pod) for pod in await self.objects(kinds.POD, submission_id) if is_leaving(pod))
+        leaving = (pod_url(pod) for pod in await self.objects(kinds.POD, engine_id) if is_leaving(pod))
         endings = [ending for pod in pods for ending in diagnosis.endings(pod)]
         causes = {ending: diagnosis.cause_of(ending, await self._output(ending)) for ending in endings}
         blockers = (
@@ -79,8 +79,8 @@ class Observer:
             doing=diagnosis.doing(pods),
         )
 
-    async def last_output(self, submission_id: str) -> str:
-        pods = diagnosis.living(await self.objects(kinds.POD, submission_id))
+    async def last_output(self, engine_id: str) -> str:
+        pods = diagnosis.living(await self.objects(kinds.POD, engine_id))
         for pod in pods:
             if status := diagnosis.engine_container(pod):
                 return relevant_lines(await self._api.log(pod["metadata"]["name"], status["name"], previous=False))

@@ -56,8 +56,8 @@ class Site(NamedTuple):
 def metadata(spec: EngineSpec, site: Site) -> Object:
     ours = {"app.kubernetes.io/managed-by": "modelyard", "app.kubernetes.io/component": "engine"}
     return {
-        "labels": ours | kinds.labels_of(site.installation, spec.submission_id),
-        "annotations": {kinds.ID_ANNOTATION: spec.submission_id},
+        "labels": ours | kinds.labels_of(site.installation, spec.engine_id),
+        "annotations": {kinds.ID_ANNOTATION: spec.engine_id},
     }
 
 

@@ -44,52 +44,52 @@ class ClusterRuntime:
         await self.observe("", 1)
         return cluster_hardware(self._settings)
 
-    def resource_name(self, submission_id: str) -> str:
-        return object_name(submission_id, self.name, self._api.namespace)
+    def resource_name(self, engine_id: str) -> str:
+        return object_name(engine_id, self.name, self._api.namespace)
 
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
-        is_serving = (await self.observe(spec.submission_id, len(spec.replicas))).up > 0
+        is_serving = (await self.observe(spec.engine_id, len(spec.replicas))).up > 0
         if not is_serving:
             await asyncio.to_thread(self._store.require_manifest, spec.artifact)
         site = Site(self._settings, self._store.installation, self._store.access, self._api.namespace)
         for kind, body in manifests(spec, site).items():
-            found = await self._observer.objects(kind, spec.submission_id)
+            found = await self._observer.objects(kind, spec.engine_id)
             if any(map(is_leaving, found)):
-                await self._until_gone({kind: found}, spec.submission_id, (kind,))
+                await self._until_gone({kind: found}, spec.engine_id, (kind,))
             elif found and is_serving and kind == self._owned[0]:
                 # Settings may have changed since it was made, and a new template would restart engines that serve.
                 fields = replica_fields(kind, len(spec.replicas), self._settings)
                 written = await self._api.patch(kind, body["metadata"]["name"], fields) if fields else found[0]
-                await self._until_cached(kind, spec.submission_id, written)
+                await self._until_cached(kind, spec.engine_id, written)
                 continue
-            await self._until_cached(kind, spec.submission_id, await self._api.apply(kind, body))
+            await self._until_cached(kind, spec.engine_id, await self._api.apply(kind, body))
 
-    async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
-        return await self._observer.observe(submission_id, replicas)
+    async def observe(self, engine_id: str, replicas: int) -> EngineStatus:
+        return await self._observer.observe(engine_id, replicas)
 
     async def changed(self, timeout: float) -> None:
         await self._observer.changed(timeout)
 
-    async def last_output(self, submission_id: str) -> str:
-        return await self._observer.last_output(submission_id)
+    async def last_output(self, engine_id: str) -> str:
+        return await self._observer.last_output(engine_id)
 
-    async def stop(self, submission_id: str) -> bool:
+    async def stop(self, engine_id: str) -> bool:
         # Pods too: their GPUs are not free until they are gone.
         all_kinds = (*self._owned, kinds.POD)
-        found = await self._list(all_kinds, kinds.labels_of(self._store.installation, submission_id))
-        await self._until_gone(found, submission_id, all_kinds)
+        found = await self._list(all_kinds, kinds.labels_of(self._store.installation, engine_id))
+        await self._until_gone(found, engine_id, all_kinds)
         return bool(found)
 
-    async def stop_replica(self, submission_id: str, url: str, *, is_hung: bool) -> None:
+    async def stop_replica(self, engine_id: str, url: str, *, is_hung: bool) -> None:
         """A pod that is leaving has been deleted already, and ends by itself."""
-        for pod in await self._observer.objects(kinds.POD, submission_id) if is_hung else []:
+        for pod in await self._observer.objects(kinds.POD, engine_id) if is_hung else []:
             if pod_url(pod) == url:
                 await self._api.delete(kinds.POD, pod, grace=1)
 
-    async def cpu_seconds(self, submission_id: str, url: str) -> float | None:
+    async def cpu_seconds(self, engine_id: str, url: str) -> float | None:
         return None
 
-    async def submissions(self) -> list[str]:
+    async def engines(self) -> list[str]:
         found = await self._list((*self._owned, kinds.POD), {kinds.INSTALLATION_LABEL: self._store.installation})
         ids = {dig(one, "metadata", "annotations", kinds.ID_ANNOTATION) for some in found.values() for one in some}
         return sorted(filter(None, ids))
@@ -123,7 +123,7 @@ class ClusterRuntime:
         listed = {kind: await self._api.list(kind, labelSelector=kinds.selector(labels)) for kind in some_kinds}
         return {kind: found["items"] for kind, found in listed.items() if found["items"]}
 
-    async def _until_gone(self, found: dict[Kind, list[Object]], submission_id: str, some: tuple[Kind, ...]) -> None:
+    async def _until_gone(self, found: dict[Kind, list[Object]], engine_id: str, some: tuple[Kind, ...]) -> None:
         started, pause = time.monotonic(), 0.1
         while found:
             # In every round, because a slow deployer may have made one since.
@@ -135,14 +135,14 @@ class ClusterRuntime:
                 raise _stuck(found)
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, 2)
-            found = await self._list(some, kinds.labels_of(self._store.installation, submission_id))
+            found = await self._list(some, kinds.labels_of(self._store.installation, engine_id))
 
-    async def _until_cached(self, kind: Kind, submission_id: str, written: Object) -> None:
+    async def _until_cached(self, kind: Kind, engine_id: str, written: Object) -> None:
         """Wait until the watch cache has the object, so that it does not look missing. It may be deleted meanwhile."""
         uid, generation = written["metadata"]["uid"], written["metadata"].get("generation", 0)
         started = time.monotonic()
         while time.monotonic() - started < _SEEN_WITHIN:
-            seen = (one["metadata"] for one in await self._observer.objects(kind, submission_id))
+            seen = (one["metadata"] for one in await self._observer.objects(kind, engine_id))
             if any(one["uid"] == uid and one.get("generation", 0) >= generation for one in seen):
                 return
             await self.changed(1)

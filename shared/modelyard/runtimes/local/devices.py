@@ -23,7 +23,9 @@ def local_hardware(settings: Settings) -> Hardware:
     total = _main_memory()
     memory = settings.engine_memory or int(_MAIN_MEMORY_SHARE * total)
     cpu = Device(id="cpu", name="main memory", memory=memory, total_memory=total)
-    return Hardware(engine=_choose_engine(settings, bool(gpus)), devices=gpus or [cpu])
+    prices = {entry.name: entry.price_per_hour for entry in settings.hardware}
+    devices = [device.model_copy(update={"price_per_hour": prices.get(device.name)}) for device in gpus or [cpu]]
+    return Hardware(engine=_choose_engine(settings, bool(gpus)), devices=devices, attaches_adapters=True)
 
 
 def _choose_engine(settings: Settings, has_gpu: bool) -> EngineName:

@@ -43,8 +43,8 @@ class ProcessRuntime:
     async def hardware(self) -> Hardware:
         return await asyncio.to_thread(local_hardware, self._settings)
 
-    def resource_name(self, submission_id: str) -> str:
-        return resource_name(submission_id)
+    def resource_name(self, engine_id: str) -> str:
+        return resource_name(engine_id)
 
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
         copy = self._cache.whole_copy(spec.artifact) if spec.is_restart else None
@@ -56,11 +56,14 @@ class ProcessRuntime:
             # A thread cannot be cancelled, and whoever undoes this start must find all that it made.
             await asyncio.wait([starting])
 
-    async def observe(self, submission_id: str, replicas: int) -> EngineStatus:
-        found = [self._replica(submission_id, number).observe() for number in range(replicas)]
+    async def fetch_adapter(self, engine_id: str, url: str, adapter: ArtifactRef) -> str:
+        return str(self._cache.whole_copy(adapter) or await self._cache.fetch(adapter, lambda done, total: None))
+
+    async def observe(self, engine_id: str, replicas: int) -> EngineStatus:
+        found = [self._replica(engine_id, number).observe() for number in range(replicas)]
         urls = tuple(one for one in found if isinstance(one, str))
         crashes = tuple(one for one in found if isinstance(one, Crash))
-        spares = [spare.observe() for spare in self._beyond(submission_id, replicas)]
+        spares = [spare.observe() for spare in self._beyond(engine_id, replicas)]
         return EngineStatus(
             intact=len(urls) == replicas,
             leaving=tuple(one for one in spares if isinstance(one, str)),
@@ -74,21 +77,21 @@ class ProcessRuntime:
     async def changed(self, timeout: float) -> None:
         await asyncio.sleep(min(timeout, _POLL))
 
-    async def last_output(self, submission_id: str) -> str:
-        return self._replica(submission_id, 0).last_output()
+    async def last_output(self, engine_id: str) -> str:
+        return self._replica(engine_id, 0).last_output()
 
-    async def stop(self, submission_id: str) -> bool:
-        return await asyncio.to_thread(self._stop, self._root / resource_name(submission_id))
+    async def stop(self, engine_id: str) -> bool:
+        return await asyncio.to_thread(self._stop, self._root / resource_name(engine_id))
 
-    async def stop_replica(self, submission_id: str, url: str, *, is_hung: bool) -> None:
-        if replica := self._at(submission_id, url):
+    async def stop_replica(self, engine_id: str, url: str, *, is_hung: bool) -> None:
+        if replica := self._at(engine_id, url):
             await asyncio.to_thread(partial(replica.stop, grace=0) if is_hung else replica.stop)
 
-    async def cpu_seconds(self, submission_id: str, url: str) -> float | None:
-        replica = self._at(submission_id, url)
+    async def cpu_seconds(self, engine_id: str, url: str) -> float | None:
+        replica = self._at(engine_id, url)
         return await asyncio.to_thread(replica.cpu_seconds) if replica else None
 
-    async def submissions(self) -> list[str]:
+    async def engines(self) -> list[str]:
         found = []
         for file in self._root.glob("*/submission"):
             with suppress(FileNotFoundError):
@@ -104,26 +107,26 @@ class ProcessRuntime:
     async def close(self) -> None:
         """It holds nothing open."""
 
-    def _beyond(self, submission_id: str, replicas: int) -> list[EngineProcess]:
-        folders = (self._root / resource_name(submission_id)).glob("replica-*")
+    def _beyond(self, engine_id: str, replicas: int) -> list[EngineProcess]:
+        folders = (self._root / resource_name(engine_id)).glob("replica-*")
         return [EngineProcess(folder) for folder in folders if int(folder.name.removeprefix("replica-")) >= replicas]
 
-    def _at(self, submission_id: str, url: str) -> EngineProcess | None:
-        return next((replica for replica in self._beyond(submission_id, 0) if replica.observe() == url), None)
+    def _at(self, engine_id: str, url: str) -> EngineProcess | None:
+        return next((replica for replica in self._beyond(engine_id, 0) if replica.observe() == url), None)
 
-    def _replica(self, submission_id: str, number: int) -> EngineProcess:
-        return EngineProcess(self._root / resource_name(submission_id) / f"replica-{number}")
+    def _replica(self, engine_id: str, number: int) -> EngineProcess:
+        return EngineProcess(self._root / resource_name(engine_id) / f"replica-{number}")
 
     def _start(self, spec: EngineSpec, model: Path) -> None:
-        folder = self._root / resource_name(spec.submission_id)
+        folder = self._root / resource_name(spec.engine_id)
         with locked(self._root / "lock"):
-            for spare in self._beyond(spec.submission_id, len(spec.replicas)):
+            for spare in self._beyond(spec.engine_id, len(spec.replicas)):
                 if not spare.is_running:
                     shutil.rmtree(spare.folder, ignore_errors=True)
             folder.mkdir(exist_ok=True)
-            write_private(folder / "submission", spec.submission_id)
+            write_private(folder / "submission", spec.engine_id)
             for number in range(len(spec.replicas)):
-                replica = self._replica(spec.submission_id, number)
+                replica = self._replica(spec.engine_id, number)
                 if not replica.is_running:
                     port = free_port()
                     command = engine_command(spec, number, str(model), _HOST, port, self._settings.vllm_command)
