@@ -86,7 +86,7 @@ async def test_a_submission_waits_for_its_scorer_holding_no_room_and_fails_if_th
             await installation.upload(user, asked={"reward_model": scorer})
             await eventually(lambda user=user: waiting(user))
         held = (await Buckets(installation.broker).ledger.get(SINGLE_ROW)).reservations
-        assert [entry.submission_id for entry in held if entry.devices] == ["good", "bad"]
+        assert [entry.engine_id for entry in held if entry.devices] == ["good", "bad"]
 
         await installation.pass_checks("good")
         await installation.broker.events.append("bad", ev.Failed.of("check", SubmissionError("stress_failed", "Slow.")))

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import importlib
+import json
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -52,15 +53,24 @@ class Installation:
             stop.set()
             await asyncio.gather(*hosts)
 
-    async def upload(self, name, artifact=None, replicas=1, asked=None, **fields):
-        """As an uploader would leave it."""
-        address = hashlib.sha256((artifact or name).encode()).hexdigest()[:32]
+    async def upload(self, name, artifact=None, replicas=1, asked=None, adapter=None, **fields):
+        """As an uploader would leave it. `adapter` is a rank and a behaviour of the scripted engine."""
         await self.broker.events.append(name, samples.submitted(replicas=replicas, **asked or {}))
-        ref = ev.ArtifactRef(address=address, generation=(await self.buckets.artifacts.join(address, name)).generation)
-        file = await asyncio.to_thread(self.store.put, ref, "tokenizer.json", self.tokenizer)
+        ref = await self._store(name, artifact or name, "tokenizer.json", self.tokenizer)
+        if adapter:
+            config = json.dumps({"r": adapter[0], "scripted": adapter[1]}).encode()
+            own = await self._store(name, f"adapter of {name}", "adapter_config.json", config)
+            sizes = {"rank": adapter[0], "parameters": 1000 * adapter[0], "parameters_per_rank": 1000}
+            fields["adapter"] = ev.Adapter(artifact=own, uri=self.store.uri(own), **sizes)
+        await self.broker.events.append(name, samples.uploaded(artifact=ref, **fields))
+        return ref
+
+    async def _store(self, user, content, file_name, body):
+        address = hashlib.sha256(content.encode()).hexdigest()[:32]
+        ref = ev.ArtifactRef(address=address, generation=(await self.buckets.artifacts.join(address, user)).generation)
+        file = await asyncio.to_thread(self.store.put, ref, file_name, body)
         await asyncio.to_thread(self.store.put_manifest, ref, Manifest(files=[file]))
         await self.buckets.artifacts.mark_ready(ref)
-        await self.broker.events.append(name, samples.uploaded(artifact=ref, **fields))
         return ref
 
     async def serve(self, name, **options):
@@ -110,6 +120,8 @@ class Installation:
         return [
             *(pid for file in self.orders.folder.glob("*.starts") for pid in self.orders.running(file.stem)),
             *(ledger.reservations if ledger else []),
+            *await self.buckets.engines.items(),
+            *await self.buckets.last_use.items(),
             *await self.buckets.endpoints.items(),
             *await self.buckets.conditions.items(),
             *await self.buckets.tokens.items(),

@@ -1,11 +1,12 @@
-"""Stands in for vLLM where a test needs an engine to misbehave. Files named `<submission id>.<order>` give orders.
+"""Stands in for vLLM where a test needs an engine to misbehave. Files named `<engine id>.<order>` give orders.
 
 slow: do not listen yet.  crash: print the file and exit.  fail: answer that many chats with a 500.
 hang: do not answer chats.  broken: answer everything with a 500.
 crowded: `N SECONDS`, which a chat takes when more than N are in flight.  deaf: refuse `prompt_logprobs`.
 say: the text of every candidate.  scores: the JSON list that /classify gives, plus one for each further input.
 takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
-busy: keep even the deployer's probe waiting, but show progress.
+busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
+An adapter behaves as `scripted` in its config says: works, ignored, refused, crashes, or crashes in chats.
 """
 
 import argparse
@@ -43,6 +44,9 @@ class Orders:
     def chats_by_pid(self, submission_id):
         return Counter(self._lines(f"{submission_id}.chats"))
 
+    def adapter_calls(self, engine_id):
+        return self._lines(f"{engine_id}.adapters")
+
     def probes(self, submission_id):
         return len(self._lines(f"{submission_id}.probes"))
 
@@ -75,10 +79,15 @@ def main():
         with order(name).open("a") as file:
             file.write(json.dumps(value) + "\n")
 
-    in_flight, unanswered, steps = [], set(), [0]
+    in_flight, unanswered, steps, adapters = [], set(), [0], {}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.path == "/v1/models":
+                if order("forget").exists():
+                    adapters.clear()
+                    order("forget").unlink()
+                return self.answer(200, {"data": [{"id": name} for name in (given.served_model_name, *adapters)]})
             if self.path != "/metrics":
                 return self.answer(200, {"version": "0.0"})
             steps[0] += order("busy").exists()
@@ -96,11 +105,30 @@ def main():
                 unanswered.remove(self)
                 steps[0] += 1
 
+        def change_adapters(self, request):
+            note("adapters", [self.path.removeprefix("/v1/").partition("_")[0], request["lora_name"]])
+            if "lora_path" not in request:
+                return self.answer(200 if adapters.pop(request["lora_name"], None) else 404, {})
+            file = Path(request["lora_path"], "adapter_config.json")
+            behaviour = json.loads(file.read_text()).get("scripted", "works")
+            if behaviour == "refused" or request["lora_name"] in adapters or "--enable-lora" not in sys.argv:
+                return self.answer(400, {"error": {"message": "scripted refusal"}})
+            adapters[request["lora_name"]] = behaviour
+            return self.answer(200, {})
+
         def reply(self, request):
+            if "lora_name" in request:
+                return self.change_adapters(request)
+            if request["model"] not in (given.served_model_name, *adapters):
+                return self.answer(404, {"error": {"message": f"The model {request['model']} does not exist."}})
+            adapter = adapters.get(request["model"])
             is_chat = len(request.get("prompt") or request["input"][0]) > 1
             # A scorer's first request comes from the startup check.
             is_probe = not is_chat and (request.get("max_tokens") == 1 or ("input" in request and steps[0] > 0))
             note("probes" if is_probe else "requests", request)
+            if adapter == "crashes" or (is_chat and adapter == "crashes in chats"):
+                print("RuntimeError: the adapter crashed the engine", flush=True)
+                os._exit(1)
             if is_chat:
                 note("chats", os.getpid())
             while order("busy").exists() or (
@@ -119,17 +147,21 @@ def main():
                 time.sleep(seconds if len(in_flight) > room else 0.05)
                 in_flight.remove(self)
             if "prompt_logprobs" in request:
-                read = [None, *({token: {"logprob": -2}} for token in request["prompt"][1:])]
+                read = [
+                    None,
+                    *({token: {"logprob": -1.5 if adapter == "works" else -2}} for token in request["prompt"][1:]),
+                ]
                 return self.answer(400 if order("deaf").exists() else 200, {"choices": [{"prompt_logprobs": read}]})
             failures = int(order("fail").read_text()) if is_chat and order("fail").exists() else 0
             if failures:
                 order("fail").write_text(str(failures - 1))
             if failures or order("broken").exists():
                 return self.answer(500, {"error": {"message": "scripted failure"}})
+            suffix = f" of {request['model']}" if adapter else ""
             choices = [
                 {
                     "index": n,
-                    "text": order("say").read_text() if order("say").exists() else f" reply {n}",
+                    "text": order("say").read_text() if order("say").exists() else f" reply {n}{suffix}",
                     "finish_reason": "stop",
                     "logprobs": {"token_logprobs": [-abs(n - 1)]},
                 }

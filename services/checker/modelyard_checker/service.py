@@ -1,11 +1,14 @@
 """The checker service: after `deployed`, it runs the stress check, the profile and the score, in that order."""
 
+import time
+
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases
-from modelyard.domain.submissions.events import Profiled
+from modelyard.domain.submissions.events import Checked, Profiled
 from modelyard.inference.models import open_models
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
+from modelyard_checker.neighbours import Neighbours
 from modelyard_checker.profiling.stage import Profiler, without_profile
 from modelyard_checker.rollback import earlier_result
 from modelyard_checker.scoring.classifiers import Classifiers
@@ -20,13 +23,31 @@ async def setup(service: Service) -> None:
     models = await open_models(broker, store, await service.open_http(), settings)
     aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
     scoring = Scoring(broker.events, models, Classifiers(aliases, store, models, settings), settings)
-    profiler = Profiler(models, settings)
+    profiler, stress, neighbours = (
+        Profiler(models, settings),
+        StressCheck(models, settings),
+        Neighbours(broker, settings),
+    )
+    service.every(1, models.waking.write_uses, when_ready=False)
+
+    async def check(job: Job) -> Checked:
+        await neighbours.take_turn(job)
+        return await stress.run(job)
 
     async def profile(job: Job) -> Profiled:
-        return await earlier_result(broker.events, job, Profiled) or await profiler.run(job)
+        if earlier := await earlier_result(broker.events, job, Profiled) or await neighbours.profile_for(job):
+            return earlier
+        await neighbours.take_turn(job)
+        if earlier := await neighbours.profile_for(job):
+            return earlier
+        started, measured = time.time(), await profiler.run(job)
+        if not (measured.latencies and await neighbours.had_requests(job, started)):
+            return measured
+        job.log.warning("The engine answered other requests during the profile, so its figures may be too low")
+        return measured.model_copy(update={"had_company": True})
 
     # On one machine the engines share the hardware, so two profiles at once would measure each other.
     profiles = 1 if settings.runtime == "process" else _SLOTS
-    await service.add_stage(Stage("check", StressCheck(models, settings).run, _SLOTS))
+    await service.add_stage(Stage("check", check, _SLOTS))
     await service.add_stage(Stage("profile", profile, profiles, instead=without_profile))
     await service.add_stage(Stage("score", scoring.run, _SLOTS, instead=scoring.without_score))

@@ -6,13 +6,19 @@ from typing import NamedTuple
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Checked, Deployed, Uploaded
 from modelyard.errors import SubmissionError
-from modelyard.inference.engine_client import EngineError
+from modelyard.inference.engine_client import EngineClient, EngineError
 from modelyard.inference.models import ServedModels
+from modelyard.inference.vocabulary import Piece
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
+from modelyard_checker.adapter_check import adapter_effect
 from modelyard_checker.conversations import conversations
 from modelyard_checker.engine_wait import live_engine
+from modelyard_checker.neighbours import engine_id_of
 from modelyard_checker.report import Outcome, describe, report_of
+from modelyard_checker.scoring import perplexity_text
+
+_ADAPTER_TOKENS = 128
 
 
 class Load(NamedTuple):
@@ -36,7 +42,7 @@ class StressCheck:
         # Load the tokenizer now, so that loading does not count towards a request's time.
         await self._models.prepare(job.state, chats[0])
         for number in range(1, self._settings.stress_rounds + 1):
-            await live_engine(self._models, job.state, job, self._settings.start_timeout)
+            engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)
             outcomes: list[Outcome] = []
             for chat in chats:
                 job.report("checking", f"round {number}", len(outcomes), len(chats), "requests")
@@ -45,7 +51,7 @@ class StressCheck:
             if not report.failures:
                 job.report("checking", f"round {number}", len(chats), len(chats), "requests")
                 job.log.info(f"Stress round {number}: {describe(report)}")
-                return report
+                return report.model_copy(update={"adapter_effect": await self._adapter_effect(job, engine, load)})
             cause = next(outcome.error for outcome in outcomes if outcome.error)
             job.log.warning(f"Stress round {number}: {describe(report)}. {cause}")
         raise SubmissionError(
@@ -53,6 +59,17 @@ class StressCheck:
             f"All {number} stress rounds had failures; the last had {report.failures} of {report.requests}. {cause}",
             "If requests timed out, lower best_of or max_output_tokens, or raise MODELYARD_STRESS_TIMEOUT.",
         )
+
+    async def _adapter_effect(self, job: Job, engine: EngineClient, load: Load) -> float | None:
+        uploaded = job.state.require(Uploaded)
+        if uploaded.adapter is None:
+            return None
+        vocabulary = await self._models.vocabulary(job.state)
+        tokens = [*vocabulary.opening, *vocabulary.encode([Piece(perplexity_text.TEXT, False)])]
+        length = min(_ADAPTER_TOKENS, uploaded.generation_params.context_length - 1)
+        effect = await adapter_effect(engine, engine.serving(engine_id_of(job.state)), tokens[:length], load.timeout)
+        job.log.info(f"The adapter is applied: it changes a token's log-probability by {effect:.3g} on average")
+        return effect
 
     async def _ask(self, job: Job, chat: Chat, timeout: float) -> Outcome:
         ask = self._models.score if job.state.require(Uploaded).kind == "scorer" else self._models.reply

@@ -2,23 +2,19 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
-from modelyard.domain.engines.engine import Setup
+from modelyard.domain.engines.engine import Engine
 from modelyard.domain.engines.ledger import Ledger, Reservation
-from modelyard.domain.engines.sizing import Fit, Hardware, Need, choices, fit_of
-from modelyard.domain.submissions.events import Deployed, Submitted, Uploaded
-from modelyard.domain.submissions.state import State
+from modelyard.domain.engines.sizing import Fit, Hardware, Need, choices
 from modelyard.runtimes.crash_output import gpu_unavailable
-from modelyard.runtimes.runtime import Crash, Runtime
+from modelyard.runtimes.runtime import Runtime
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 from modelyard_deployer import placement
 from modelyard_deployer.buckets import Buckets
-from modelyard_deployer.protection import protected_models
-
-_CRASH_WINDOW = 3600
+from modelyard_deployer.protection import protected_engines
 
 
 class Capacity:
@@ -30,7 +26,7 @@ class Capacity:
         self._runtime = runtime
         self._settings = settings
         self._is_detected = False
-        self._protected: set[str] = set()
+        self.protected: set[str] = set()
 
     async def detect_hardware(self) -> None:
         """Uploaders read the result, to refuse models that could never run."""
@@ -54,15 +50,20 @@ class Capacity:
         return hasattr(self, "hardware")
 
     def reason_to_wait(self, reservation: Reservation, ledger: Ledger) -> str:
-        return placement.reason_to_wait(reservation, ledger, self.hardware, self._protected)
+        return placement.reason_to_wait(reservation, ledger, self.hardware, self.protected)
 
-    async def reserve(self, state: State, replicas: int, *, is_running: bool) -> tuple[Reservation, Ledger]:
-        """Join the queue, or find the existing reservation. It has `devices` if enough memory was free."""
-        name = state.submission_id
-        old = (await self._buckets.ledger.get(SINGLE_ROW) or Ledger()).find(name)
+    async def reserve(
+        self, engine: Engine, replicas: int, first: int | None, *, is_running: bool
+    ) -> tuple[Reservation, Ledger]:
+        """Join the queue, or find the existing reservation. It has `devices` if enough memory was free.
+
+        A new engine waits until its `first` replicas all fit. One that has served before needs only one to serve again.
+        """
+        name = engine.engine_id
+        old = await self.reservation(name)
         # The hardware or the engine may have changed since the stack last ran.
         valid = old if old and not old.awaits_scorer and placement.is_on(old, self.hardware) else None
-        fresh = valid if valid and valid.devices and is_running else self._fresh(state, replicas)
+        fresh = valid if valid and valid.devices and is_running else self._fresh(engine, replicas, first)
 
         def enter(ledger: Ledger) -> Ledger:
             held = ledger.find(name)
@@ -73,74 +74,57 @@ class Capacity:
         ledger = await self.admit(enter)
         return ledger.find(name) or fresh, ledger
 
-    async def placed(self, submission_id: str) -> int:
-        entry = (await self._buckets.ledger.get(SINGLE_ROW) or Ledger()).find(submission_id)
+    async def reservation(self, engine_id: str) -> Reservation | None:
+        return (await self._buckets.ledger.get(SINGLE_ROW) or Ledger()).find(engine_id)
+
+    async def placed(self, engine_id: str) -> int:
+        entry = await self.reservation(engine_id)
         return entry.placed if entry else 0
 
-    async def add_placeholder(self, submission_id: str) -> None:
-        """Add an entry with no memory, so that the reconciler sees the submission. An existing entry is kept."""
-        entry = Reservation(
-            engine_id=submission_id, need=Need(0, 0, 0), replicas=0, since=time.time(), awaits_scorer=True
-        )
-        await self.admit(lambda ledger: ledger if ledger.find(submission_id) else ledger.with_(entry))
+    async def add_placeholder(self, name: str) -> None:
+        """So that the reconciler sees an engine, or a submission that has none yet. An existing entry is kept."""
+        await self.admit(lambda ledger: ledger if ledger.find(name) else ledger.with_(placeholder(name)))
 
-    def spec(self, state: State, reservation: Reservation) -> EngineSpec:
+    def spec(self, engine: Engine, reservation: Reservation) -> EngineSpec:
         [hardware] = choices(self.hardware, reservation.node)
         devices = {device.id: device for device in hardware.devices}
         replicas = [[devices[name] for name in one] for one in (reservation.devices or [])[: reservation.placed]]
-        fit = Fit(hardware, reservation.need)
-        spec = EngineSpec.of(
-            state.submission_id, Setup.exactly(state.require(Submitted), state.require(Uploaded)), fit, replicas
-        )
-        return spec.model_copy(update={"is_restart": state.has_engine})
+        return EngineSpec.of(engine.engine_id, engine.setup, Fit(hardware, reservation.need), replicas)
 
     async def admit(self, first: Callable[[Ledger], Ledger] = lambda ledger: ledger) -> Ledger:
         def change(old: Ledger | None) -> Ledger:
             limit = self._settings.overtake_limit
-            return placement.admit(first(old or Ledger()), self.hardware, time.time(), limit, self._protected)
+            return placement.admit(first(old or Ledger()), self.hardware, time.time(), limit, self.protected)
 
         ledger = await self._buckets.ledger.change(SINGLE_ROW, change) or Ledger()
         # What is protected matters only while somebody waits.
         if any(entry.placed < entry.replicas for entry in ledger.reservations):
-            before, self._protected = self._protected, await protected_models(self._buckets, self._settings)
-            if before != self._protected:
+            before, self.protected = self.protected, await protected_engines(self._buckets, self._settings)
+            if before != self.protected:
                 ledger = await self._buckets.ledger.change(SINGLE_ROW, change) or Ledger()
         return ledger
 
-    async def count_crashes(self, submission_id: str, crashes: Iterable[Crash]) -> int:
-        """The number of crashes in the last hour. A crash that is seen several times counts once."""
-        since, seen = time.time() - _CRASH_WINDOW, {crash.at for crash in crashes}
-
-        def recent(entry: Reservation) -> dict[str, object]:
-            return {"crashes": sorted(moment for moment in {*entry.crashes, *seen} if moment > since)}
-
-        entry = await self._update(submission_id, recent)
-        return len(entry.crashes) if entry else len(seen)
-
-    async def trim(self, submission_id: str) -> None:
+    async def trim(self, engine_id: str) -> None:
         """Release the memory of replicas that are no longer wanted, once they have stopped."""
-        await self._update(submission_id, lambda entry: {"devices": entry.devices and entry.devices[: entry.replicas]})
 
-    async def release(self, submission_id: str) -> None:
-        await self.admit(lambda ledger: ledger.without(submission_id))
+        def trim(ledger: Ledger) -> Ledger:
+            entry = ledger.find(engine_id)
+            if not (entry and entry.devices):
+                return ledger
+            return ledger.with_(entry.model_copy(update={"devices": entry.devices[: entry.replicas]}))
 
-    def _fresh(self, state: State, replicas: int) -> Reservation:
-        uploaded, wanted = state.require(Uploaded), state.require(Submitted).hardware
-        hardware, need = fit_of(uploaded.size, uploaded.generation_params, uploaded.quantization, self.hardware, wanted)
-        if state.get(Deployed):
-            # One replica is enough to serve again. The others start when memory is free.
-            replicas = replicas if hardware.name else 1
-        elif not hardware.name and not placement.could_ever_fit(need, replicas, hardware):
-            raise placement.too_many_replicas(need, replicas)
-        return Reservation(
-            engine_id=state.submission_id, need=need, replicas=replicas, since=time.time(), node=hardware.name
-        )
+        await self.admit(trim)
 
-    async def _update(
-        self, submission_id: str, fields: Callable[[Reservation], dict[str, object]]
-    ) -> Reservation | None:
-        def update(ledger: Ledger) -> Ledger:
-            entry = ledger.find(submission_id)
-            return ledger.with_(entry.model_copy(update=fields(entry))) if entry else ledger
+    async def release(self, engine_id: str) -> None:
+        await self.admit(lambda ledger: ledger.without(engine_id))
 
-        return (await self.admit(update)).find(submission_id)
+    def _fresh(self, engine: Engine, replicas: int, first: int | None) -> Reservation:
+        fit = engine.setup.fit(self.hardware)
+        placement.require_possible(fit, first or 1)
+        node = fit.hardware.name
+        count = replicas if node else first or 1
+        return Reservation(engine_id=engine.engine_id, need=fit.need, replicas=count, since=time.time(), node=node)
+
+
+def placeholder(name: str) -> Reservation:
+    return Reservation(engine_id=name, need=Need(0, 0, 0), replicas=0, since=time.time(), awaits_scorer=True)

@@ -1,9 +1,9 @@
-"""Placement: decides which submissions get memory, and on which devices. Pure."""
+"""Placement: decides which engines get memory, and on which devices. Pure."""
 
 from collections.abc import Container, Sequence
 
 from modelyard.domain.engines.ledger import Ledger, Reservation
-from modelyard.domain.engines.sizing import Hardware, Need, format_bytes
+from modelyard.domain.engines.sizing import Fit, Hardware, Need, format_bytes
 from modelyard.errors import SubmissionError
 
 
@@ -74,13 +74,12 @@ def _fits_beside(waiter: Reservation, ledger: Ledger, hardware: Hardware, protec
     return len(_place(waiter.need, missing, free_memory(_staying(ledger, protected), hardware))) == missing
 
 
-def too_many_replicas(need: Need, replicas: int) -> SubmissionError:
-    each = format_bytes(need.devices * need.memory)
-    return SubmissionError(
-        "model_too_big",
-        f"{replicas} replicas of {each} each would not fit even on an empty machine.",
-        "Ask for fewer replicas.",
-    )
+def require_possible(fit: Fit, replicas: int) -> None:
+    """A cluster may get more nodes, but one machine stays as it is."""
+    if not fit.hardware.name and not could_ever_fit(fit.need, replicas, fit.hardware):
+        each = format_bytes(fit.need.devices * fit.need.memory)
+        message = f"{replicas} replicas of {each} each would not fit even on an empty machine."
+        raise SubmissionError("model_too_big", message, "Ask for fewer replicas.")
 
 
 def reason_to_wait(waiter: Reservation, ledger: Ledger, hardware: Hardware, protected: Container[str] = ()) -> str:

@@ -12,10 +12,18 @@ async def is_protected(buckets: Buckets, state: State, overrides: Overrides) -> 
     return bool(Protections({state.submission_id: overrides}, await buckets.aliases.targets()).of(state))
 
 
-async def protected_models(buckets: Buckets, settings: Settings) -> set[str]:
-    """The live models that are pinned or aliased, and the scorers that they or the settings name."""
-    pinned = [name for name, overrides in (await buckets.overrides.items()).items() if overrides.pinned]
-    models = [await buckets.aliases.state(name) for name in {*pinned, *(await buckets.aliases.targets()).values()}]
-    scorers = {*settings.operators_scorers, *filter(None, (scorer_named_by(one) for one in models if one.live))}
-    models += [await buckets.aliases.state(name) for name in scorers]
-    return {state.submission_id for state in models if state.live}
+async def guarded_models(buckets: Buckets) -> dict[str, list[str]]:
+    """The submissions that are pinned, aliased or kept for a rollback, each with its aliases."""
+    overrides, aliases = await buckets.overrides.items(), await buckets.aliases.targets()
+    protections = Protections(overrides, aliases)
+    states = [await buckets.aliases.state(name) for name in {*aliases.values(), *filter(protections.holds, overrides)}]
+    return {state.submission_id: protections.aliases_of(state.submission_id) for state in states if state.live}
+
+
+async def protected_engines(buckets: Buckets, settings: Settings) -> set[str]:
+    """The engines of guarded models, and of the scorers that they or the settings name."""
+    names = set(await guarded_models(buckets))
+    scorers = {*settings.operators_scorers, *[scorer_named_by(await buckets.aliases.state(name)) for name in names]}
+    names |= {state.submission_id for name in scorers if name and (state := await buckets.aliases.state(name)).live}
+    rows = {name: await buckets.endpoints.get(name) for name in names}
+    return {(row and row.engine_id) or name for name, row in rows.items()}

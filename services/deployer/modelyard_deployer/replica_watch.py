@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from modelyard.broker.connection import BrokerError
-from modelyard.domain.submissions.events import Uploaded
 from modelyard.errors import ModelyardError, with_hint
 from modelyard.inference.draining import drain
 from modelyard.inference.engine_client import EngineClient, EngineError, Load
@@ -27,7 +26,7 @@ _COMPUTING = 0.05
 
 
 class Replica(NamedTuple):
-    submission_id: str
+    engine_id: str
     url: str
     is_leaving: bool
 
@@ -47,16 +46,20 @@ class ReplicaWatch:
         self._session = session
         self._chat_timeout = chat_timeout
         self._tasks: dict[Replica, asyncio.Task[None]] = {}
+        self._users: dict[str, list[str]] = {}
         self._is_closed = False
 
     def follow(self, situations: list[Situation]) -> None:
         if self._is_closed:
             return
+        self._users = {now.engine.engine_id: now.engine.user_ids for now in situations}
+        routed = {url for now in situations for url in now.published}
         wanted: dict[Replica, Situation] = {}
-        for now in (now for now in situations if now.state.live and now.state.get(Uploaded)):
-            name = now.state.submission_id
-            wanted |= {Replica(name, url, False): now for url in now.published - {str(now.seen.service_url)}}
-            wanted |= {Replica(name, url, True): now for url in set(now.seen.leaving) - now.published}
+        for now in (now for now in situations if now.is_lead):
+            name = now.engine.engine_id
+            serving = now.published | set(now.engine.answered).intersection(now.seen.urls)
+            wanted |= {Replica(name, url, False): now for url in serving - {str(now.seen.service_url)}}
+            wanted |= {Replica(name, url, True): now for url in set(now.seen.leaving) - routed}
         for replica, task in list(self._tasks.items()):
             if task.done() or replica not in wanted:
                 self._tasks.pop(replica).cancel()
@@ -76,7 +79,8 @@ class ReplicaWatch:
             await asyncio.sleep(_ROUND)
             while not await self._hangs(replica, engine, now):
                 await asyncio.sleep(_ROUND)
-            log_of(name).warning(f"The engine at {url} answers no request and makes no progress, so it is replaced")
+            for log in map(log_of, self._users.get(name, [])):
+                log.warning(f"The engine at {url} answers no request and makes no progress, so it is replaced")
         try:
             # The model may have been scaled up again while the replica drained.
             if not is_leaving or url in (await self._runtime.observe(name, await self._capacity.placed(name))).leaving:
@@ -84,11 +88,13 @@ class ReplicaWatch:
         except BrokerError:
             return
         except ModelyardError as error:
-            log_of(name).error(f"The engine at {url} could not be stopped. {with_hint(error.message, error.hint)}")
+            log_of(now.state.submission_id).error(
+                f"The engine at {url} could not be stopped. {with_hint(error.message, error.hint)}"
+            )
 
     async def _hangs(self, replica: Replica, engine: EngineClient, now: Situation) -> bool:
         """Sends a request of one token. While that waits, a busy engine shows progress and a hung one does not."""
-        probe = asyncio.create_task(_ignoring_errors(smallest_request(engine, now.state.require(Uploaded), 86400)))
+        probe = asyncio.create_task(_ignoring_errors(smallest_request(engine, now.engine.setup.kind, 86400)))
         is_on_cpu = any("cpu" in devices for devices in now.reservation.devices or [])
         try:
             await asyncio.wait([probe], timeout=_ROUND)
@@ -108,7 +114,7 @@ class ReplicaWatch:
             probe.cancel()
 
     async def _activity(self, replica: Replica, engine: EngineClient) -> _Activity:
-        cpu_seconds = await self._runtime.cpu_seconds(replica.submission_id, replica.url)
+        cpu_seconds = await self._runtime.cpu_seconds(replica.engine_id, replica.url)
         try:
             return _Activity(await engine.load(timeout=_ROUND), cpu_seconds)
         except EngineError:

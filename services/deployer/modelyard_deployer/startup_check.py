@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 
 import aiohttp
 
-from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.events import ModelKind, Uploaded
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import ModelyardError, OperatorError, SubmissionError
 from modelyard.inference.engine_client import EngineClient, EngineError
 from modelyard.runtimes.crash_output import with_output
@@ -30,12 +31,21 @@ class Blocked(Exception):
         self.cause = cause
 
 
-async def smallest_request(engine: EngineClient, uploaded: Uploaded, timeout: float, **params: int) -> None:
-    if uploaded.kind == "scorer":
+async def smallest_request(engine: EngineClient, kind: ModelKind, timeout: float) -> None:
+    if kind == "scorer":
         await engine.classify(_ANY_TOKEN, timeout=timeout)
     else:
-        smallest = uploaded.generation_params.model_copy(update={"best_of": 1, "max_output_tokens": 1} | params)
-        await engine.complete(_ANY_TOKEN, smallest, timeout=timeout)
+        await engine.complete(_ANY_TOKEN, GenerationParams(best_of=1, max_output_tokens=1), timeout=timeout)
+
+
+async def first_request(engine: EngineClient, uploaded: Uploaded, timeout: float) -> None:
+    """A short one with the submission's own sampling."""
+    if uploaded.kind == "scorer":
+        return await smallest_request(engine, uploaded.kind, timeout)
+    own = uploaded.generation_params
+    short = own.model_copy(update={"max_output_tokens": min(2, own.max_output_tokens)})
+    await engine.complete(_ANY_TOKEN, short, timeout=timeout)
+    return None
 
 
 class StartupCheck:
@@ -58,22 +68,23 @@ class StartupCheck:
         self._seen = EngineStatus(intact=True)
         self._last_error: EngineError | None = None
 
-    async def wait(self, timeout: float) -> str | None:
-        """The engine's version. None for a restore whose pods are not ready yet; the reconciler continues it."""
+    async def wait(self, timeout: float) -> bool:
+        """False for a restore whose pods are not ready yet; the reconciler continues it."""
         refusals = 0
         try:
             async with asyncio.timeout(timeout):
                 while refusals < _REFUSALS:
                     if urls := await self._urls():
                         try:
-                            return await self._ask(urls, timeout)
+                            await self._ask(urls, timeout)
+                            return True
                         except EngineError as error:
                             self._last_error = error
                             # An engine that is up but keeps refusing has failed, so do not wait for the deadline.
                             refusals += error.code in ("engine_failed", "engine_refused")
                         await asyncio.sleep(_RETRY)
                     elif self._job.stage == "restore":
-                        return None
+                        return False
                     else:
                         await self._runtime.changed(_QUIET)
         except TimeoutError:
@@ -94,16 +105,13 @@ class StartupCheck:
         self._job.report("deploying", seen.doing)
         return seen.urls
 
-    async def _ask(self, urls: tuple[str, ...], timeout: float) -> str:
+    async def _ask(self, urls: tuple[str, ...], timeout: float) -> None:
         """Each replica serves as soon as it has answered, whatever becomes of the others."""
         uploaded, errors = self._job.state.require(Uploaded), []
-        own = uploaded.generation_params
         for url in (url for url in urls if url not in self._answered):
             engine = EngineClient(self._session, url, self._spec.engine_id)
             try:
-                await smallest_request(
-                    engine, uploaded, timeout, best_of=own.best_of, max_output_tokens=min(2, own.max_output_tokens)
-                )
+                await first_request(engine, uploaded, timeout)
             except EngineError as error:
                 errors.append(error)
             else:
@@ -111,7 +119,6 @@ class StartupCheck:
                 await self._on_answer(url)
         if errors:
             raise errors[0]
-        return await EngineClient(self._session, urls[0], self._spec.engine_id).version(timeout=timeout)
 
     async def _timeout_error(self, timeout: float) -> ModelyardError:
         if not self._seen.launched:

@@ -7,6 +7,7 @@ from nats.aio.msg import Msg
 from pydantic import BaseModel
 
 from modelyard.broker.buckets.hub_tokens import TokenCipher
+from modelyard.broker.buckets.rows import older_services
 from modelyard.broker.connection import Broker
 from modelyard.broker.projection.database import Projection
 from modelyard.errors import ModelyardError
@@ -34,9 +35,7 @@ class Context:
     """It has read all that chats need, and so could go on without NATS."""
 
     async def older_services(self, schema_version: int) -> list[str]:
-        """The services of which a process runs a release from before that version."""
-        workers = (await self.buckets.workers.items()).values()
-        return sorted({worker.service for worker in workers if worker.schema_version < schema_version})
+        return older_services((await self.buckets.workers.items()).values(), schema_version)
 
     async def ask(self, service: str, subject: str, request: BaseModel, timeout: float) -> Msg:
         try:

@@ -24,6 +24,7 @@ from modelyard_gateway.admin import routes as admin_routes
 from modelyard_gateway.aliases import routes as alias_routes
 from modelyard_gateway.arena import routes as arena_routes
 from modelyard_gateway.arena.pairing import Pairing
+from modelyard_gateway.arena.rotation import Rotation
 from modelyard_gateway.auth import routes as auth_routes
 from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.chat import routes as chat_routes
@@ -94,6 +95,8 @@ async def setup(service: Service) -> None:
     context = Context(settings, broker, buckets, projection, models, rate_limiter, key, cipher, chats, service.health)
     api = build_app(context)
     api.state.pairing = Pairing(buckets.ratings, projection, models.routing)
+    api.state.rotation = Rotation(api.state.pairing, buckets.last_use, models)
+    service.every(settings.rating_interval, api.state.rotation.advance, when_ready=False)
     app: ASGIApp = api
     if settings.health_port:
         app = timed(app)
@@ -102,6 +105,7 @@ async def setup(service: Service) -> None:
     service.every(_FALLBACK_INTERVAL, fallback.refresh_routes, when_ready=False)
     service.every(_FALLBACK_INTERVAL, fallback.load_tokenizers)
     service.every(1, models.balancer.abandon_lost_replicas, when_ready=False)
+    service.every(1, models.waking.write_uses, when_ready=False)
     service.every(_ENCRYPTION_INTERVAL, partial(encrypt_stored_tokens, context), when_ready=False)
     if not settings.token_key:
         structlog.get_logger().warning("MODELYARD_TOKEN_KEY is not set, so Hub tokens are stored without encryption")

@@ -4,6 +4,7 @@ from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases
 from modelyard.broker.buckets.artifacts import ArtifactRegistry
 from modelyard.broker.buckets.distributed_locks import DistributedLocks
+from modelyard.broker.buckets.engines import EngineRegistry
 from modelyard.workers.service import Service
 
 
@@ -16,6 +17,8 @@ class Buckets:
         self.claims = service.claims
         self.conditions = broker.bucket(catalog.CONDITIONS)
         self.endpoints = broker.bucket(catalog.ENDPOINTS)
+        self.engines = EngineRegistry(broker.bucket(catalog.ENGINES))
+        self.last_use = broker.bucket(catalog.LAST_USE)
         self.ledger = broker.bucket(catalog.LEDGER)
         self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), service.settings.lease)
         self.overrides = broker.bucket(catalog.OVERRIDES)

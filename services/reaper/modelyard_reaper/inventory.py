@@ -33,8 +33,13 @@ async def take_inventory(
         uploads, stored = await asyncio.to_thread(store.open_uploads), await asyncio.to_thread(store.sizes)
     except ModelyardError as error:
         problems.append(with_hint(error.message, error.hint))
-    engines = {*await runtime.engines(), *await buckets.endpoints.items(), *await buckets.conditions.items()}
-    reserved = {entry.engine_id for entry in (await buckets.ledger.get(SINGLE_ROW) or Ledger()).reservations}
+    routed = {*await buckets.endpoints.items(), *await buckets.conditions.items(), *await buckets.last_use.items()}
+    running = set(await runtime.engines())
+    in_ledger = {entry.engine_id for entry in (await buckets.ledger.get(SINGLE_ROW) or Ledger()).reservations}
+    rows = await buckets.engines.all()
+    # An engine with a row belongs to its users. Any other is named by its submission.
+    known, users = {row.engine_id for row in rows}, {name for row in rows for name in row.user_ids}
+    engines, reserved = routed | (running - known), users | (in_ledger - known)
     tokens = {request_id: row.stored_at for request_id, row in (await buckets.tokens.items()).items()}
     entries = await buckets.artifacts.entries()
     abandoned = frozenset(job for job, claim in (await buckets.claims.all()).items() if not claim.is_held)

@@ -26,6 +26,7 @@ class Inventory:
     engines: frozenset[str] = frozenset()
     """Submissions with an engine or an endpoint."""
     reserved: frozenset[str] = frozenset()
+    """Submissions that the deployer looks after: users of an engine, and those in the ledger."""
     stalled: frozenset[str] = frozenset()
     """Submissions whose due stage or promotion got its message, but has no worker."""
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -128,7 +129,9 @@ def _for_artifacts(found: Inventory, retention: float) -> Iterator[Task]:
     in_store = {*(found.stored or ()), *(upload.artifact for upload in found.uploads)}
     registered = {ev.ArtifactRef(address=name, generation=entry.generation) for name, entry in found.entries.items()}
     # After a restore the registry can be older than the event log. The event log wins.
-    in_use = {up.artifact for state in found.states.values() if not state.ended and (up := state.get(ev.Uploaded))}
+    in_use = {
+        ref for one in found.states.values() if not one.ended and (up := one.get(ev.Uploaded)) for ref in up.artifacts
+    }
     for ref in sorted({*in_store, *registered, *found.cached} - in_use - found.kept, key=str):
         entry = found.entries.get(ref.address)
         if entry is None or ref.generation > entry.generation:

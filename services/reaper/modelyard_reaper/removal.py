@@ -3,12 +3,12 @@
 import asyncio
 
 from modelyard.artifacts.store import Store
-from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.connection import Broker
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.domain.submissions.state import StageName, State
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.runtime import Runtime
+from modelyard.workers.engine_removal import BeforeStop, EngineRemoval
 from modelyard.workers.logs import log_of
 from modelyard.workers.store_check import check_store
 from modelyard_reaper.buckets import Buckets
@@ -23,6 +23,7 @@ class Removal:
         self._broker = broker
         self._buckets = buckets
         self._runtime = runtime
+        self._engine_removal = EngineRemoval(broker, runtime)
         self._store = store
         self._retention = retention
         self._store_answered = False
@@ -34,17 +35,13 @@ class Removal:
             self._store_answered = True
         return self._store
 
-    async def engines(self, submission_id: str) -> list[str]:
-        await self._buckets.endpoints.delete(submission_id)
-        stopped = await self._runtime.stop(submission_id)
-        # Release the reservation only now: the memory is not free while the engine runs.
-        await self._buckets.ledger.change(SINGLE_ROW, lambda ledger: ledger and ledger.without(submission_id))
-        await self._buckets.conditions.delete(submission_id)
-        return [f"engine {self._runtime.resource_name(submission_id)}"] if stopped else []
+    async def engines(self, state: State, before_stop: BeforeStop | None = None) -> list[str]:
+        stopped = await self._engine_removal.leave(state, before_stop)
+        return [f"engine {self._runtime.resource_name(engine_id)}" for engine_id in stopped]
 
     async def everything(self, state: State) -> list[str]:
         submission_id, submitted = state.submission_id, state.get(Submitted)
-        removed = await self.engines(submission_id)
+        removed = await self.engines(state)
         if submitted and submitted.request_id and await self._buckets.tokens.delete(submitted.request_id):
             removed.append("Hub token")
         # Search the registry, because an interrupted upload has published no address.
@@ -62,6 +59,7 @@ class Removal:
                 except ModelyardError as error:
                     log_of(submission_id).warning(f"The artifact is left for a later sweep. {error}")
         await self._buckets.overrides.delete(submission_id)
+        await self._buckets.last_use.delete(submission_id)
         for stage in EARLIER_STAGES:
             await self._buckets.claims.forget(stage, submission_id)
         return removed
@@ -85,4 +83,4 @@ class Removal:
         states = [await events.state(alias.previous) for alias in aliases.values() if alias.previous]
         scorers = [up.reward_model for state in states if (up := state.get(Uploaded)) and up.reward_model]
         states += [await events.state(name) for name in scorers]
-        return frozenset(up.artifact for state in states if (up := state.get(Uploaded)))
+        return frozenset(ref for state in states if (up := state.get(Uploaded)) for ref in up.artifacts)

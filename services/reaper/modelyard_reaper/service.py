@@ -1,6 +1,7 @@
 """The reaper service: let chats end, stop the engine, wait for other stages, remove the rest, publish `torndown`."""
 
 import asyncio
+from functools import partial
 
 from nats.aio.msg import Msg
 
@@ -36,17 +37,17 @@ async def setup(service: Service) -> None:
     promotion = Promotion(broker.events, buckets, Protector(broker, projection, settings), settings)
     session = await service.open_http()
 
-    async def let_chats_end(job: Job) -> None:
+    async def let_chats_end(job: Job, engine_id: str) -> None:
         """Gateways already refuse new chats. A pod needs no help, because it waits by itself when it is deleted."""
         requested, endpoints = job.state.get(TeardownRequested), await buckets.endpoints.get(job.submission_id)
-        if endpoints and requested and requested.by == REAPER and runtime.name == "process":
+        is_routed = endpoints and engine_id == (endpoints.engine_id or job.submission_id)
+        if endpoints and is_routed and requested and requested.by == REAPER and runtime.name == "process":
             job.report("stopping", "waiting for its chats to end")
-            engines = [EngineClient(session, url, job.submission_id) for url in (*endpoints.urls, *endpoints.draining)]
-            await asyncio.gather(*(drain(engine, settings.chat_timeout) for engine in engines))
+            replicas = [EngineClient(session, url, engine_id) for url in (*endpoints.urls, *endpoints.draining)]
+            await asyncio.gather(*(drain(replica, settings.chat_timeout) for replica in replicas))
 
     async def reap(job: Job) -> TornDown | None:
-        await let_chats_end(job)
-        removed = await removal.engines(job.submission_id)
+        removed = await removal.engines(job.state, partial(let_chats_end, job))
         # A worker releases its claim when it sees that the submission has ended. A dead worker's claim expires.
         for stage in EARLIER_STAGES:
             while await buckets.claims.is_held(stage, job.submission_id):

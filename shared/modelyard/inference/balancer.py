@@ -8,9 +8,11 @@ from typing import TypeVar
 
 import aiohttp
 
+from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import BrokerError
 from modelyard.inference.engine_client import EngineClient, EngineError
 from modelyard.inference.routing_cache import RoutingCache
+from modelyard.inference.waking import Waking
 from modelyard.system.cancellation import Interruptible
 
 T = TypeVar("T")
@@ -36,15 +38,18 @@ class _Flight(Interruptible):
 
 
 class Balancer:
-    def __init__(self, routing: RoutingCache, session: aiohttp.ClientSession) -> None:
+    def __init__(self, routing: RoutingCache, waking: Waking, session: aiohttp.ClientSession) -> None:
         self._routing = routing
+        self.waking = waking
         self._session = session
         self._flights: dict[str, set[_Flight]] = {}
         """By the replica's URL."""
 
     async def any_replica(self, submission_id: str) -> EngineClient:
         """For a caller that handles a failure itself. Successive calls spread over the replicas."""
-        return EngineClient(self._session, await self._choose(submission_id, str(time.monotonic()), []), submission_id)
+        endpoints = await self._routing.endpoints(submission_id)
+        url = self._choose(endpoints, str(time.monotonic()), [])
+        return EngineClient(self._session, url, endpoints.served_name(submission_id))
 
     async def call(
         self, submission_id: str, conversation: str, timeout: float, ask: Callable[[EngineClient, float], Awaitable[T]]
@@ -62,18 +67,22 @@ class Balancer:
         timeout: float,
         ask: Callable[[EngineClient, float], AsyncGenerator[T]],
     ) -> AsyncGenerator[T]:
-        """`ask` gets a replica and the seconds that are left."""
+        """`ask` gets a replica and the seconds that are left. Waking the model may take another `timeout`."""
+        with self.waking.using(submission_id):
+            endpoints = await self.waking.endpoints(submission_id, timeout)
         deadline, deliveries, tried = time.monotonic() + timeout, 0, list[str]()
         while True:
-            url = await self._choose(submission_id, conversation, tried)
+            url, name = self._choose(endpoints, conversation, tried), endpoints.served_name(submission_id)
             tried.append(url)
-            with self._in_flight(submission_id, url) as flight:
-                async with aclosing(ask(EngineClient(self._session, url, submission_id), timeout)) as parts:
+            with self._in_flight(submission_id, url) as flight, self.waking.using(submission_id):
+                async with aclosing(ask(EngineClient(self._session, url, name), timeout)) as parts:
                     try:
                         part = await flight.run(anext(parts, None))
                     except EngineError as error:
                         deliveries += not isinstance(error.__cause__, aiohttp.ClientConnectorError)
-                        has_another = not set(await self._routing.urls(submission_id)).issubset(tried)
+                        # The replica may have been stopped because the model has just gone to sleep.
+                        endpoints = await self.waking.endpoints(submission_id, deadline - time.monotonic())
+                        has_another = not set(endpoints.urls).issubset(tried)
                         if not (has_another and deliveries < _MOST_DELIVERIES and _is_replicas_fault(error)):
                             raise
                         timeout = deadline - time.monotonic()
@@ -94,8 +103,8 @@ class Balancer:
                     message = f"The engine at {flight.url} stopped answering, and was taken out of service."
                     flight.interrupt(EngineError("engine_unreachable", message, "Try again."))
 
-    async def _choose(self, submission_id: str, conversation: str, tried: list[str]) -> str:
-        urls = [url for url in await self._routing.urls(submission_id) if url not in tried]
+    def _choose(self, endpoints: Endpoints, conversation: str, tried: list[str]) -> str:
+        urls = [url for url in endpoints.urls if url not in tried]
         if not urls:
             raise EngineError("engine_unreachable", "The model's engine is restarting.", "Try again shortly.")
         if len(urls) == 1:
@@ -115,5 +124,5 @@ class Balancer:
 
 
 def _is_replicas_fault(error: EngineError) -> bool:
-    # A 404 comes from another model's engine, which has been given this replica's old address.
+    # A 404 comes from a replica that has lost the adapter, or from another engine that has been given its address.
     return error.code in ("engine_unreachable", "engine_failed") or error.status in (404, 429)

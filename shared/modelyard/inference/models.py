@@ -19,6 +19,7 @@ from modelyard.inference.engine_router import EngineRouter
 from modelyard.inference.prompt import Prompt
 from modelyard.inference.reranking import Ranking, Reranker
 from modelyard.inference.routing_cache import RoutingCache
+from modelyard.inference.waking import Waking
 from modelyard.settings import Settings
 
 
@@ -35,6 +36,7 @@ class ServedModels:
         self.prepare = router.prepare
         self.has_tokenizer = router.has_tokenizer
         self.balancer = router.balancer
+        self.waking = router.balancer.waking
         self._reranker = reranker
 
     async def reply(self, state: State, chat: Chat, timeout: float) -> Reply:
@@ -88,5 +90,5 @@ class ServedModels:
 
 async def open_models(broker: Broker, store: Store, session: aiohttp.ClientSession, settings: Settings) -> ServedModels:
     routing = await RoutingCache.open(broker)
-    router = EngineRouter(Balancer(routing, session), Cache.in_home(settings.home, store))
+    router = EngineRouter(Balancer(routing, Waking(broker, routing), session), Cache.in_home(settings.home, store))
     return ServedModels(routing, router, Reranker(routing, router, settings))

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 from nats.aio.msg import Msg
 
@@ -75,12 +75,13 @@ class Attempt:
             return max(min(hold, _BUSY_DELAY), 0.01)
         watch = await self._broker.client.subscribe(f"modelyard.*.{self._id}", cb=self._on_event)
         try:
-            return await self._run_claimed(hold)
+            async with AsyncExitStack() as held:
+                return await self._run_claimed(hold, held)
         finally:
             with suppress(BrokerError):
                 await watch.unsubscribe()
 
-    async def _run_claimed(self, hold: HeldClaim) -> Redelivery:
+    async def _run_claimed(self, hold: HeldClaim, held: AsyncExitStack) -> Redelivery:
         # Read again: the last holder may have finished between the first reading and the claim.
         state = await self._broker.events.state(self._id)
         if not state.wants(self._stage.name):
@@ -94,7 +95,7 @@ class Attempt:
             metrics.RETRIES.labels(self._stage.name, claim.last_cause.code).inc()
 
         started = time.monotonic()
-        work = asyncio.ensure_future(self._stage.run(Job(self._stage.name, state, self._broker.journal)))
+        work = asyncio.ensure_future(self._stage.run(Job(self._stage.name, state, self._broker.journal, held)))
         await self._attend(work, hold)
         outcome = "cancelled" if work.cancelled() else "error" if work.exception() else "done"
         metrics.STAGE_SECONDS.labels(self._stage.name, outcome).observe(time.monotonic() - started)

@@ -1,7 +1,8 @@
 """What a service gives the worker loop, and what the loop gives it back."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from typing import Literal
 
 from structlog.typing import FilteringBoundLogger
@@ -19,6 +20,8 @@ class Job:
     stage: StageName
     state: State
     journal: Journal
+    held: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """What the stage keeps until its event has been published."""
 
     @property
     def submission_id(self) -> str:

@@ -35,7 +35,14 @@ class Pairing:
         return dict(self._standard_errors)
 
     async def pair(self) -> tuple[State, State]:
-        standard_errors, now = await self.contenders(), time.monotonic()
+        """Two that are awake, or else as few sleepers as it takes, which the battle then wakes."""
+        contenders, now = await self.contenders(), time.monotonic()
+        routes = {name: await self._routing.endpoints(name) for name in contenders}
+        sleepers = sorted(
+            (name for name, row in routes.items() if row.sleep), key=lambda name: routes[name].sleep != "waking"
+        )
+        lacking = max(2 - sum(bool(row.urls) for row in routes.values()), 0)
+        standard_errors = {name: error for name, error in contenders.items() if name not in sleepers[lacking:]}
         self._excluded_until = {name: until for name, until in self._excluded_until.items() if until > now}
         while len(standard_errors) >= 2:
             eligible = {
@@ -56,7 +63,8 @@ class Pairing:
         self._excluded_until[state.submission_id] = time.monotonic() + _EXCLUDED_SECONDS
 
     async def _is_serving(self, state: State) -> bool:
-        return state.live and bool(await self._routing.urls(state.submission_id))
+        endpoints = await self._routing.endpoints(state.submission_id)
+        return state.live and bool(endpoints.urls or endpoints.sleep)
 
     async def _read(self) -> None:
         self._read_at = time.monotonic()

@@ -15,9 +15,11 @@ from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.record import Record
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, with_hint
+from modelyard.inference.waking import in_battle
 from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.import_battles import MAX_BYTES, BattlesReport, Results, store_battles
 from modelyard_gateway.arena.pairing import Pairing, pairing_of
+from modelyard_gateway.arena.rotation import rotation_of
 from modelyard_gateway.auth.roles import Admin, AdminOrApp, Caller, RequireRole
 from modelyard_gateway.chat.guards import while_connected
 from modelyard_gateway.context import Context
@@ -80,7 +82,8 @@ async def start_battle(caller: Voter, request: Request, chat: JsonBody[Chat] = C
 async def _both_reply(context: Context, pairing: Pairing, pair: tuple[State, State], chat: Chat) -> list[str]:
     async def reply(state: State) -> str:
         try:
-            return (await context.models.reply(state, chat, context.settings.chat_timeout)).model_output
+            with in_battle():
+                return (await context.models.reply(state, chat, context.settings.chat_timeout)).model_output
         except ModelyardError as error:
             pairing.exclude(state)
             cause = with_hint(error.message, error.hint)
@@ -98,7 +101,7 @@ async def _both_reply(context: Context, pairing: Pairing, pair: tuple[State, Sta
 
 
 @router.post("/arena/battles/{battle_id}/vote")
-async def vote(caller: Voter, battle_id: BattleId, cast: JsonBody[Vote]) -> Outcome:
+async def vote(caller: Voter, request: Request, battle_id: BattleId, cast: JsonBody[Vote]) -> Outcome:
     """Decide a battle, and learn who fought it. The same vote again is answered, and not counted."""
     broker, winner = caller.context.broker, cast.winner
     fought = await caller.context.buckets.open_battles.get(battle_id)
@@ -110,6 +113,7 @@ async def vote(caller: Voter, battle_id: BattleId, cast: JsonBody[Vote]) -> Outc
     if not counted and (earlier := await broker.battles.get(battle_id)) != battle:
         message = f"This battle already has a vote{f', which was {earlier.winner}' if earlier else ''}."
         raise Refusal("already_voted", message, "Start another battle.")
+    rotation_of(request).note_vote()
     return Outcome(battle_id=battle_id, **battle._asdict(), counted=counted)
 
 

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from modelyard.broker.connection import BrokerError
 from modelyard.domain.problem import Problem
 from modelyard.errors import ModelyardError, SubmissionError
+from modelyard.inference.engine_client import EngineError
 from modelyard.system.disk import lack_of_space
 
 
@@ -59,8 +60,9 @@ def _status_of(error: ModelyardError) -> int:
 
 def _response(error: ModelyardError) -> JSONResponse:
     status = _status_of(error)
-    retry_after = str(error.retry_after if isinstance(error, Refusal) else 1)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": retry_after}}.get(status)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    if status == 429 or error.code == "engine_waking":
+        headers = {"Retry-After": str(error.retry_after if isinstance(error, Refusal | EngineError) else 1)}
     return JSONResponse({"error": Problem.of(error).model_dump()}, status, headers)
 
 

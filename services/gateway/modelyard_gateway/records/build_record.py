@@ -83,6 +83,7 @@ def _asked_for(state: State) -> dict[str, Any]:
     return {
         **submitted.model_dump(include={*copied, *ADMIN_FIELDS, "reward_repo", "reward_formatter", "imported"}),
         **in_effect.generation_params.model_dump(include={"best_of", "max_input_tokens", "max_output_tokens"}),
+        "dedicated": submitted.dedicated,
         "generation_params": in_effect.generation_params,
         "formatter": in_effect.formatter,
         "is_internal_developer": submitted.developer_uid == ev.ADMIN,
@@ -119,8 +120,10 @@ def _found(state: State) -> dict[str, Any]:
         }
     if deployed := state.get(ev.Deployed):
         fields |= {"engine": f"{deployed.engine} {deployed.engine_version}", "gpu_counts": deployed.gpu_counts}
+        fields["engine_id"] = deployed.engine_id or state.submission_id
     if profiled := state.get(ev.Profiled):
         fields |= profiled.model_dump(include=set(Record.model_fields)) | {"throughput_reason": profiled.reason}
+        fields |= {"profile_reused": profiled.reused, "profile_had_company": profiled.had_company}
     if scored := state.get(ev.Scored):
         fields |= scored.model_dump(include=set(Record.model_fields)) | {"family_friendly_reason": scored.reason}
     if deactivated := state.get(ev.Deactivated):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.overrides import wanted_replicas
 from modelyard.domain.submissions.record import LogLine, Progress, Record
 from modelyard.domain.submissions.scorers import scorer_named_by
@@ -21,9 +21,9 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
 
     async def gather(state: State) -> Record:
         name = state.submission_id
-        endpoints = await buckets.endpoints.get(name) if state.has_engine else None
+        endpoints = await buckets.endpoints.get(name) if state.live else None
         progress = None
-        if stage := awaited_stage(state, bool(endpoints and endpoints.urls)):
+        if stage := awaited_stage(state, bool(endpoints and (endpoints.urls or endpoints.sleep == "asleep"))):
             progress = progress_of(stage, await context.broker.journal.progress(name), workers)
             if state.is_from_newer_release and not await context.broker.journal.progress(name):
                 progress = Progress(worker_stage=stage, activity="queued", detail="It needs a newer release's workers.")
@@ -36,6 +36,14 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
             record.alert = overrides.promotion_held
         if state.has_engine and (condition := await buckets.conditions.get(name)):
             record.ready_replicas, record.alert = condition.ready, condition.alert or record.alert
+        if endpoints:
+            record.engine_id = endpoints.engine_id or name
+            record.engine_state = "awake" if endpoints.urls else "asleep" if endpoints.sleep == "asleep" else "starting"
+        elif state.has_engine:
+            record.engine_state = "starting"
+        if state.get(Uploaded) and (cost := await buckets.costs.get(name)):
+            total = cost.total()
+            record.engine_seconds, record.gpu_seconds = round(total.engine_seconds, 3), round(total.gpu_seconds, 3)
         return record
 
     return list(await asyncio.gather(*map(gather, states)))

@@ -1,5 +1,6 @@
 """The rows of the small key-value buckets."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -26,6 +27,11 @@ class Presence(BaseModel, frozen=True):
     problem: Problem | None = None
     schema_version: int = 1
     """The newest version of the events that it can work on."""
+
+
+def older_services(workers: Iterable[Presence], schema_version: int) -> list[str]:
+    """The services of which a process runs a release from before that version."""
+    return sorted({worker.service for worker in workers if worker.schema_version < schema_version})
 
 
 class Endpoints(BaseModel, frozen=True):

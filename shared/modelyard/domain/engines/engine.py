@@ -94,10 +94,11 @@ class Engine(BaseModel, frozen=True):
     """When it entered that phase."""
     answered: list[str] = []
     """The URLs of the replicas that have answered a request."""
+    started_at: float | None = None
     ready_at: float | None = None
-    """When a replica first answered, since the engine was created or woken."""
-    start_seconds: float = 0
-    """How long that replica took to start."""
+    """When its first replica was started and when that answered, since the engine was created or woken."""
+    excused_until: float = 0
+    """Earlier crashes may have been caused by a user that has left without passing its check."""
     last_use: float = 0
     """The last use that was known when it went to sleep. Any later one wakes it."""
     meter: Meter | None = None
@@ -111,6 +112,9 @@ class Engine(BaseModel, frozen=True):
     @property
     def user_ids(self) -> list[str]:
         return [user.submission_id for user in self.users]
+
+    def with_(self, **fields: object) -> "Engine":
+        return self.model_copy(update=fields)
 
     def user(self, submission_id: str) -> User | None:
         return next((user for user in self.users if user.submission_id == submission_id), None)

@@ -17,7 +17,6 @@ class Reservation(BaseModel, frozen=True, validate_by_name=True, serialize_by_al
     """On a cluster, the kind of node. Kubernetes does the scheduling, so such a reservation never waits here."""
     awaits_scorer: bool = False
     """A placeholder, which is not in the queue yet: it waits for its scorer, or for hardware that it fits."""
-    crashes: list[float] = []
 
     @property
     def placed(self) -> int:

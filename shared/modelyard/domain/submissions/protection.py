@@ -25,10 +25,22 @@ class Protections:
         users = users_of(state, self.submissions, self.aliases, self.operators_scorers) if _may_score(state) else []
         return [
             *(["pinned"] if own.pinned else []),
-            *(["kept for a rollback"] if own.kept_until and time.time() < own.kept_until else []),
-            *(f"named by the alias {alias}" for alias, target in self.aliases.items() if target == name),
+            *(["kept for a rollback"] if _is_kept(own) else []),
+            *(f"named by the alias {alias}" for alias in self.aliases_of(name)),
             *(f"the scorer of {user}" for user in users),
         ]
+
+    def holds(self, submission_id: str) -> bool:
+        """Whether it is pinned, or kept for a rollback."""
+        own = self.overrides.get(submission_id, Overrides())
+        return own.pinned or _is_kept(own)
+
+    def aliases_of(self, submission_id: str) -> list[str]:
+        return [alias for alias, target in self.aliases.items() if target == submission_id]
+
+
+def _is_kept(own: Overrides) -> bool:
+    return own.kept_until is not None and time.time() < own.kept_until
 
 
 def _may_score(state: State) -> bool:

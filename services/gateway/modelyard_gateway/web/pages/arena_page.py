@@ -26,7 +26,7 @@ async def start_battle(visitor: Anyone, request: Request, chat: JsonBody[Chat]) 
 
 @router.post("/battles/{battle_id}/vote")
 async def vote(
-    visitor: Anyone, battle_id: arena_routes.BattleId, cast: JsonBody[arena_routes.Vote]
+    visitor: Anyone, request: Request, battle_id: arena_routes.BattleId, cast: JsonBody[arena_routes.Vote]
 ) -> arena_routes.Outcome:
     arena_routes.require_voter(visitor)
-    return await arena_routes.vote(visitor, battle_id, cast)
+    return await arena_routes.vote(visitor, request, battle_id, cast)

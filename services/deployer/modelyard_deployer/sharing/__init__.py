@@ -1,0 +1,1 @@
+"""Several submissions on one engine: who may join, the engine's users, and their adapters."""

@@ -1,0 +1,1 @@
+"""Idle engines go to sleep, and wake when they are needed."""
