@@ -135,8 +135,13 @@ async def befall_production(what, _, chance, traffic):
     return await getattr(traffic.production, what)(chance)
 
 
+async def hand_over(_, chance, traffic):
+    return await traffic.hand_over(chance)
+
+
 async def kill_engine(world, chance, traffic):
-    engines = [pid for name in sorted(traffic.watched) for pid in world.orders.running(name)]
+    names = {await world.engine_of(name) for name in sorted(traffic.watched)} - {None}
+    engines = [pid for name in sorted(names) for pid in world.orders.running(name)]
     with suppress(IndexError, ProcessLookupError):
         os.kill(chance.choice(engines), signal.SIGKILL)
         return True
@@ -182,6 +187,7 @@ def deck(world, chance, only=None):
             for what, count in _PRODUCTION.items()
         },
         "engine killed": [("", kill_engine)] * 3,
+        "handover": [("", hand_over)] * 3,
         "malformed events": [("", malform)] * 3,
     }
     cards = [

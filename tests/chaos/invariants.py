@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import sys
+from collections import Counter
 from contextlib import suppress
 
 import psutil
@@ -17,10 +18,10 @@ from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.commands import Command
 from modelyard.runtimes.local.engine_process import EngineProcess
 from tests.chaos import repos
+from tests.chaos.traffic import HI
 from tests.support.buckets import Buckets
 
 _STRAY = ev.ArtifactRef(address="f" * 40, generation=1)
-HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
 
 class Strangers:
@@ -55,13 +56,16 @@ async def watch_artifacts(world, traffic, violations):
             with suppress(BrokerError, ModelyardError):
                 if (uploaded := (await world.broker.events.state(name)).get(ev.Uploaded)) is None:
                     continue
-                manifest = await asyncio.to_thread(world.store.manifest, uploaded.artifact)
-                sizes = await asyncio.to_thread(world.store.files, uploaded.artifact)
-                is_whole = manifest and all(sizes.get(file.name) == file.size for file in manifest.files)
+                is_whole = all([await asyncio.to_thread(_is_whole, world.store, ref) for ref in uploaded.artifacts])
                 # Its state is read last, so it was live for all of that look.
                 if not is_whole and (await world.broker.events.state(name)).live:
                     violations.add(f"3: {name} is live, and its artifact is not whole")
         await asyncio.sleep(2)
+
+
+def _is_whole(store, ref):
+    manifest, sizes = store.manifest(ref), store.files(ref)
+    return manifest and all(sizes.get(file.name) == file.size for file in manifest.files)
 
 
 async def states_in(broker):
@@ -91,6 +95,7 @@ async def check(world, traffic, strangers):
     for name, state in live.items():
         found += await _serves(world, traffic, name, state)
     found += [f"2: {thing} is left" for thing in await _remains(world, live)]
+    found += await _of_engines(world, states)
     found += await asyncio.to_thread(strangers.missing)
     buckets = (await asyncio.to_thread(world.store.client.list_buckets))["Buckets"]
     found += [f"2: the bucket {one['Name']} was made" for one in buckets if one["Name"] != world.settings.s3_bucket]
@@ -99,10 +104,13 @@ async def check(world, traffic, strangers):
 
 async def _serves(world, traffic, name, state):
     try:
-        await traffic.call("chat", name, HI)
+        await traffic.note_reply(await traffic.call("chat", name, HI))
     except ModelyardError as error:
         return [f"1: {name} is {state.status}, and takes no chat: {error}"]
-    ref = state.require(ev.Uploaded).artifact
+    return [line for ref in state.require(ev.Uploaded).artifacts for line in await _is_intact(world, name, ref)]
+
+
+async def _is_intact(world, name, ref):
     manifest = await asyncio.to_thread(world.store.manifest, ref)
     if manifest is None:
         return [f"3: {name} is served without a manifest"]
@@ -114,7 +122,7 @@ async def _serves(world, traffic, name, state):
 async def _remains(world, live):
     """Everything that belongs to no live submission."""
     broker, store = world.broker, world.store
-    used = {up.artifact for state in live.values() if (up := state.get(ev.Uploaded))}
+    used = {ref for state in live.values() if (up := state.get(ev.Uploaded)) for ref in up.artifacts}
     prefixes = tuple(store.prefix(ref) for ref in (*used, _STRAY))
     keys = await asyncio.to_thread(keys_in, store)
     ours = [key for key in keys if key.startswith(store.installation) and "/probe/" not in key]
@@ -129,17 +137,41 @@ async def _remains(world, live):
     owners = [("the engine", name) for name in _engines(world)]
     owners += [("the folder", file.read_text()) for file in world.home.glob("engines/*/*/submission")]
     owners += [("the room", entry.engine_id) for entry in (ledger.reservations if ledger else [])]
+    rows = await Buckets(broker).engines.items()
+    # An engine belongs to its users, whatever has become of the submission that it is named after.
+    owners = [(thing, name) for thing, name in owners if name not in rows]
+    owners += [(f"a place on {row.engine_id}", user) for row in rows.values() for user in row.user_ids]
     owners += [
         ("a use", user) for entry in (await Buckets(broker).artifacts.entries()).values() for user in entry.users
     ]
     owners += [(f"the {stage} claim", name) for stage, name in await Buckets(broker).claims.all()]
-    for spec in (catalog.ENDPOINTS, catalog.CONDITIONS, catalog.OVERRIDES):
+    for spec in (catalog.ENDPOINTS, catalog.CONDITIONS, catalog.OVERRIDES, catalog.LAST_USE):
         owners += [(f"a row in {spec.name}", name) for name in await broker.bucket(spec).items()]
     things += [f"{thing} of {name}" for thing, name in owners if name not in live and name != "stranger"]
     tokens = set(await Buckets(broker).tokens.items()) - {
         state.require(ev.Submitted).request_id for state in live.values()
     }
     return things + [f"the Hub token {request_id}" for request_id in tokens]
+
+
+async def _of_engines(world, states):
+    buckets, found = Buckets(world.broker), []
+    rows, ledger = await buckets.engines.items(), await buckets.ledger.get(SINGLE_ROW)
+    running = set(_engines(world))
+    for name, row in rows.items():
+        if row.phase == "asleep" and (name in running or ledger.find(name)):
+            found.append(f"2: the engine {name} sleeps, and holds room")
+        if len(row.users) > 1 and any(states[user].require(ev.Submitted).dedicated for user in row.user_ids):
+            found.append(f"3: the engine {name} is dedicated, and has the users {row.user_ids}")
+    places = Counter(user for row in rows.values() for user in row.user_ids)
+    found += [f"2: {name} is on {count} engines" for name, count in places.items() if count > 1]
+    parts, whole = [
+        sum(cost.total().engine_seconds for cost in (await bucket.items()).values())
+        for bucket in (buckets.costs, buckets.engine_costs)
+    ]
+    if not rows and abs(parts - whole) > 0.001:
+        found.append(f"2: the submissions cost {parts} s, and their engines {whole} s")
+    return found
 
 
 def _engines(world):

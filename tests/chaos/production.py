@@ -20,8 +20,12 @@ _USERS = 3
 class Production:
     def __init__(self, world, traffic, patience):
         self._world, self._traffic, self._patience = world, traffic, patience
-        self._numbers = itertools.count()
+        self._numbers, self._engines, self._replies = itertools.count(), {}, {}
         self.names, self.failures, self.answered, self.slowest = [], Counter(), 0, 0
+
+    @property
+    def _engine(self):
+        return self._engines[self.names[-1]]
 
     async def open(self):
         self._secret = (await self._traffic.call("create_key", "site", "app"))["key"]
@@ -31,6 +35,8 @@ class Production:
         await asyncio.gather(*(self._user(number) for number in range(_USERS)))
 
     async def close(self):
+        for reply in self._replies.values():
+            await self._traffic.note_reply(reply)
         # Or the previous holder's artifact would be kept.
         with suppress(ModelyardError):
             await self._traffic.call("remove_alias", "prod")
@@ -60,7 +66,8 @@ class Production:
         # With the previous holder gone, a call that has to be repeated cannot move the alias twice.
         await self._until(previous, lambda record: record["status"] == "torndown")
         await self._take_over((await self._traffic.call("rollback", "prod", wait=False))["submission_id"], previous)
-        await self._until_idle(replaced)
+        if self._engines[replaced] != self._engine:
+            await self._until_idle(self._engines[replaced])
         await self._traffic.call("teardown", replaced)
         return True
 
@@ -71,7 +78,8 @@ class Production:
             started = time.monotonic()
             for client in itertools.islice(itertools.cycle(clients), turn % len(clients), None):
                 try:
-                    await asyncio.to_thread(client.chat, "prod", chat)
+                    reply = await asyncio.to_thread(client.chat, "prod", chat)
+                    self._replies[reply["submission_id"], reply["model_output"]] = reply
                     self.answered += 1
                 except ModelyardError as error:
                     # As a load balancer would, it goes to the other gateway when one has been killed.
@@ -84,14 +92,20 @@ class Production:
             await asyncio.sleep(0.25)
 
     async def _promote(self):
-        asked = {"model_repo": repos.GOOD[len(self.names) % 2], "replicas": 2, "alias": "prod", "replace": True}
+        asked = {
+            "model_repo": repos.PRODUCTION[len(self.names) % len(repos.PRODUCTION)],
+            "replicas": 2,
+            "alias": "prod",
+            "replace": True,
+        }
         name = await self._traffic.call("submit", asked, idempotency_key=f"production {next(self._numbers)}")
         await self._take_over(name, repo=asked["model_repo"])
 
     async def _take_over(self, name, previous=None, repo=None):
         self._traffic.accepted[name] = repo or self._traffic.accepted[previous]
-        self._world.orders.give(name, "takes", "0.2")
         await self._until(name, lambda record: record["aliases"])
+        self._engines[name] = (await self._traffic.call("record", name))["engine_id"]
+        self._world.orders.give(self._engines[name], "takes", "0.2")
         self.names.append(name)
         await self._until_it_has(2)
 
@@ -104,10 +118,10 @@ class Production:
                 return
 
     async def _signal(self, chance, number):
-        victim = chance.choice(self._world.orders.running(self.names[-1]))
+        victim = chance.choice(self._world.orders.running(self._engine))
         # In the middle of a chat.
-        before = self._world.orders.chats_by_pid(self.names[-1])[victim]
-        await eventually(lambda: self._world.orders.chats_by_pid(self.names[-1])[victim] > before, self._patience)
+        before = self._world.orders.chats_by_pid(self._engine)[victim]
+        await eventually(lambda: self._world.orders.chats_by_pid(self._engine)[victim] > before, self._patience)
         os.kill(victim, number)
         await self._until_it_has(2, without=victim)
         return True
@@ -126,8 +140,8 @@ class Production:
 
         async def reached():
             await asyncio.sleep(0.3)
-            running = orders.running(name)
-            flags = [start["arguments"] for start in orders.starts(name) if start["pid"] in running]
+            running = orders.running(self._engine)
+            flags = [start["arguments"] for start in orders.starts(self._engine) if start["pid"] in running]
             urls = {f"http://127.0.0.1:{words[words.index('--port') + 1]}" for words in flags}
             with suppress(BrokerError):
                 published = await Buckets(self._world.broker).endpoints.get(name)

@@ -3,9 +3,15 @@
 import os
 import shutil
 
+from tests.support.adapters import save_adapter
 from tests.support.models import edit_json, load_weights, save_weights, tiny_llama
 
-GOOD = [f"chaos/model-{number}" for number in range(12)]
+GOOD = [f"chaos/model-{number}" for number in range(8)]
+ADAPTERS = {f"chaos/adapter-{number}": GOOD[number % 2] for number in range(6)}
+"""Each with its base."""
+PRODUCTION = ["chaos/prod-0", "chaos/prod-adapter-0", "chaos/prod-adapter-1", "chaos/prod-1"]
+"""The alias moves to another engine, and then within that one."""
+HANDED_OVER = "chaos/handed-over"
 DOOMED = {
     "chaos/absent": "repo_not_found",
     "chaos/diverged": "weights_not_finite",
@@ -25,8 +31,10 @@ def fill(hub, folder, canary):
         def __reduce__(self):
             return os.mkdir, (str(canary),)
 
-    for number, repo in enumerate(GOOD):
+    for number, repo in enumerate([*GOOD, PRODUCTION[0], PRODUCTION[3], HANDED_OVER]):
         hub.add(repo, tiny_llama(folder / repo, seed=number, shards=1 + number % 3))
+    for seed, (repo, base) in enumerate((ADAPTERS | dict.fromkeys(PRODUCTION[1:3], PRODUCTION[0])).items()):
+        hub.add(repo, save_adapter(folder / base, folder / repo, seed=seed, base_name=base))
     hub.add(PRIVATE, tiny_llama(folder / PRIVATE, seed=99), token=TOKEN)
     copies = {repo: shutil.copytree(folder / GOOD[0], folder / repo) for repo in (*list(DOOMED)[1:], TEMPLATE)}
 

@@ -29,6 +29,10 @@ class Report:
     settled_after: float = 0
     chats: int = 0
     slowest_chat: float = 0
+    joins: int = 0
+    adapters: int = 0
+    wakes: int = 0
+    """Chats that woke an engine."""
 
 
 async def run(world, seed, submissions, fault_count, patience=600, say=lambda _: None, only=None):
@@ -39,7 +43,7 @@ async def run(world, seed, submissions, fault_count, patience=600, say=lambda _:
     watching = asyncio.create_task(invariants.watch_artifacts(world, traffic, report.violations))
     production = traffic.production = Production(world, traffic, patience)
     await production.open()
-    chatting = asyncio.create_task(production.chat())
+    chatting = asyncio.gather(production.chat(), traffic.visit_kept())
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(traffic.run(submissions, _USERS, _KEPT))
@@ -58,12 +62,17 @@ async def run(world, seed, submissions, fault_count, patience=600, say=lambda _:
                 report.violations |= await _settle(world, traffic, strangers, patience)
             report.settled_after = report.settled_after or time.monotonic() - started
         report.violations |= {f"6: {count} chats failed with {cause}" for cause, count in production.failures.items()}
+        report.violations |= {f"3: {line}" for line in traffic.wrong_replies}
     finally:
         watching.cancel()
         chatting.cancel()
     states = await invariants.states_in(world.broker)
     report.submissions = len(traffic.accepted)
     report.outcomes.update(_outcome(states[name], repo) for name, repo in traffic.accepted.items() if name in states)
+    served = [state for state in states.values() if state.get(ev.Deployed) and state.get(ev.Uploaded)]
+    report.joins = sum(state.require(ev.Deployed).engine_id is not None for state in served)
+    report.adapters = sum(state.require(ev.Uploaded).adapter is not None for state in served)
+    report.wakes = traffic.wakes
     return report
 
 

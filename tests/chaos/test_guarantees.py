@@ -24,9 +24,10 @@ async def test_the_guarantees_hold_under_a_fault_of_each_kind(tmp_path):
         pytest.skip("the newest NATS is taken from Debian")
     await asyncio.to_thread(tools.NATS.fetch)
     async with open_world(tmp_path, tools.NATS.folder / "usr/sbin/nats-server", nodes=3) as world:
-        report = await run(world, seed=1, submissions=30, fault_count=18, patience=240, say=print)
+        report = await run(world, seed=1, submissions=30, fault_count=19, patience=240, say=print)
     assert report.violations == set()
-    assert (report.struck.total(), report.outcomes["served"] >= 3, report.chats >= 50) == (18, True, True)
+    assert (report.struck.total(), report.outcomes["served"] >= 3, report.chats >= 50) == (19, True, True)
+    assert min(report.joins, report.adapters, report.wakes) >= 1
 
 
 async def test_the_checks_fail_without_a_safeguard(tmp_path):
@@ -51,7 +52,7 @@ async def test_a_job_that_kills_every_worker_fails_and_takes_no_other_with_it(tm
         # Its check lasts until the poison's has killed the checker twice with both in hand.
         world.orders.give(beside, "hang")
         for _ in range(2):
-            await asyncio.to_thread(world.clients[0].submit, {"model_repo": repos.GOOD[0]})
+            await asyncio.to_thread(world.clients[0].submit, {"model_repo": repos.GOOD[0], "dedicated": True})
 
         async def both_are_deployed():
             return all([(await world.broker.events.state(name)).get(ev.Deployed) for name in (poison, beside)])

@@ -35,14 +35,21 @@ TRAPS = {
     },
     "deployer": _LOOP
     | {
+        "joined-engine": "modelyard_deployer.sharing.membership:Membership.join",
         "reserved": "modelyard_deployer.capacity:Capacity.reserve",
         "fetched": "modelyard.artifacts.cache:Cache.fetch",
         "engine-started": "modelyard.runtimes.local.runtime:ProcessRuntime.start",
         "engine-answered": "modelyard_deployer.startup_check:StartupCheck.wait",
+        "adapter-loaded": "modelyard.inference.engine_client:EngineClient.load_adapter",
+        "sleep-begun": "modelyard_deployer.sleeping.sleeper:Sleeper._show_asleep",
+        "stopped-to-sleep": "modelyard.runtimes.local.runtime:ProcessRuntime.stop",
+        "woken": "modelyard_deployer.sleeping.sleeper:Sleeper.wake",
+        "cost-booked": "modelyard.broker.buckets.costs:Costs._copy",
     },
     "checker": _LOOP,
     "reaper": _LOOP
     | {
+        "left-engine": "modelyard.broker.buckets.engines:EngineRegistry.leave",
         "engine-stopped": "modelyard.runtimes.local.runtime:ProcessRuntime.stop",
         "left-artifact": "modelyard.broker.buckets.artifacts:ArtifactRegistry.leave",
         "evicted": "modelyard.runtimes.local.runtime:ProcessRuntime.evict",
@@ -92,7 +99,15 @@ def _never_retry_chats():
     balancer._MOST_DELIVERIES = 0
 
 
+def _serve_the_base():
+    from modelyard.broker.buckets.rows import Endpoints
+
+    if sys.argv[1] == "gateway":
+        Endpoints.served_name = lambda row, submission_id: row.engine_id or submission_id
+
+
 SAFEGUARDS = {
+    "adapter-names": _serve_the_base,
     "chat-retry": _never_retry_chats,
     "claim-expiry": _keep_dead_claims,
     "engine-stop": _leave_engines,

@@ -12,11 +12,12 @@ from pathlib import Path
 from modelyard import Client, ModelyardError
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import Store
-from modelyard.broker.connection import connect
+from modelyard.broker.connection import BrokerError, connect
 from modelyard.domain.submissions.state import SERVICES
 from modelyard.runtimes.local.runtime import stop_every_engine
 from modelyard.settings import Settings
 from tests.chaos.proxy import Proxy
+from tests.support.buckets import Buckets
 from tests.support.hub import FakeHub
 from tests.support.ports import held_port
 from tests.support.scripted_engine import Orders
@@ -38,7 +39,10 @@ _QUICK = {
     "STRESS_REQUESTS": 2,
     "PROFILE_SECONDS": 0,
     "SCORE_SECONDS": 0,
-    "ENGINE_MEMORY": "48GiB",
+    # Room for about ten replicas, and little patience with idle ones, so that engines sleep and wake all the time.
+    "ENGINE_MEMORY": "24GiB",
+    "EVICT_AFTER": 1,
+    "IDLE_TIMEOUT": 5,
     "ADMIN_KEY": _KEY,
     "TOKEN_KEY": "k" * 32,
     "LOG_FORMAT": "json",
@@ -93,6 +97,12 @@ class World:
                 self.workers.append(
                     Worker(service, [*self.disk.enter, *command], environment, self.folder / f"{service}-{number}.log")
                 )
+
+    async def engine_of(self, name):
+        with suppress(BrokerError):
+            endpoints = await Buckets(self.broker).endpoints.get(name)
+            return endpoints and endpoints.engine_id
+        return None
 
     def scratch_of(self, worker):
         return Path(f"/proc/{worker.process.pid}/root{self.scratch}") if self.has_own_disks else self.scratch

@@ -124,11 +124,11 @@ class Sleeper:
         self._checked[key], members = True, await self._membership.live_members(engine)
         if not members:
             return
-        lead = members[0].state
+        lead, seen = members[0].state, await self._runtime.observe(engine.engine_id, 1)
         if engine.phase == "asleep" and (is_wanted or any(member.state.due for member in members)):
             await self.wake(engine)
-        elif is_held:
-            # A worker that had stalled may have reserved memory for it since it fell asleep.
+        elif is_held or seen.intact:
+            # A worker that had stalled may have reserved memory for it, or started it, since it fell asleep.
             await self._buckets.engines.update(
                 engine.engine_id, lambda old: old.with_(phase="stopping") if old == engine else old
             )
