@@ -154,3 +154,27 @@ async def test_a_battle_wakes_two_models_if_all_sleep_and_a_new_deployer_finishe
         assert installation.orders.running("a") == []
         assert (await api.ok("POST", "/arena/chat", HI))["left"] == "reply 1"
         assert not (await installation.broker.events.state("a")).get(ev.Failed)
+
+
+@pytest.mark.slow
+async def test_an_alias_moves_to_a_sleeping_model_only_once_that_has_woken(api, installation):
+    async with installation.services("deployer", idle_timeout=0.3):
+        for name in ("first", "second"):
+            await installation.serve(name)
+        await api.ok("PUT", "/aliases/prod", {"submission_id": "first"})
+        await asleep(installation, "second")
+        starts = len(installation.orders.starts("second"))
+        installation.orders.give("second", "slow")
+        moving = asyncio.create_task(api.ok("PUT", "/aliases/prod", {"submission_id": "second"}))
+        await eventually(lambda: len(installation.orders.starts("second")) > starts)
+        assert (await api.ok("POST", "/models/prod/chat", HI))["submission_id"] == "first"
+        installation.orders.lift("second", "slow")
+        await moving
+        await asleep(installation, "first")
+        rollback = await api.ok("POST", "/aliases/prod/rollback?wait=0")
+        assert (rollback["previous"], rollback["submission_id"], rollback["serving"]) == (
+            "first",
+            "owner-model_v1",
+            False,
+        )
+        assert await api.ok("GET", "/aliases") == {"prod": "second"}

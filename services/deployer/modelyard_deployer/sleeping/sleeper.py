@@ -114,7 +114,9 @@ class Sleeper:
         """The submissions whose engines never sleep."""
         aliases = await self._buckets.aliases.targets()
         scorers = {aliases.get(name, name) for state in awake for name in scorers_for(state, self._settings)}
-        return {*await guarded_models(self._buckets), *scorers}
+        heirs = {state.submission_id for state in awake if state.wants("promote")}
+        settled = {name for name in heirs if (own := await self._buckets.overrides.get(name)) and own.alias_settled}
+        return {*await guarded_models(self._buckets), *scorers, *(heirs - settled)}
 
     async def _tend(self, engine: Engine, ledger: Ledger, is_wanted: bool) -> None:
         key = (engine.engine_id, engine.since, len(engine.users))

@@ -13,6 +13,7 @@ from modelyard_gateway.submissions.resubmit import resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 
 _POLL = 0.25
+_WAKE_PATIENCE = 20
 
 
 async def alias_named(caller: Caller, name: str) -> Alias:
@@ -20,6 +21,13 @@ async def alias_named(caller: Caller, name: str) -> Alias:
     if alias is None or not caller.key.sees(await caller.context.broker.events.state(alias.submission_id)):
         raise Refusal("not_found", f"There is no alias {name[:80]!r}.", "See `modelyard alias`.")
     return alias
+
+
+async def wake_first(caller: Caller, name: str, target: str) -> None:
+    """The chats of an alias must not wait for a sleeping model, so it is woken before the alias moves."""
+    context, state = caller.context, await caller.readable(target)
+    if state.takes_requests and await context.buckets.aliases.target(name):
+        await context.models.waking.endpoints(state.submission_id, min(_WAKE_PATIENCE, context.settings.chat_timeout))
 
 
 async def move(caller: Caller, name: str, target: str, by: str) -> State:
@@ -46,8 +54,9 @@ async def roll_back(caller: Caller, name: str) -> tuple[str, str]:
         if previous is None:
             hint = f"See `modelyard alias {name} --history`. `resubmit --same-revision` brings any submission back."
             raise Refusal("no_previous_holder", f"{name} has never named another model.", hint)
-        state = await move(caller, name, previous, "rollback")
-        if state.takes_requests:
+        endpoints, state = await context.buckets.endpoints.get(previous), await caller.readable(previous)
+        # A copy of a sleeping model wakes its engine, and gets the alias only when it serves.
+        if not (endpoints and endpoints.sleep) and (await move(caller, name, previous, "rollback")).takes_requests:
             return previous, previous
         return previous, await _copy_on_its_way(caller, name, previous) or await _submit_copy(caller, name, state)
 

@@ -51,6 +51,7 @@ async def move_alias(caller: Admin, name: str, target: JsonBody[Target]) -> Move
         checked_alias(name)
     except ValueError as error:
         raise Refusal("invalid_request", f"An alias {error}.", "Choose another name.") from None
+    await moves.wake_first(caller, name, target.submission_id)
     state = await moves.move(caller, name, target.submission_id, caller.key.name)
     if not state.takes_requests:
         hint = "An alias can name only a deployed submission. `submit --alias` moves it when the model is ready."
