@@ -148,8 +148,8 @@ def crowd(shell, folder):
             {one["engine_id"] for one in records if one["engine_state"] == "awake"},
         )
         print(
-            f"dedicated={dedicated}: {len(names)} serving after {seconds:.0f} s; {len(engines)} engines, {starts} starts, "
-            f"{len(awake)} awake; {sum(record['engine_seconds'] for record in records):.0f} engine seconds"
+            f"dedicated={dedicated}: {len(names)} serving after {seconds:.0f} s; {len(engines)} engines, "
+            f"{starts} starts, {len(awake)} awake; {sum(record['engine_seconds'] for record in records):.0f} engine seconds"
         )
         for record in records:
             remove(shell, record)
