@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.models import SPECIAL_TOKENS, TINY, edit_json, tiny_llama
@@ -62,10 +63,12 @@ def quantize(
 
 
 class Reference:
-    """transformers, in float32 and without a cache."""
+    """transformers, in float32 and without a cache. An adapter is applied by PEFT."""
 
-    def __init__(self, folder, auto_class=transformers.AutoModelForCausalLM):
+    def __init__(self, folder, auto_class=transformers.AutoModelForCausalLM, adapter=None):
         self.model = auto_class.from_pretrained(folder, dtype=torch.float32).eval()
+        if adapter:
+            self.model = PeftModel.from_pretrained(self.model, adapter).eval()
 
     @torch.no_grad()
     def logits(self, tokens):

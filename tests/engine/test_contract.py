@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,17 +10,28 @@ import pytest
 import torch
 import transformers
 
+from modelyard.domain.engines.sizing import ADAPTER_SLOTS
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference.engine_client import EngineClient, EngineError
 from tests.engine.checkpoints import ENDING_PROMPT, PROMPT, Reference, end_tokens_of, quantize, text_of, tokens_of
 from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
-from tests.support.models import tiny_scorer
+from tests.support.adapters import save_adapter
+from tests.support.models import tiny_llama, tiny_scorer
 from tests.support.vllm import vllm_command
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 TIMEOUT = 120
 PLAIN = {"top_k": 0, "stopping_words": [], "best_of": 1, "max_output_tokens": 12}
+# Longer than a block of vLLM's prefix cache.
+LONG_PROMPT = [3 + step * 7 % 500 for step in range(150)]
+GREEDY = GenerationParams(**PLAIN, temperature=0)
+ADAPTER_KINDS = [
+    {},
+    {"target_modules": ["q_proj", "v_proj"], "r": 32, "lora_alpha": 64},
+    {"use_rslora": True},
+    {"target_modules": ["down_proj", "up_proj"], "layers_to_transform": [1], "r": 1},
+]
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +50,28 @@ def engines(request, tmp_path_factory, words, scorer_folder):
             spec = engine_spec(engine=request.param, **fields)
             return stack.enter_context(Engine(spec, folder, home / f"{name}.log", command))
 
-        chat, scorer = start("chat", words), start("scorer", scorer_folder, kind="scorer")
+        chat, scorer = start("chat", words, adapter_rank=32), start("scorer", scorer_folder, kind="scorer")
         fp8 = start("fp8", quantize(words, home / "fp8", "FP8_DYNAMIC"), quantization="fp8")
         yield SimpleNamespace(chat=chat.ready(), scorer=scorer.ready(), fp8=fp8.ready())
+
+
+@pytest.fixture(scope="module")
+def adapters(tmp_path_factory, words):
+    """More than an engine has slots for, each with what PEFT computes."""
+    home, made = tmp_path_factory.mktemp("adapters"), {}
+    for number in range(ADAPTER_SLOTS + 2):
+        folder = save_adapter(words, home / str(number), seed=number, **ADAPTER_KINDS[number % len(ADAPTER_KINDS)])
+        made[f"lora-{number}"] = SimpleNamespace(folder=str(folder), peft=Reference(words, adapter=folder))
+    return made
+
+
+@pytest.fixture
+async def chat(engines, session):
+    """The adapters that a test loads are unloaded after it."""
+    client = EngineClient(session, engines.chat.url, NAME)
+    yield client
+    for name in set(await client.models(timeout=TIMEOUT)) - {NAME}:
+        await client.unload_adapter(name, timeout=TIMEOUT)
 
 
 @pytest.fixture
@@ -375,3 +406,104 @@ async def test_a_scorer_refuses_too_many_tokens_and_completions(engines, session
         with pytest.raises(EngineError) as refusal:
             await call
         assert refusal.value.code == "engine_refused"
+
+
+async def assert_answers_like(client, reference):
+    [candidate], read = await asyncio.gather(
+        client.complete(PROMPT, GREEDY, timeout=TIMEOUT, ignore_eos=True),
+        client.prompt_logprobs(LONG_PROMPT, timeout=TIMEOUT),
+    )
+    expected = reference.greedy(PROMPT, 12)
+    assert candidate.text == text_of(expected)
+    assert candidate.token_logprobs == pytest.approx(reference.logprobs(PROMPT, expected), abs=2e-3)
+    assert read == pytest.approx(reference.logprobs(LONG_PROMPT[:1], LONG_PROMPT[1:]), abs=2e-3)
+
+
+async def status_of(call):
+    with pytest.raises(EngineError) as refusal:
+        await call
+    return refusal.value.status
+
+
+async def test_an_adapter_is_listed_and_served_only_while_it_is_loaded(chat, adapters):
+    first, second = adapters["lora-0"], adapters["lora-1"]
+    assert await status_of(chat.serving("mine").complete(PROMPT, GREEDY, timeout=TIMEOUT)) == 404
+    await chat.load_adapter("mine", first.folder, timeout=TIMEOUT)
+    assert await chat.models(timeout=TIMEOUT) == [NAME, "mine"]
+    for taken in ("mine", NAME):
+        assert await status_of(chat.load_adapter(taken, second.folder, timeout=TIMEOUT)) == 400
+    await assert_answers_like(chat.serving("mine"), first.peft)
+
+    await chat.unload_adapter("mine", timeout=TIMEOUT)
+    assert await chat.models(timeout=TIMEOUT) == [NAME]
+    assert await status_of(chat.serving("mine").complete(PROMPT, GREEDY, timeout=TIMEOUT)) == 404
+    assert await status_of(chat.unload_adapter("mine", timeout=TIMEOUT)) == 404
+
+
+async def test_the_base_and_more_adapters_than_slots_at_once_each_answer_as_with_peft(chat, adapters, reference):
+    references = {NAME: reference} | {name: adapter.peft for name, adapter in adapters.items()}
+    assert len({tuple(one.greedy(PROMPT, 12)) for one in references.values()}) == len(references)
+    for name, adapter in adapters.items():
+        await chat.load_adapter(name, adapter.folder, timeout=TIMEOUT)
+    await asyncio.gather(*(assert_answers_like(chat.serving(name), one) for name, one in references.items()))
+
+
+async def test_a_prompt_that_the_base_has_read_is_read_again_for_an_adapter(chat, adapters):
+    await chat.load_adapter("lora-0", adapters["lora-0"].folder, timeout=TIMEOUT)
+    await chat.complete(LONG_PROMPT, GREEDY, timeout=TIMEOUT)
+    [candidate] = await chat.serving("lora-0").complete(LONG_PROMPT, GREEDY, timeout=TIMEOUT, ignore_eos=True)
+    peft = adapters["lora-0"].peft
+    assert candidate.token_logprobs == pytest.approx(peft.logprobs(LONG_PROMPT, peft.greedy(LONG_PROMPT, 12)), abs=2e-3)
+
+
+async def test_an_adapters_stream_shows_in_the_metrics_and_outlasts_its_unloading(chat, adapters):
+    await chat.load_adapter("lora-0", adapters["lora-0"].folder, timeout=TIMEOUT)
+    client, peft = chat.serving("lora-0"), adapters["lora-0"].peft
+    idle = await client.load(timeout=TIMEOUT)
+
+    async def is_busy():
+        load = await client.load(timeout=TIMEOUT)
+        return load.requests and load.progress != idle.progress
+
+    async def is_drained():
+        return (await client.load(timeout=TIMEOUT)).requests == 0
+
+    async def keep_it_busy():
+        while True:
+            await client.complete(PROMPT, GenerationParams(**PLAIN | {"max_output_tokens": 100}), timeout=TIMEOUT)
+
+    busy = asyncio.create_task(keep_it_busy())
+    await eventually(is_busy)
+    busy.cancel()
+
+    parts = client.stream(PROMPT, GREEDY.model_copy(update={"max_output_tokens": 60}), timeout=TIMEOUT)
+    first = await anext(parts)
+    await chat.unload_adapter("lora-0", timeout=TIMEOUT)
+    logprobs = first.token_logprobs + [one async for part in parts for one in part.token_logprobs]
+    assert logprobs == pytest.approx(peft.logprobs(PROMPT, peft.greedy(PROMPT, 60)), abs=2e-3)
+    await eventually(is_drained)
+
+
+async def test_a_bad_adapter_is_refused_while_the_others_serve_on(chat, adapters, words, reference, tmp_path):
+    good = adapters["lora-0"]
+    truncated = shutil.copytree(good.folder, tmp_path / "truncated")
+    (truncated / "adapter_model.safetensors").write_bytes(b"\x10\x00")
+    bad = {
+        "missing": tmp_path / "missing",
+        "truncated": truncated,
+        "dora": save_adapter(words, tmp_path / "dora", use_dora=True),
+        "rank": save_adapter(words, tmp_path / "rank", r=64),
+        "wider": save_adapter(tiny_llama(tmp_path / "other", hidden_size=256), tmp_path / "wider"),
+    }
+    await chat.load_adapter("lora-0", good.folder, timeout=TIMEOUT)
+    for name, folder in bad.items():
+        status, _ = await asyncio.gather(
+            status_of(chat.load_adapter(name, str(folder), timeout=TIMEOUT)),
+            assert_answers_like(chat.serving("lora-0"), good.peft),
+        )
+        print("STATUS", name, status)
+        assert status in (400, 404, 500), name
+    assert await chat.models(timeout=TIMEOUT) == [NAME, "lora-0"]
+    await chat.load_adapter("lora-1", adapters["lora-1"].folder, timeout=TIMEOUT)
+    await assert_answers_like(chat.serving("lora-1"), adapters["lora-1"].peft)
+    await assert_answers_like(chat, reference)

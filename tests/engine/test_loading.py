@@ -163,4 +163,4 @@ def test_without_a_generation_config_the_end_tokens_are_the_configs_and_the_toke
 def test_a_context_past_the_learned_positions_is_an_error(tmp_path):
     tiny_model(tmp_path, "GPT2LMHeadModel", vocab_size=512, n_embd=32, n_layer=1, n_head=2, n_positions=64)
     with pytest.raises(CheckpointError, match="only 64 positions"):
-        start_generator(None, tmp_path, 65, 2**20)
+        start_generator(None, tmp_path, 65, 2**20, 8, 32)

@@ -42,6 +42,9 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--max-model-len", type=_positive, required=True, help="tokens of prompt and reply together")
     parser.add_argument("--kv-cache-memory-bytes", type=_positive, default=2**28, help="the size of the KV cache")
     parser.add_argument("--runner", choices=["generate", "pooling"], default="generate", help="pooling is for a scorer")
+    parser.add_argument("--enable-lora", action="store_true", help="has no effect: a chat model always takes adapters")
+    parser.add_argument("--max-loras", type=_positive, default=8, help="adapters in memory (default: %(default)s)")
+    parser.add_argument("--max-lora-rank", type=_positive, default=512, help="the highest rank (default: %(default)s)")
     return parser.parse_args()
 
 
@@ -75,7 +78,8 @@ def _run(options: argparse.Namespace) -> None:
     if options.runner == "pooling":
         app = server.scorer_app(options.served_model_name, thread.submit(startup.start_scorer, *common).result())
     else:
-        generator = thread.submit(startup.start_generator, *common, options.kv_cache_memory_bytes).result()
+        limits = (options.kv_cache_memory_bytes, options.max_loras, options.max_lora_rank)
+        generator = thread.submit(startup.start_generator, *common, *limits).result()
         app = server.generator_app(options.served_model_name, generator)
     log.info("Ready on %s:%d after %.1f s", options.host, options.port, time.monotonic() - started)
     server.serve(app, listener)

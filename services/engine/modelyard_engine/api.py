@@ -14,18 +14,28 @@ class RequestError(Exception):
         self.status = status
 
 
-class Request(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-    model: str | None = None
-    user: str | None = None
-    add_special_tokens: bool = True
-    """For text; token ids are taken as they are."""
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_the_default(cls, data: object) -> object:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class UnloadAdapterRequest(Body):
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    lora_path: str = Field(min_length=1, max_length=4096)
+
+
+class Request(Body):
+    model: str | None = None
+    user: str | None = None
+    add_special_tokens: bool = True
+    """For text; token ids are taken as they are."""
 
 
 class ClassifyRequest(Request):

@@ -5,9 +5,10 @@ import logging
 import socket
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import aclosing
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -15,7 +16,15 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from modelyard import __version__
-from modelyard_engine.api import ClassifyRequest, CompletionRequest, Request, RequestError
+from modelyard_engine.api import (
+    Body,
+    ClassifyRequest,
+    CompletionRequest,
+    LoadAdapterRequest,
+    Request,
+    RequestError,
+    UnloadAdapterRequest,
+)
 from modelyard_engine.generation.generator import Generator
 from modelyard_engine.scorer import Scorer
 
@@ -26,6 +35,8 @@ MAX_REQUESTS = 128
 MAX_BODY = 16 * 2**20
 
 _IN_FLIGHT: web.AppKey[set[int]] = web.AppKey("in_flight")
+_ADAPTERS: web.AppKey[Collection[str]] = web.AppKey("adapters")
+_Body = TypeVar("_Body", bound=Body)
 _Asked = TypeVar("_Asked", bound=Request)
 _Fields = dict[str, Any]
 _Answer = Awaitable[_Fields] | AsyncGenerator[_Fields]
@@ -33,10 +44,28 @@ _Answer = Awaitable[_Fields] | AsyncGenerator[_Fields]
 
 def generator_app(name: str, generator: Generator) -> web.Application:
     app = _app(name, generator.prompts.context_length, "generation_tokens_total", generator.tokens_written)
+    app[_ADAPTERS] = generator.adapters
 
     def answer(asked: CompletionRequest) -> _Answer:
-        return generator.stream(asked) if asked.stream else generator.complete(asked)
+        adapter = None if asked.model in (None, name) else generator.adapters[str(asked.model)]
+        return generator.stream(asked, adapter) if asked.stream else generator.complete(asked, adapter)
 
+    async def load_adapter(request: web.Request) -> web.Response:
+        asked = _parse(await request.read(), LoadAdapterRequest)
+        if asked.lora_name == name:
+            raise RequestError(f"The adapter cannot be called `{name}`, which is the base model's name.")
+        await generator.load_adapter(asked.lora_name, Path(asked.lora_path))
+        log.info("Loaded the adapter %s", asked.lora_name)
+        return web.Response(text=f"Loaded the adapter `{asked.lora_name}`.")
+
+    async def unload_adapter(request: web.Request) -> web.Response:
+        asked = _parse(await request.read(), UnloadAdapterRequest)
+        generator.unload_adapter(asked.lora_name)
+        log.info("Unloaded the adapter %s", asked.lora_name)
+        return web.Response(text=f"Unloaded the adapter `{asked.lora_name}`.")
+
+    app.router.add_post("/v1/load_lora_adapter", load_adapter)
+    app.router.add_post("/v1/unload_lora_adapter", unload_adapter)
     app.router.add_post("/v1/completions", _handler(name, "cmpl", CompletionRequest, answer))
     return app
 
@@ -64,7 +93,8 @@ def _app(name: str, context_length: int, counter: str, count: Callable[[], int])
         return web.json_response({"version": __version__})
 
     async def models(_: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [card | {"max_model_len": context_length}]})
+        adapters = [card | {"id": adapter, "parent": name} for adapter in app[_ADAPTERS]]
+        return web.json_response({"object": "list", "data": [card | {"max_model_len": context_length}, *adapters]})
 
     async def metrics(_: web.Request) -> web.Response:
         """By these the deployer tells a busy engine from a hung one, and sees when its chats have ended."""
@@ -74,6 +104,7 @@ def _app(name: str, context_length: int, counter: str, count: Callable[[], int])
 
     app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY)
     app[_IN_FLIGHT] = set()
+    app[_ADAPTERS] = ()
     app.router.add_get("/metrics", metrics)
     app.add_routes([web.get("/health", health), web.get("/version", version), web.get("/v1/models", models)])
     return app
@@ -87,9 +118,10 @@ def _handler(name: str, prefix: str, shape: type[_Asked], answer: Callable[[_Ask
         in_flight.add(id(request))
         try:
             asked = _parse(await request.read(), shape)
-            if asked.model not in (None, name):
-                raise RequestError(f"The model `{asked.model}` does not exist; this engine serves `{name}`.", 404)
-            head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
+            model = name if asked.model is None else asked.model
+            if model != name and model not in request.app[_ADAPTERS]:
+                raise RequestError(f"The model `{model}` does not exist; this engine serves `{name}`.", 404)
+            head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
             if isinstance(coming := answer(asked), AsyncGenerator):
                 return await _stream(request, head, coming)
             return web.json_response(head | await coming)
@@ -117,7 +149,7 @@ async def _stream(request: web.Request, head: _Fields, chunks: AsyncGenerator[_F
     return response
 
 
-def _parse(body: bytes, shape: type[_Asked]) -> _Asked:
+def _parse(body: bytes, shape: type[_Body]) -> _Body:
     try:
         return shape.model_validate_json(body)
     except ValidationError as error:

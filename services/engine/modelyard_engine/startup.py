@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from modelyard_engine.adapters.slots import Slots
 from modelyard_engine.decoding.decoder_selection import DecoderCheck, choose_decoder
 from modelyard_engine.decoding.decoders import Decoder
 from modelyard_engine.generation.generator import Generator
@@ -22,11 +23,13 @@ from modelyard_engine.scorer import Scorer
 log = logging.getLogger(__name__)
 
 
-def start_generator(thread: Executor, folder: Path, context_length: int, kv_cache: int) -> Generator:
+def start_generator(
+    thread: Executor, folder: Path, context_length: int, kv_cache: int, max_loras: int, max_lora_rank: int
+) -> Generator:
     model, decoder = load_decoder(folder, choose_device(), context_length)
     log.info("Loaded %s on %s in %s; %s", type(model).__name__, model.device, model.dtype, decoder.description)
     prompts = _prompts(folder, model, context_length)
-    scheduler = Scheduler(decoder, kv_cache)
+    scheduler = Scheduler(decoder, kv_cache, Slots(model, decoder, max_loras, max_lora_rank))
     thread.submit(scheduler.run)
     return Generator(prompts, scheduler, end_tokens(folder, model, prompts.tokenizer))
 

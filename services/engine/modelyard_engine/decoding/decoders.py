@@ -29,6 +29,8 @@ class Size(NamedTuple):
 
 class Decoder(Protocol[State]):
     description: str
+    mixes_requests: bool
+    """Whether a step is one forward pass, with a row for each token of each feed in order."""
 
     def footprint(self, size: Size) -> int:
         """The most bytes that such a request's state will take."""
@@ -66,6 +68,8 @@ class _Rows:
 
 
 class _OwnBatch:
+    mixes_requests = False
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self._last_only = last_logits_only(model)

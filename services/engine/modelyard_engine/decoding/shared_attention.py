@@ -133,6 +133,7 @@ AttentionInterface.register(_NAME, _attention)
 
 class SharedDecoder:
     description = "shared prompts, one batch for all requests"
+    mixes_requests = True
 
     def __init__(self, model: Model, context_length: int) -> None:
         self._model = model

@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from pathlib import Path
 from typing import Any
 
+from modelyard_engine.adapters.config import AdapterError
+from modelyard_engine.adapters.files import Adapter
 from modelyard_engine.api import CompletionRequest, RequestError
 from modelyard_engine.generation.prompt_logprobs import MAX_PROMPT
 from modelyard_engine.generation.replies import Reply
@@ -12,6 +15,8 @@ from modelyard_engine.prompts import Prompts
 
 # JSON has no -inf; vLLM writes this.
 _IMPOSSIBLE = -9999.0
+MAX_ADAPTERS = 512
+"""Each keeps a file open, and a process may often have only 1,024."""
 
 
 class Generator:
@@ -19,15 +24,37 @@ class Generator:
         self.prompts = prompts
         self._scheduler = scheduler
         self._end_tokens = end_tokens
+        self.adapters: dict[str, Adapter] = {}
         added = prompts.tokenizer.added_tokens_decoder
         self._special = {token for token, entry in added.items() if entry.special}
 
     def tokens_written(self) -> int:
         return self._scheduler.tokens_written
 
-    async def complete(self, request: CompletionRequest) -> dict[str, Any]:
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        self._check_room_for(name)
+        try:
+            adapter = await asyncio.wrap_future(self._scheduler.open_adapter(folder))
+        except (AdapterError, OSError) as error:
+            raise RequestError(f"The adapter `{name}` cannot be loaded: {error}.") from None
+        # Another request may have taken the name meanwhile.
+        self._check_room_for(name)
+        self.adapters[name] = adapter
+
+    def unload_adapter(self, name: str) -> None:
+        if name not in self.adapters:
+            raise RequestError(f"The adapter `{name}` cannot be found.", 404)
+        self._scheduler.close_adapter(self.adapters.pop(name))
+
+    def _check_room_for(self, name: str) -> None:
+        if name in self.adapters:
+            raise RequestError(f"The adapter `{name}` has already been loaded.")
+        if len(self.adapters) >= MAX_ADAPTERS:
+            raise RequestError(f"The engine already has {MAX_ADAPTERS} adapters; unload one first.")
+
+    async def complete(self, request: CompletionRequest, adapter: Adapter | None) -> dict[str, Any]:
         request, prompt, replies = self._prepare(request)
-        jobs = self._scheduler.submit(request, prompt, replies)
+        jobs = self._scheduler.submit(request, prompt, replies, adapter)
         try:
             for job in jobs:
                 await asyncio.wrap_future(job.done)
@@ -51,14 +78,14 @@ class Generator:
         ]
         return {"object": "text_completion", "choices": choices, "usage": usage}
 
-    async def stream(self, request: CompletionRequest) -> AsyncGenerator[dict[str, Any]]:
+    async def stream(self, request: CompletionRequest, adapter: Adapter | None) -> AsyncGenerator[dict[str, Any]]:
         """A chunk for each token of the one candidate."""
         request, prompt, [reply] = self._prepare(request)
         loop, written = asyncio.get_running_loop(), asyncio.Queue[tuple[str, str | None] | None]()
         reply.on_token = lambda: loop.call_soon_threadsafe(
             written.put_nowait, (reply.settled_text, reply.finish_reason)
         )
-        [job] = self._scheduler.submit(request, prompt, [reply])
+        [job] = self._scheduler.submit(request, prompt, [reply], adapter)
         job.done.add_done_callback(lambda _: loop.call_soon_threadsafe(written.put_nowait, None))
         sent = position = 0
         try:

@@ -5,12 +5,16 @@ import logging
 import os
 import queue
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
+from modelyard_engine.adapters.files import Adapter
+from modelyard_engine.adapters.slots import Slots
 from modelyard_engine.api import MAX_CANDIDATES, CompletionRequest
 from modelyard_engine.decoding.decoders import Decoder, Feed, Size
 from modelyard_engine.generation.prompt_logprobs import read_logprobs
@@ -28,6 +32,7 @@ class Job:
     request: CompletionRequest
     prompt: list[int]
     replies: list[Reply]
+    adapter: Adapter | None = None
     done: Future[None] = field(default_factory=Future)
     prompt_logprobs: list[float] = field(default_factory=list)
     """Filled in the request's first job, if the request asks for them."""
@@ -70,43 +75,68 @@ class _Running:
 
 
 class Scheduler:
-    def __init__(self, decoder: Decoder[Any], kv_cache: int) -> None:
+    def __init__(self, decoder: Decoder[Any], kv_cache: int, slots: Slots) -> None:
         self._decoder = decoder
+        self._slots = slots
         self._kv_cache = kv_cache
-        self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        """What other threads want done on the model's thread."""
         self._waiting: deque[Job] = deque()
         self._running: list[_Running] = []
+        self._unloaded: set[Adapter] = set()
         self.tokens_written = 0
 
-    def submit(self, request: CompletionRequest, prompt: list[int], replies: list[Reply]) -> list[Job]:
+    def open_adapter(self, folder: Path) -> Future[Adapter]:
+        """Checked between two steps, because a second thread that computes would slow the model's from then on."""
+        opened: Future[Adapter] = Future()
+
+        def check() -> None:
+            if opened.set_running_or_notify_cancel():
+                try:
+                    opened.set_result(self._slots.open(folder))
+                except Exception as error:
+                    # Without its traceback, whose frames hold the tensors and the open file.
+                    opened.set_exception(error.with_traceback(None))
+
+        self._arrivals.put(check)
+        return opened
+
+    def close_adapter(self, adapter: Adapter) -> None:
+        """Its slot is emptied once the jobs that were submitted with it have ended."""
+        self._arrivals.put(lambda: self._unloaded.add(adapter))
+
+    def submit(
+        self, request: CompletionRequest, prompt: list[int], replies: list[Reply], adapter: Adapter | None = None
+    ) -> list[Job]:
         """Queue one job, or several if the candidates do not fit in the KV cache together."""
         count = len(replies)
         while count > 1 and self._decoder.footprint(Size(len(prompt), count, request.max_tokens)) > self._kv_cache:
             count -= 1
-        jobs = [Job(request, prompt, replies[start : start + count]) for start in range(0, len(replies), count)]
-        for job in jobs:
-            self._arrivals.put(job)
+        starts = range(0, len(replies), count)
+        jobs = [Job(request, prompt, replies[start : start + count], adapter) for start in starts]
+        self._arrivals.put(lambda: self._waiting.extend(jobs))
         return jobs
 
     @torch.inference_mode()
     def turn(self) -> None:
-        """Prefills the first waiting job if it fits, and else gives every running candidate a token."""
-        while not self._arrivals.empty():
-            self._waiting.append(self._arrivals.get())
+        """Prefills the first waiting job if it fits, and else gives every running candidate a token.
+
+        No job overtakes another, so a busy adapter cannot keep a slot from one that is waiting.
+        """
+        for _ in range(self._arrivals.qsize()):
+            self._arrivals.get()()
         self._waiting = deque(job for job in self._waiting if not job.done.done())
         self._running = [running for running in self._running if not running.job.done.done()]
         admit = bool(self._waiting) and self._fits(self._waiting[0])
         jobs = [self._waiting.popleft()] if admit else [running.job for running in self._running]
         try:
+            if self._unloaded:
+                self._drop_unloaded([*jobs, *self._waiting])
             if admit:
-                if jobs[0].request.prompt_logprobs is not None and jobs[0].replies[0].index == 0:
-                    jobs[0].prompt_logprobs = read_logprobs(self._decoder, jobs[0].prompt)
-                state, logits = self._decoder.prefill(jobs[0].prompt, jobs[0].size)
-                self._running.append(_Running(jobs[0], state, logits.device))
-                self.tokens_written += len(jobs[0].replies)
-                self._running[-1].take(logits)
+                self._start(jobs[0])
             elif jobs:
-                steps = self._decoder.step([running.feed() for running in self._running])
+                feeds = [running.feed() for running in self._running]
+                steps = self._slots.step(self._decoder, feeds, [job.adapter for job in jobs])
                 for running, logits in zip(self._running, steps, strict=True):
                     self.tokens_written += len(running.live)
                     running.take(logits)
@@ -123,17 +153,36 @@ class Scheduler:
     def run(self) -> NoReturn:
         threads = Threads()
         while True:
-            if not (self._waiting or self._running):
-                self._waiting.append(self._arrivals.get())
+            if not (self._waiting or self._running or self._unloaded):
+                self._arrivals.get()()
             threads.adjust()
             self.turn()
+
+    def _start(self, job: Job) -> None:
+        self._slots.bring(job.adapter, self._adapters_in_use())
+        with self._slots.applying([job.adapter]):
+            if job.request.prompt_logprobs is not None and job.replies[0].index == 0:
+                job.prompt_logprobs = read_logprobs(self._decoder, job.prompt)
+            state, logits = self._decoder.prefill(job.prompt, job.size)
+        self._running.append(_Running(job, state, logits.device))
+        self.tokens_written += len(job.replies)
+        self._running[-1].take(logits)
+
+    def _adapters_in_use(self) -> set[Adapter | None]:
+        return {running.job.adapter for running in self._running}
+
+    def _drop_unloaded(self, coming: list[Job]) -> None:
+        for adapter in self._unloaded - self._adapters_in_use() - {job.adapter for job in coming}:
+            self._unloaded.remove(adapter)
+            self._slots.drop(adapter)
 
     def _fits(self, job: Job) -> bool:
         """A job always fits when it runs alone, because the context length limits its size."""
         sizes = [job.size, *(running.job.size for running in self._running)]
         candidates = len(job.replies) + sum(len(running.live) for running in self._running)
         has_room = sum(map(self._decoder.footprint, sizes)) <= self._kv_cache and candidates <= MAX_CANDIDATES
-        return has_room or not self._running
+        has_slot = len((self._adapters_in_use() | {job.adapter}) - {None}) <= self._slots.count
+        return (has_room and has_slot) or not self._running
 
 
 def _settle(job: Job, error: Exception | None = None) -> None:

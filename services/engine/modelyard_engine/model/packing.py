@@ -12,7 +12,7 @@ _LARGEST_COPY = 128 * 2**20
 _USUAL_ROWS = 8
 
 
-class _PackedLinear(torch.nn.Module):
+class PackedLinear(torch.nn.Module):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
@@ -38,4 +38,4 @@ def pack(model: Model) -> None:
         weight = layer.weight.data
         tied = weight.data_ptr() == embedding.data_ptr()
         if not (tied and weight.dtype == torch.float32 and weight.nbytes > _LARGEST_COPY):
-            model.set_submodule(name, _PackedLinear(weight.t() if type(layer) is Conv1D else weight, layer.bias))
+            model.set_submodule(name, PackedLinear(weight.t() if type(layer) is Conv1D else weight, layer.bias))
