@@ -7,9 +7,11 @@ import socket
 
 import pytest
 
+from modelyard.inference.engine_client import EngineClient, EngineError
 from modelyard_engine.server import MAX_BODY, MAX_REQUESTS
-from tests.engine.checkpoints import PROMPT, text_of
-from tests.engine.running import Engine, engine_spec
+from tests.engine.checkpoints import PROMPT, Reference, text_of
+from tests.engine.running import NAME, Engine, engine_spec
+from tests.support.adapters import save_adapter
 from tests.support.models import load_weights, save_weights
 
 pytestmark = pytest.mark.slow
@@ -117,3 +119,13 @@ async def test_a_body_past_the_limit_is_refused(post):
 async def test_an_extreme_value_still_gives_tokens(post, extreme):
     status, answer = await post(max_tokens=4, ignore_eos=True, **extreme)
     assert (status, answer["usage"]["completion_tokens"]) == (200, 4)
+
+
+async def test_it_takes_adapters_without_the_flags_and_says_why_it_refuses_one(engine, session, post, words, tmp_path):
+    client = EngineClient(session, engine.url, NAME)
+    with pytest.raises(EngineError, match=r"400.*holds no adapter_config\.json"):
+        await client.load_adapter("mine", str(tmp_path), timeout=120)
+    await client.load_adapter("mine", str(save_adapter(words, tmp_path)), timeout=120)
+    _, answer = await post(model="mine", temperature=0, max_tokens=6)
+    expected = text_of(Reference(words, adapter=tmp_path).greedy(PROMPT, 6))
+    assert (answer["model"], answer["choices"][0]["text"]) == ("mine", expected)

@@ -30,6 +30,7 @@ ADAPTER_KINDS = [
     {},
     {"target_modules": ["q_proj", "v_proj"], "r": 32, "lora_alpha": 64},
     {"use_rslora": True},
+    {"rank_pattern": {"k_proj": 2, "layers.1.mlp.up_proj": 8}, "alpha_pattern": {"o_proj": 20, "k_proj": 3}},
     {"target_modules": ["down_proj", "up_proj"], "layers_to_transform": [1], "r": 1},
 ]
 

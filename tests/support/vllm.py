@@ -19,4 +19,6 @@ def vllm_command() -> str:
     assert python.exists(), f"MODELYARD_TEST_VLLM names {python}, which does not exist"
     # No compiling and no worker process, for a quick start; float32, to compare with transformers closely.
     flags = ["--enforce-eager", "--distributed-executor-backend", "uni", "--dtype", "float32"]
-    return shlex.join(["env", "TORCHDYNAMO_DISABLE=1", str(python), "-m", VLLM_MODULE, *flags])
+    # Unlike 0.35, this release adapts the head too, and then dies if `prompt_logprobs` shares a step with a request.
+    layers = ["--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
+    return shlex.join(["env", "TORCHDYNAMO_DISABLE=1", str(python), "-m", VLLM_MODULE, *layers, *flags])
