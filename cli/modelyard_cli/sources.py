@@ -10,7 +10,7 @@ from modelyard.domain.submissions.submission import MAX_BYTES, GenerationParams
 from modelyard.errors import SubmissionError
 from modelyard.parsing.submissions import merged, read_fields, read_value, validate
 
-_REPOS = ("model_repo", "reward_repo")
+_REPOS = ("model_repo", "reward_repo", "base_repo")
 _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
 
 
@@ -43,6 +43,7 @@ def resolve_folder(repo: str, base: Path) -> str:
 def changes_from(assignments: list[str], **flags: object) -> dict[str, Any]:
     """Turn `a.b=c` into nested mappings. A generation parameter needs no prefix."""
     changes: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    changes |= {key: _value(key, changes[key]) for key in _REPOS if key in changes}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:

@@ -13,6 +13,7 @@ class ArtifactUse(TypedDict):
     uri: str
     reused: bool
     quantized_copy: str | None
+    adapter_uri: str | None
 
 
 class AssistantMessage(TypedDict):
@@ -234,6 +235,11 @@ class PlanSummary(TypedDict):
     download_bytes: int
     weight_bytes: int
     kv_cache_bytes: int
+    adapter_bytes: int | None
+    reserved_bytes: int | None
+    served_as: ServedAs | None
+    base_repo: str | None
+    base_commit: str | None
     gpus: int | None
     hardware: str | None
     formatter: Formatter
@@ -318,6 +324,9 @@ class Record(TypedDict):
     model_repo: str | None
     revision: str | None
     commit: str | None
+    base_repo: str | None
+    base_revision: str | None
+    base_commit: str | None
     model_name: str | None
     display_name: str | None
     language_model: str | None
@@ -339,6 +348,8 @@ class Record(TypedDict):
     max_input_tokens: int | None
     max_output_tokens: int | None
     quantization_mode: str | None
+    adapter_mode: str | None
+    served_as: ServedAs | None
     quantization: str | None
     model_kind: str | None
     model_architecture: str | None
@@ -418,6 +429,11 @@ class Scaled(TypedDict):
 class ScoredText(TypedDict):
     text: str
     score: float
+
+
+class ServedAs(TypedDict):
+    mode: Literal["attach", "merge"]
+    reason: str
 
 
 class SignInLink(TypedDict):

@@ -79,7 +79,7 @@ class Driver:
         return "\n".join(line.entry for line in await self.broker.journal.lines(submission_id or self.last))
 
     async def fetch(self, uploaded):
-        """The artifact as a folder, each file checked against the manifest."""
+        """The artifact of an `Uploaded` or an `Adapter` as a folder, each file checked against the manifest."""
         folder = self._folder / f"artifact-{next(self._numbers)}"
         folder.mkdir()
         for file in self.store.manifest(uploaded.artifact).files:

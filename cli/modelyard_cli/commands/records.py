@@ -1,6 +1,7 @@
 """The commands that read submissions: status, list, logs, events and flagged."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,6 +28,7 @@ def list_(
     status: options.Status = None,
     error_code: options.ErrorCode = None,
     repo: options.Repo = None,
+    base_repo: Annotated[str | None, typer.Option(help="Only adapters of this base model.")] = None,
     since: options.Since = None,
     until: options.Until = None,
     developer: Annotated[str | None, typer.Option(help="Only submissions of this developer_uid.")] = None,
@@ -38,6 +40,10 @@ def list_(
     """List submissions, newest first."""
     filters = options.filters_of(status, error_code, repo, since, until)
     filters |= {"developer_uid": developer, "search": search}
+    if base_repo:
+        from modelyard_cli.sources import resolve_folder
+
+        filters["base_repo"] = resolve_folder(base_repo, Path())
     records = list(Client().records(limit=limit + 1 if limit else None, everyones=everyones or None, **filters))
     if limit and len(records) > limit:
         del records[limit:]

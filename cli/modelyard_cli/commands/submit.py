@@ -206,10 +206,16 @@ def inspect(
 def _show_plan(plan: PlanSummary) -> None:
     from modelyard.domain.engines.sizing import format_bytes
 
-    gpus = {None: "unknown until a deployer has run", 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
+    unknown = "unknown until a deployer has run"
+    gpus = {None: unknown, 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
+    # An older gateway does not give these.
+    served_as, slots, reserved = plan.get("served_as"), plan.get("adapter_bytes"), plan.get("reserved_bytes")
     rows = [
         ("Verdict", "accepted"),
         ("Commit", plan["commit"]),
+        ("Base model", plan.get("base_repo")),
+        ("Base commit", plan.get("base_commit")),
+        ("Served as", f"{served_as['mode']}. {served_as['reason']}" if served_as else None),
         ("Architecture", f"{plan['architecture']} ({plan['kind']})"),
         ("Parameters", f"{plan['parameters']:,}"),
         ("Quantization", plan["quantization"]),
@@ -217,6 +223,11 @@ def _show_plan(plan: PlanSummary) -> None:
         ("Bytes to move", "none; it is stored already" if plan["reused"] else format_bytes(plan["download_bytes"])),
         ("Weights", format_bytes(plan["weight_bytes"])),
         ("KV cache", format_bytes(plan["kv_cache_bytes"])),
+        ("Adapter slots", format_bytes(slots) if slots else None),
+        (
+            "Reservation",
+            f"{format_bytes(reserved)} for each replica, with the engine's overhead" if reserved else unknown,
+        ),
         ("GPUs", gpus),
         ("Hardware", plan["hardware"]),
         *(("Note", note) for note in plan["notes"]),

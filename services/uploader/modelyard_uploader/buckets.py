@@ -14,3 +14,4 @@ class Buckets:
         self.claims = service.claims
         self.credentials = broker.bucket(catalog.CREDENTIALS)
         self.hardware = broker.bucket(catalog.HARDWARE)
+        self.workers = broker.bucket(catalog.WORKERS)

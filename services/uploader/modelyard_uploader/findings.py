@@ -45,6 +45,24 @@ class Delta(NamedTuple):
     """DoRA's length of each row."""
 
 
+class Pair(NamedTuple):
+    """An adapter's two factors for one linear layer, which add `scale * B @ A` to its weight."""
+
+    module: str
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+class Layers(NamedTuple):
+    """What config.json says of the places where an adapter could attach."""
+
+    architecture: str
+    kind: ModelKind
+    linear: dict[str, tuple[int, int]]
+    """The rows and columns of each linear layer but the head, by its module's name."""
+
+
 class Step(NamedTuple):
     """How one tensor of the artifact is made."""
 
@@ -93,6 +111,25 @@ class ChatStyle(BaseModel, frozen=True):
     has_system_turn: bool
 
 
+class OwnChat(BaseModel, frozen=True):
+    """The part of a description in which an attached adapter may differ from its base. It is stored with it."""
+
+    chat: ChatStyle | None = None
+    no_chat_because: str = "it has none"
+
+
+class Tokens(NamedTuple):
+    """How a model's text becomes tokens, in a form that does not depend on the program that saved the tokenizer."""
+
+    digest: str
+    """Of the vocabulary, the merges, and what becomes of some sample texts."""
+    added: dict[str, tuple[int, ...]]
+    """The id and the options of each added token."""
+    padding: str | None
+    """The padding token, unless the chat template uses it."""
+    ends: frozenset[int]
+
+
 class Quantized(BaseModel, frozen=True):
     """How a checkpoint came quantized."""
 
@@ -121,6 +158,9 @@ class Description(BaseModel, frozen=True):
     chat: ChatStyle | None = None
     no_chat_because: str = "it has none"
     notes: list[str] = []
+
+    def with_chat(self, own: OwnChat) -> "Description":
+        return self.model_copy(update=dict(own))
 
 
 @dataclass(frozen=True)

@@ -74,11 +74,12 @@ class InspectHandler:
         address = await self._inspector.address(found)
         entry = await self._resources.buckets.artifacts.get(address)
         ref = ArtifactRef(address=address, generation=entry.generation + (entry.state == "deleting") if entry else 1)
+        adapter = found.attachment.adapter if found.attachment else None
         site = Site(settings, store.installation, store.access, settings.namespace)
-        return preview(submission_id, submitted, found.as_event(ref, store.uri(ref), reused=False), site)
+        return preview(submission_id, submitted, found.as_event(ref, store.uri(ref), False, adapter), site)
 
     async def _summarize(self, found: Inspection) -> PlanSummary:
-        reused = await self._inspector.is_stored(found)
+        to_move = await self._inspector.bytes_to_move(found)
         return PlanSummary(
             commit=found.commit,
             architecture=found.description.architecture,
@@ -86,10 +87,15 @@ class InspectHandler:
             parameters=found.description.parameters,
             quantization=found.plan.quantization,
             quantized_copy=found.quantized_copy,
-            reused=reused,
-            download_bytes=0 if reused else found.checkpoint.download_bytes,
+            reused=not to_move,
+            download_bytes=to_move,
             weight_bytes=found.plan.size.weight_bytes,
             kv_cache_bytes=found.plan.kv_cache_bytes,
+            adapter_bytes=found.plan.adapter_bytes,
+            reserved_bytes=found.plan.reserved_bytes,
+            served_as=found.served_as,
+            base_repo=found.base_repo,
+            base_commit=found.base_commit,
             gpus=found.plan.gpus,
             hardware=found.plan.hardware,
             formatter=found.plan.formatter,

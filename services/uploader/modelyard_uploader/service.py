@@ -1,15 +1,20 @@
 """The uploader service: on `submitted`, inspect the model, reuse or build its artifact, and publish `uploaded`."""
 
+from dataclasses import replace
 from functools import partial
 
 from modelyard.broker.streams.event_log import EventLog
-from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
+from modelyard.domain.submissions.events import Adapter, ArtifactRef, Submitted, Uploaded
+from modelyard.domain.submissions.submission import AdapterMode
 from modelyard.errors import OutageError, SubmissionError, TransientError
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
+from modelyard_uploader.attaching import stored_at
 from modelyard_uploader.buckets import Buckets
+from modelyard_uploader.building.adapter_builder import build_adapter
 from modelyard_uploader.building.build_or_reuse import obtain
 from modelyard_uploader.building.builder import Build
+from modelyard_uploader.findings import OwnChat
 from modelyard_uploader.inspect_handler import InspectHandler
 from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.resources import Resources, store_connections
@@ -64,10 +69,13 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     if earlier and (stored := await from_stored_weights(resources, job, earlier)):
         return stored.model_copy(update={"reward_model": await scorer_of(stored.kind, earlier)})
 
+    mode: AdapterMode | None = None if earlier is None else "attach" if earlier.adapter else "merge"
     try:
-        found = await inspector.inspect(submitted, resources.cipher.token_of(own) if own else None)
+        found = await inspector.inspect(submitted, resources.cipher.token_of(own) if own else None, mode)
     except SubmissionError as error:
         raise weights_gone(submitted, f"they cannot be read again. {error.message}") if earlier else error from None
+    if earlier and earlier.served_as:
+        found = replace(found, served_as=earlier.served_as)
     _announce(job, found)
     # Submit the scorer before building, so that both are prepared in parallel.
     scorer = await scorer_of(found.description.kind, earlier)
@@ -75,16 +83,32 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     if submitted.is_folder:
         job.report("inspecting", "hashing the folder's files")
     address = await inspector.address(found)
-    if earlier and address != earlier.artifact.address:
+    addresses = [address, *([found.attachment.adapter.artifact.address] if found.attachment else [])]
+    if earlier and addresses != [ref.address for ref in earlier.artifacts]:
         raise weights_gone(submitted, f"{submitted.model_repo} now gives other weights.")
+    # The adapter comes first, so that a broken one is refused before its base is downloaded.
+    adapter = await _obtain_adapter(resources, job, found)
     ref, reused = await obtain(resources, job, address, partial(_build, resources, inspector, job, found))
     if reused:
-        job.log.info("The same files are stored already, so no weights move")
-    return found.as_event(ref, resources.store.uri(ref), reused).model_copy(update={"reward_model": scorer})
+        job.log.info(
+            "The base is stored already" if adapter else "The same files are stored already, so no weights move"
+        )
+    return found.as_event(ref, resources.store.uri(ref), reused, adapter).model_copy(update={"reward_model": scorer})
+
+
+async def _obtain_adapter(resources: Resources, job: Job, found: Inspection) -> Adapter | None:
+    if (attachment := found.attachment) is None:
+        return None
+    chat = attachment.chat or OwnChat(chat=found.description.chat, no_chat_because=found.description.no_chat_because)
+    build = partial(build_adapter, resources, job, attachment.layout, chat)
+    ref, reused = await obtain(resources, job, attachment.adapter.artifact.address, build)
+    if reused:
+        job.log.info("The adapter is stored already")
+    return stored_at(resources, attachment.adapter, ref)
 
 
 async def _build(resources: Resources, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:
-    contents = found.contents or (await inspector.examine(found.checkpoint))[1]
+    contents = found.contents or (await inspector.examiner.examine(found.checkpoint))[1]
     adapter = found.checkpoint.adapter.weights if found.checkpoint.adapter else None
     await Build(resources, job, ref, found.plan.scheme, found.description, contents, adapter).run()
 
@@ -95,5 +119,9 @@ def _announce(job: Job, found: Inspection) -> None:
         f"Accepted {model.architecture}{at}, with {model.parameters:,} parameters; "
         f"quantization is {found.plan.quantization}"
     )
+    if found.served_as:
+        how = "attached to" if found.served_as.mode == "attach" else "merged into"
+        at = f" at {found.base_commit}" if found.base_commit else ""
+        job.log.info(f"The adapter is {how} {found.base_repo}{at}. {found.served_as.reason}")
     for note in found.notes:
         job.log.info(note)

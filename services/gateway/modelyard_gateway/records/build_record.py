@@ -86,6 +86,8 @@ def _asked_for(state: State) -> dict[str, Any]:
         "dedicated": submitted.dedicated,
         "generation_params": in_effect.generation_params,
         "formatter": in_effect.formatter,
+        **submitted.model_dump(include={"adapter_mode", "base_revision"}),
+        "base_repo": in_effect.base_repo or submitted.base_repo,
         "is_internal_developer": submitted.developer_uid == ev.ADMIN,
         "model_name": name,
         "display_name": name,
@@ -109,13 +111,18 @@ def _found(state: State) -> dict[str, Any]:
     if uploaded := state.get(ev.Uploaded):
         fields |= {
             "commit": uploaded.commit,
+            "base_commit": uploaded.base_commit,
+            "served_as": uploaded.served_as,
             "quantization": uploaded.quantization,
             "model_kind": uploaded.kind,
             "model_architecture": uploaded.architecture,
             "model_num_parameters": uploaded.size.parameters,
             "model_size": model_size(uploaded.size.parameters),
             "artifact": ArtifactUse(
-                uri=uploaded.artifact_uri, reused=uploaded.reused, quantized_copy=uploaded.quantized_copy
+                uri=uploaded.artifact_uri,
+                reused=uploaded.reused,
+                quantized_copy=uploaded.quantized_copy,
+                adapter_uri=uploaded.adapter.uri if uploaded.adapter else None,
             ),
         }
     if deployed := state.get(ev.Deployed):

@@ -30,6 +30,7 @@ async def list_submissions(
     status: Status | None = None,
     error_code: str | None = None,
     model_repo: str | None = None,
+    base_repo: Annotated[str | None, Query(description="Only adapters of this base model.")] = None,
     developer_uid: str | None = None,
     everyones: Annotated[bool, Query(description="For a developer: also the others' that are not private.")] = False,
     search: Annotated[str | None, Query(max_length=200, description="Part of the id, repo, name or owner.")] = None,
@@ -45,7 +46,9 @@ async def list_submissions(
     since, until = (moment and moment.replace(tzinfo=moment.tzinfo or UTC) for moment in (since, until))
     owner = developer_uid or (None if everyones else viewer)
     await context.projection.catch_up()
-    selection = SubmissionFilter(status, error_code, model_repo, since, until, replayed, before, owner, viewer, search)
+    selection = SubmissionFilter(
+        status, error_code, model_repo, since, until, replayed, before, owner, viewer, search, base_repo
+    )
     states, last = context.projection.page(selection, limit)
     if last is not None:
         response.headers["Link"] = f'<{request.url.include_query_params(before=last)}>; rel="next"'

@@ -29,10 +29,17 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
             hint = "Without --same-revision it gets the weights that are there now, which may be other ones."
             raise Refusal("not_replayable", f"{state.submission_id} ended before its weights were recorded.", hint)
         fields |= {"revision": uploaded.commit} if uploaded.commit else {}
+        fields |= {"base_revision": uploaded.base_commit} if uploaded.base_commit else {}
+    base = submitted.base_repo or (uploaded and uploaded.base_repo)
+    is_other_model = changes.get("model_repo", submitted.model_repo) != submitted.model_repo
+    if changes.get("base_repo", base) not in (submitted.base_repo, base) or (
+        is_other_model and not submitted.base_repo
+    ):
+        fields.pop("base_revision", None)
     if uploaded and submitted.formatter == "auto" and isinstance(changes.get("formatter"), dict):
         # Changing one template keeps the four others that the record shows.
         fields["formatter"] = uploaded.formatter.model_dump()
-    if changes.get("model_repo", submitted.model_repo) != submitted.model_repo:
+    if is_other_model:
         # What was said of one repo must not publish another.
         fields = {
             key: value for key, value in fields.items() if key != "revision" and (key, value) != ("private", False)
@@ -41,16 +48,30 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
         may_use = (caller.key.role == "admin" or not own.is_lent) and not changes.get("hf_auth_token")
         fields |= {"hf_auth_token": caller.context.cipher.token_of(own)} if may_use else {}
     request = validate(merged(fields, changes))
-    if same_revision and uploaded and submitted.is_folder:
+    if same_revision and uploaded and _is_from_folder(state):
         _require_same_weights(state.submission_id, submitted, uploaded, request)
     return request
 
 
+def _is_from_folder(state: State) -> bool:
+    """The model or its base is a folder, and so has no commit."""
+    uploaded = state.get(Uploaded)
+    return state.require(Submitted).is_folder or bool(uploaded and uploaded.base_repo and not uploaded.base_commit)
+
+
 def _require_same_weights(name: str, submitted: Submitted, uploaded: Uploaded, request: SubmitRequest) -> None:
     modes = (submitted.quantization_mode, uploaded.quantization)
-    if request.model_repo != submitted.model_repo or request.quantization_mode not in modes:
-        message = f"{name} is a folder, so its revision is its stored weights, whose quantization is {modes[1]}."
-        hint = "Keep its model_repo and quantization_mode. Without --same-revision, the folder is read as it is now."
+    if (
+        request.model_repo != submitted.model_repo
+        or request.quantization_mode not in modes
+        or request.base_repo not in (submitted.base_repo, uploaded.base_repo)
+        or request.adapter_mode not in (submitted.adapter_mode, uploaded.served_as and uploaded.served_as.mode)
+    ):
+        message = f"{name} is from a folder, so its revision is its stored weights, whose quantization is {modes[1]}."
+        hint = (
+            "Keep its model_repo, base_repo, adapter_mode and quantization_mode. "
+            "Without --same-revision, the folder is read as it is now."
+        )
         raise Refusal("not_replayable", message, hint)
 
 
@@ -58,5 +79,5 @@ async def resubmit_model(
     caller: Caller, state: State, request: SubmitRequest, same_revision: bool, idempotency_key: str | None
 ) -> str:
     """A folder has no commit to name, so its same revision is its stored artifact."""
-    own_fields = {"artifact_of": state.submission_id} if same_revision and request.is_folder else {}
+    own_fields = {"artifact_of": state.submission_id} if same_revision and _is_from_folder(state) else {}
     return await submit_model(caller, request, state, idempotency_key, **own_fields)

@@ -42,7 +42,7 @@ def convert(task: ShardTask, report: readers.Report) -> FinishedShard:
                 if step.finite and not is_finite(data, source.dtype):
                     # A damaged download looks the same, and is not the submission's fault.
                     reader.finish()
-                    raise _not_finite(step, shard.file.name)
+                    raise not_finite(step, shard.file.name)
                 if step.tied:
                     tied[step.name].update(data.numpy().data)
                 if step.quantizable:
@@ -94,7 +94,7 @@ def _merged(step: Step, piece: torch.Tensor, offset: int, adapter: dict[str, tor
     if step.delta is None:
         return piece
     first_row = offset * step.source.shape[0] // step.source.size
-    return _as_bytes(lora.merge(_as_rows(piece, step.source), first_row, step.delta, adapter))
+    return as_bytes(lora.merge(_as_rows(piece, step.source), first_row, step.delta, adapter))
 
 
 def _write_quantized(writer: TensorWriter, task: ShardTask, step: Step, rows: torch.Tensor, *, is_first: bool) -> None:
@@ -105,21 +105,21 @@ def _write_quantized(writer: TensorWriter, task: ShardTask, step: Step, rows: to
     for output, tensor in zip(planned, made, strict=False):
         if (tensor.dtype, tensor.shape[1:]) != (DTYPES[output.dtype], output.shape[1:]):
             raise RuntimeError(f"Quantizing gave {tensor.dtype} {list(tensor.shape)} where {output} was planned")
-        writer.write(output.name, _as_bytes(tensor).numpy().data)
+        writer.write(output.name, as_bytes(tensor).numpy().data)
     if is_first and len(planned) > len(made):
         # w4a16 also records the shape of the whole matrix.
-        writer.write(planned[-1].name, _as_bytes(torch.tensor(step.source.shape)).numpy().data)
+        writer.write(planned[-1].name, as_bytes(torch.tensor(step.source.shape)).numpy().data)
 
 
 def _as_rows(data: torch.Tensor, source: Tensor) -> torch.Tensor:
     return data.view(DTYPES[source.dtype]).view(-1, source.shape[1])
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
 
 
-def _not_finite(step: Step, file: str) -> SubmissionError:
+def not_finite(step: Step, file: str) -> SubmissionError:
     merged = ", with the adapter merged in," if step.delta else ""
     return SubmissionError(
         "weights_not_finite",

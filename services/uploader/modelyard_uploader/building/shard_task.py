@@ -1,4 +1,4 @@
-"""The task that the service gives a child process for one shard, and its result."""
+"""The task that the service gives a child process for one shard or one adapter, and its result."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from modelyard.artifacts.manifest import StoredFile
 from modelyard.artifacts.s3 import S3Access
+from modelyard_uploader.planning.attachment import AdapterLayout
 from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.planning.schemes import Scheme
 
@@ -42,6 +43,13 @@ class ShardTask:
     """The adapter's weights, fetched once for all shards."""
     is_adapter: bool
     """The shard's source is that file itself."""
+
+
+@dataclass(frozen=True)
+class AdapterTask:
+    layout: AdapterLayout
+    destination: Destination
+    scratch: Path
 
 
 class FinishedShard(BaseModel, frozen=True):

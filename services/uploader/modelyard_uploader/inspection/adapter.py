@@ -6,8 +6,10 @@ from collections import defaultdict
 from typing import Any
 
 from modelyard.errors import SubmissionError
-from modelyard_uploader.findings import Delta, Step, Tensor
+from modelyard_uploader.findings import PLAIN_FLOATS, Delta, Pair, Step, Tensor
 from modelyard_uploader.inspection.shapes import Skeleton
+from modelyard_uploader.planning.attachment import mismatch
+from modelyard_uploader.sources.selection import some
 
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(?:base_layer|modules_to_save(?:\.default)?)\.")
@@ -22,6 +24,7 @@ _UNMERGEABLE = (
     "arrow_config",
     "use_bdlora",
 )
+_MERGE_IT_YOURSELF = "Merge it yourself with PEFT's `merge_and_unload`, and submit the result."
 
 
 class Lora:
@@ -64,7 +67,7 @@ class Lora:
         own = []
         for step in self.replacements:
             if skeleton.place(step.name) is None:
-                raise _mismatch(f"it has {step.source.name}, which the base model does not have")
+                raise mismatch(f"it has {step.source.name}, which the base model does not have")
             own.append(step._replace(name=names.get(_identity(skeleton, step.name), step.name)))
         replaced = {step.name for step in own}
         files = [[step for step in steps if step.name not in replaced] for steps in base] + [own]
@@ -75,7 +78,7 @@ class Lora:
                 if module := waiting.pop(_identity(skeleton, step.name), None):
                     steps[number] = step._replace(delta=self._delta(module, skeleton, step))
         if waiting:
-            raise _mismatch(f"it changes {next(iter(waiting.values()))}, which the base does not have")
+            raise mismatch(f"it changes {next(iter(waiting.values()))}, which the base does not have")
         return files
 
     def _with_own_head(self, skeleton: Skeleton, base: list[list[Step]]) -> list[list[Step]]:
@@ -93,24 +96,49 @@ class Lora:
         head = embedding._replace(name=skeleton.head)
         return [[new for step in steps for new in ([step, head] if step is embedding else [step])] for steps in base]
 
-    def _delta(self, module: str, skeleton: Skeleton, step: Step) -> Delta:
+    def pairs(self) -> list[Pair] | str:
+        """All of the adapter as pairs of factors, or else what more it holds."""
+        if self.labels:
+            return "it has a classification head, which makes the model a scorer"
+        if self.replacements:
+            return f"it holds whole tensors, such as {some([self.replacements[0].name])}, beside its LoRA factors"
+        pairs = []
+        for module, factors in sorted(self._factors.items()):
+            if "magnitude_vector" in factors:
+                return "it uses DoRA"
+            if factors.keys() - {"A", "B"}:
+                return f"it changes the embedding {some([module])}"
+            a, b = self._matrices(module)
+            if odd := {a.dtype, b.dtype} - set(PLAIN_FLOATS):
+                return f"its tensors are {min(odd)}"
+            pairs.append(Pair(module, a, b, self._scale(module, a.shape[0])))
+        return pairs
+
+    def _matrices(self, module: str) -> tuple[Tensor, Tensor]:
         factors = self._factors[module]
         a, b = (factors.get(side) or factors.get(f"embedding_{side}") for side in "AB")
         if a is None or b is None or len(a.shape) != 2 or len(b.shape) != 2 or not 0 < a.shape[0] == b.shape[1]:
-            raise _mismatch(f"its lora_A and lora_B for {module} are not two matrices of one rank")
+            raise mismatch(f"its lora_A and lora_B for {module} are not two matrices of one rank")
+        return a, b
+
+    def _delta(self, module: str, skeleton: Skeleton, step: Step) -> Delta:
+        factors, (a, b) = self._factors[module], self._matrices(module)
         # By the layer's type, as PEFT does whatever fan_in_fan_out says.
         transposed = (
             "embedding_A" in factors or type(skeleton.owner(skeleton.key(step.name) or "")).__name__ == "Conv1D"
         )
         shape = (a.shape[1], b.shape[0]) if transposed else (b.shape[0], a.shape[1])
         if shape != step.source.shape:
-            raise _mismatch(f"it makes {step.name} {list(shape)}, but the base has {list(step.source.shape)}")
+            raise mismatch(f"it makes {step.name} {list(shape)}, but the base has {list(step.source.shape)}")
         magnitude = factors.get("magnitude_vector")
         if magnitude and (transposed or magnitude.shape != shape[:1]):
             raise unsupported(f"it uses DoRA on {module}, which is not a linear layer")
-        rank = a.shape[0]
-        scale = self._alpha(module) / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
-        return Delta(a.name, b.name, scale, transposed, magnitude.name if magnitude else None)
+        return Delta(a.name, b.name, self._scale(module, a.shape[0]), transposed, magnitude.name if magnitude else None)
+
+    def _scale(self, module: str, rank: int) -> float:
+        if not math.isfinite(alpha := self._alpha(module)):
+            raise unsupported(f"adapter_config.json makes lora_alpha {alpha}")
+        return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
     def _alpha(self, module: str) -> float:
         try:
@@ -121,8 +149,7 @@ class Lora:
             raise unsupported("adapter_config.json's lora_alpha or alpha_pattern cannot be read") from None
 
 
-def unsupported(cause: str) -> SubmissionError:
-    hint = "Merge it yourself with PEFT's `merge_and_unload`, and submit the result."
+def unsupported(cause: str, hint: str = _MERGE_IT_YOURSELF) -> SubmissionError:
     return SubmissionError("unsupported_adapter", f"The adapter cannot be merged: {cause}.", hint)
 
 
@@ -130,8 +157,3 @@ def _identity(skeleton: Skeleton, name: str) -> str:
     """The adapter may have been saved by another version of transformers than the base, under other names."""
     place = skeleton.place(name)
     return place.key if place and not place.converter else name
-
-
-def _mismatch(cause: str) -> SubmissionError:
-    hint = "Check that base_model_name_or_path in adapter_config.json is the model that it was trained on."
-    return SubmissionError("adapter_mismatch", f"The adapter does not fit its base: {cause}.", hint)

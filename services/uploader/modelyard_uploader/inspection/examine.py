@@ -11,8 +11,9 @@ from modelyard_uploader.inspection.headers import Header, read_header
 from modelyard_uploader.inspection.shapes import Skeleton
 from modelyard_uploader.planning.schemes import recognize
 from modelyard_uploader.sources import hub, selection
-from modelyard_uploader.sources.checkpoint import Checkpoint
+from modelyard_uploader.sources.checkpoint import NAME_THE_BASE, Checkpoint
 from modelyard_uploader.sources.documents import dump_json, read_json
+from modelyard_uploader.sources.files import File
 
 # Tokens that end a turn in the formatter presets, for a model whose own files do not say so.
 _END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
@@ -31,9 +32,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
         skeleton = Skeleton(architecture.build(config))
         steps = _with_one_embedding(skeleton, steps, headers)
     elif quantized:
-        raise adapter.unsupported(
-            f"its base is quantized ({quantized.method}); name the unquantized base model instead"
-        )
+        raise adapter.unsupported(f"its base is quantized ({quantized.method})", NAME_THE_BASE)
     else:
         lora = adapter.Lora(checkpoint.adapter.config, headers[-1].tensors)
         config, skeleton = _adapted(given, config, lora)
@@ -75,7 +74,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
             Shard(header.file, tuple(own), header.digest) for header, own in zip(headers, steps, strict=True) if own
         ],
         config=config,
-        token_ids=_token_ids(checkpoint, model, prepared) if kind == "chat" else {},
+        token_ids=token_ids(files, model, prepared) if kind == "chat" else {},
         documents=prepared.documents | {name: dump_json(architecture.without_code(d)) for name, d in passed_on.items()},
         left_alone=chosen.left_alone(every),
     )
@@ -136,9 +135,9 @@ def _mark_tied(skeleton: Skeleton, steps: list[list[Step]]) -> list[list[Step]]:
     return [[step._replace(tied=True) if step.name in names else step for step in own] for own in steps]
 
 
-def _token_ids(checkpoint: Checkpoint, model: Any, prepared: tokenizer.Prepared) -> dict[str, Any]:
+def token_ids(documents: dict[str, File], model: Any, prepared: tokenizer.Prepared) -> dict[str, Any]:
     """Only ids: vLLM would apply the author's sampling defaults and length limit beneath the submission's own."""
-    file = checkpoint.documents.get("generation_config.json")
+    file = documents.get("generation_config.json")
     stated = [
         (read_json(file) if file else {}).get("eos_token_id"),
         getattr(model.config, "eos_token_id", None),

@@ -16,6 +16,16 @@ _VLLM_ENCODERS = "Bert ModernBert Roberta XLMRoberta"
 # vLLM has dropped these architectures, and refuses them by name.
 _VLLM_DROPPED = "AyaVision Bamba Chameleon Dots1 Fuyu MiniMax Mllama Mpt MusicFlamingo Persimmon"
 _VLLM_METHODS = f"{METHOD} awq fbgemm_fp8 fp8 fp_quant gptq auto-round modelopt mxfp4 quark torchao"
+# Dense text models for which vLLM has LoRA, under the very module names that transformers has. With other names it
+# would load an adapter without an error, and ignore it.
+_LORA_FAMILIES = "Cohere Cohere2 Exaone4 Gemma Gemma2 Gemma3 Granite Llama Ministral3 Mistral Nemotron Phi3 Qwen2 Qwen3"
+LORA_METHODS = (METHOD, "awq", "fp8", "gptq")
+"""The quantized checkpoints to which vLLM attaches adapters."""
+
+
+def takes_adapters(architecture: str) -> bool:
+    """The built-in engine keeps to vLLM's list, so that a model that is tried on it is served the same way later."""
+    return architecture.removesuffix("ForCausalLM") in _LORA_FAMILIES.split()
 
 
 def require_architecture(description: Description, engine: EngineName | None, extra: Collection[str]) -> None:

@@ -37,7 +37,7 @@ def lay_out(shards: Sequence[Shard], scheme: Scheme | None) -> list[ShardLayout]
         tensors = [tensor for step in steps for tensor in outputs_of(step, scheme)]
         tensors.sort(key=lambda tensor: 64 - DTYPE_BITS[tensor.dtype] if tensor.size % 8 else 0)
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        layouts.append(ShardLayout(name, shard._replace(steps=tuple(steps)), tensors, _header(tensors)))
+        layouts.append(ShardLayout(name, shard._replace(steps=tuple(steps)), tensors, header_of(tensors)))
     return layouts
 
 
@@ -72,7 +72,7 @@ def documents(
     return files
 
 
-def _header(tensors: list[Tensor]) -> bytes:
+def header_of(tensors: list[Tensor]) -> bytes:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for tensor in tensors:

@@ -6,19 +6,23 @@ from dataclasses import dataclass
 from modelyard.domain.chat.formatter import PRESETS, Formatter
 from modelyard.domain.engines.sizing import (
     EngineName,
+    Fit,
     Hardware,
+    adapter_memory,
     choices,
     fit_of,
     format_bytes,
     kv_cache_for,
     lacks_kernels,
 )
+from modelyard.domain.submissions.events import Adapter
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams, QuantizationMode, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard_uploader.findings import Description
 from modelyard_uploader.planning import engine_support
+from modelyard_uploader.planning.attachment import not_attachable
 from modelyard_uploader.planning.schemes import METHOD, Scheme, SchemeName, variants
 
 RECIPE_VERSION = 1
@@ -35,6 +39,8 @@ class Plan:
     preamble: str | None
     generation_params: GenerationParams
     kv_cache_bytes: int
+    adapter_bytes: int | None
+    reserved_bytes: int | None
     gpus: int | None
     hardware: str | None
     notes: list[str]
@@ -62,7 +68,14 @@ def require_quota(model: Description, max_parameters: int | None) -> None:
         raise SubmissionError("quota_exceeded", message, "Submit a smaller model, or ask an admin to raise the quota.")
 
 
-def make_plan(model: Description, submission: Submission, hardware: Hardware | None, settings: Settings) -> Plan:
+def make_plan(
+    model: Description,
+    submission: Submission,
+    hardware: Hardware | None,
+    settings: Settings,
+    adapter: Adapter | None = None,
+) -> Plan:
+    """An attached adapter has no say in the scheme, so that its base is stored as it would be alone."""
     engine = hardware.engine if hardware else None if settings.engine == "auto" else settings.engine
     engine_support.require_architecture(model, engine, settings.extra_architectures)
     if settings.max_parameters is not None and model.parameters > settings.max_parameters:
@@ -77,6 +90,8 @@ def make_plan(model: Description, submission: Submission, hardware: Hardware | N
     scheme = _scheme(model, submission, params, engine, hardware, notes)
     size = _size(model, scheme)
     fit = fit_of(size, params, _label(model, scheme), hardware, submission.hardware) if hardware else None
+    if hardware and adapter:
+        fit = _fit_with_slots(model, scheme, params, hardware, submission.hardware, adapter)
     return Plan(
         scheme=scheme,
         quantization=_label(model, scheme),
@@ -85,10 +100,29 @@ def make_plan(model: Description, submission: Submission, hardware: Hardware | N
         preamble=preamble,
         generation_params=params,
         kv_cache_bytes=fit.need.kv_cache * fit.need.devices if fit else kv_cache_for(size, params, 1),
+        adapter_bytes=adapter_memory(adapter, fit.hardware) * fit.need.devices if fit and adapter else None,
+        reserved_bytes=fit.need.memory * fit.need.devices if fit else None,
         gpus=(fit.need.devices if fit.hardware.has_gpus else 0) if fit else None,
         hardware=fit.hardware.name if fit else None,
         notes=notes,
     )
+
+
+def _fit_with_slots(
+    model: Description,
+    scheme: Scheme | None,
+    params: GenerationParams,
+    hardware: Hardware,
+    wanted: str | None,
+    adapter: Adapter,
+) -> Fit:
+    try:
+        fit = fit_of(_size(model, scheme), params, _label(model, scheme), hardware, wanted, adapter)
+    except SubmissionError:
+        raise not_attachable("the model fits the hardware only without the engine's slots for adapters") from None
+    if scheme and (misfit := scheme.misfit(model.matrices, fit.need.devices, model.kv_heads)):
+        raise not_attachable(f"the engine's slots for adapters need more GPUs, and then {misfit}")
+    return fit
 
 
 def fit_context(params: GenerationParams, limit: int | None, notes: list[str]) -> GenerationParams:

@@ -16,11 +16,16 @@ from modelyard_uploader.sources.documents import MAX_DOCUMENT, read_json
 from modelyard_uploader.sources.files import File, read_range
 from modelyard_uploader.sources.selection import ADAPTER_CONFIG, CONFIG, Listing
 
+NAME_THE_BASE = "Set base_repo to the Hub repo or the folder of the unquantized model that the adapter was trained on."
+
 
 @dataclass(frozen=True)
 class Adapter:
     config: dict[str, Any]
     weights: File
+    base: "Checkpoint"
+    """The base as it would be found if it were submitted alone."""
+    base_revision: str
 
 
 @dataclass(frozen=True)
@@ -47,18 +52,21 @@ class Checkpoint:
     def download_bytes(self) -> int:
         return sum(file.size for file in self.all_weights)
 
-    def fingerprint(self, digests: Sequence[str]) -> str:
-        """A hash of the names and digests of `files`. The repo's name and commit are not part of it."""
-        named = sorted(zip((file.name for file in self.files), digests, strict=True))
-        return hashlib.sha256(json.dumps(named).encode()).hexdigest()
+
+def fingerprint_of(files: Sequence[File], digests: Sequence[str]) -> str:
+    """A hash of the files' names and digests. The repo's name and commit are not part of it."""
+    named = sorted(zip((file.name for file in files), digests, strict=True))
+    return hashlib.sha256(json.dumps(named).encode()).hexdigest()
 
 
-def locate(access: Access, name: str, revision: str = "main") -> Checkpoint:
+def locate(
+    access: Access, name: str, revision: str = "main", base_repo: str | None = None, base_revision: str | None = None
+) -> Checkpoint:
     source = access.open(name, revision)
     listing = source.listing()
     adapter = next((listing.files[name] for name in selection.ADAPTER_WEIGHTS if name in listing.files), None)
     if adapter and ADAPTER_CONFIG in listing.files and not selection.weight_entry(listing.files):
-        checkpoint = _with_base(access, source, listing, adapter)
+        checkpoint = _with_base(access, source, listing, adapter, base_repo, base_revision)
     else:
         checkpoint = _whole_model(source, listing)
     if not selection.tokenizer_files(checkpoint.documents):
@@ -102,23 +110,33 @@ def _whole_model(source: Source, listing: Listing) -> Checkpoint:
     )
 
 
-def _with_base(access: Access, source: Source, listing: Listing, weights: File) -> Checkpoint:
-    config = read_json(listing.files[ADAPTER_CONFIG])
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+def _base_named_in(config: dict[str, Any], base_repo: str | None) -> tuple[str, str]:
+    """The config's revision is one of the repo that the config names, and says nothing about another."""
+    name = config.get("base_model_name_or_path")
+    if base_repo and base_repo != name:
+        return base_repo, "main"
     try:
-        wanted = Submission.model_validate({"model_repo": name, "revision": revision})
+        named = Submission.model_validate({"model_repo": name, "revision": config.get("revision")})
     except ValidationError:
-        raise SubmissionError(
-            "adapter_base_unknown",
-            f"{ADAPTER_CONFIG}'s base_model_name_or_path is {str(name)[:200]!r}, which names no repo or folder.",
-            "Set base_model_name_or_path to the base model's Hub repo, such as 'owner/name'.",
-        ) from None
+        message = f"{ADAPTER_CONFIG}'s base_model_name_or_path is {str(name)[:200]!r}, which names no repo or folder."
+        raise SubmissionError("adapter_base_unknown", message, NAME_THE_BASE) from None
+    return named.model_repo, named.revision
+
+
+def _with_base(
+    access: Access, source: Source, listing: Listing, weights: File, base_repo: str | None, base_revision: str | None
+) -> Checkpoint:
+    config = read_json(listing.files[ADAPTER_CONFIG])
+    name, revision = (base_repo, base_revision) if base_repo and base_revision else _base_named_in(config, base_repo)
+    revision = base_revision or revision
     try:
-        base_source = access.open(wanted.model_repo, wanted.revision)
+        base_source = access.open(name, revision)
         base = _whole_model(base_source, base_source.listing())
     except SubmissionError as error:
-        message = f"{source.label} is an adapter, and its base_model_name_or_path cannot be used. {error.message}"
-        raise SubmissionError(error.code, message, error.hint) from None
+        field = "base_repo" if base_repo else "base_model_name_or_path"
+        message = f"{source.label} is an adapter, and its {field} cannot be used. {error.message}"
+        hint = error.hint if base_repo else f"{error.hint} If the base is elsewhere, name it with base_repo."
+        raise SubmissionError(error.code, message, hint) from None
 
     documents = dict(base.documents)
     if tokenizer := selection.tokenizer_files(listing.files):
@@ -127,12 +145,10 @@ def _with_base(access: Access, source: Source, listing: Listing, weights: File) 
     for own in (ADAPTER_CONFIG, "generation_config.json", *selection.CHAT_TEMPLATES, *tokenizer):
         if own in listing.files:
             documents[own] = listing.files[own]
-    merged = f"The adapter is merged into {base.label}{f' at {base.commit}' if base.commit else ''}."
     return replace(
         base,
         label=source.label,
         commit=source.commit,
         documents=documents,
-        adapter=Adapter(config, weights),
-        notes=(merged, *base.notes),
+        adapter=Adapter(config, weights, base, revision),
     )

@@ -10,9 +10,9 @@ import psutil
 from botocore.exceptions import BotoCoreError
 
 from modelyard.artifacts.s3 import S3Access
-from modelyard_uploader.building.shard_task import FinishedShard, ShardTask
-from modelyard_uploader.findings import ChatStyle, ChatTemplate, Findings
-from modelyard_uploader.sources.checkpoint import Checkpoint
+from modelyard_uploader.building.shard_task import AdapterTask, FinishedShard, ShardTask
+from modelyard_uploader.findings import ChatStyle, ChatTemplate, Findings, Layers, Pair, Tokens
+from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint
 from modelyard_uploader.sources.files import File, digest_of
 from modelyard_uploader.subprocesses import channel
 
@@ -27,7 +27,9 @@ def warm_up() -> None:
     import transformers.tokenization_utils_tokenizers  # noqa: F401
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+    import modelyard_uploader.building.adapter_file
     import modelyard_uploader.building.shard
+    import modelyard_uploader.inspection.attachable
     import modelyard_uploader.inspection.chat_template
     import modelyard_uploader.inspection.examine  # noqa: F401
 
@@ -43,6 +45,27 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
 
     _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
     return examine.examine(checkpoint, scratch)
+
+
+def read_pairs(adapter: Adapter) -> list[Pair] | str:
+    from modelyard_uploader.inspection import attachable
+
+    _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
+    return attachable.pairs_of(adapter)
+
+
+def read_layers(config: File) -> Layers:
+    from modelyard_uploader.inspection import attachable
+
+    _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
+    return attachable.layers_of(config)
+
+
+def read_tokens(documents: dict[str, File], scratch: Path) -> tuple[Tokens, ChatTemplate | None]:
+    from modelyard_uploader.inspection import attachable
+
+    _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
+    return attachable.tokens_of(documents, scratch)
 
 
 def read_chat_template(template: ChatTemplate) -> ChatStyle | str:
@@ -69,6 +92,12 @@ def convert_shard(task: ShardTask) -> FinishedShard:
     from modelyard_uploader.building import shard
 
     return shard.convert(task, channel.report)
+
+
+def convert_adapter(task: AdapterTask) -> FinishedShard:
+    from modelyard_uploader.building import adapter_file
+
+    return adapter_file.convert(task, channel.report)
 
 
 def _limit(kind: int, amount: int) -> None:

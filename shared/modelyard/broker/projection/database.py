@@ -45,6 +45,7 @@ class SubmissionFilter:
     viewer: str | None = None
     """Leave out what is private, unless it is this developer's."""
     search: str | None = None
+    base_repo: str | None = None
 
 
 class Projection:
@@ -90,6 +91,7 @@ class Projection:
             "status = ?": selection.status,
             "error_code = ?": selection.error_code,
             "model_repo = ?": selection.model_repo,
+            "base_repo = ?": selection.base_repo,
             "submitted_at >= ?": selection.since and selection.since.timestamp(),
             "submitted_at < ?": selection.until and selection.until.timestamp(),
             "EXISTS (SELECT 1 FROM submissions later WHERE later.replay_of = submissions.id) = ?": selection.replayed,

@@ -13,7 +13,7 @@ from modelyard.domain.submissions.events import (
 from modelyard.domain.submissions.ids import version_of
 from modelyard.domain.submissions.state import State
 
-FORMAT = 3
+FORMAT = 4
 """Raise it with any change here or in how events are read; a file of another format is made anew."""
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
@@ -24,11 +24,13 @@ CREATE TABLE IF NOT EXISTS submissions (
     sequence INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, submitted_at REAL NOT NULL, status TEXT NOT NULL,
     unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT,
     developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL,
-    throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL
+    throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL,
+    base_repo TEXT COLLATE NOCASE
 );
 CREATE INDEX IF NOT EXISTS by_status ON submissions (status, submitted_at);
 CREATE INDEX IF NOT EXISTS by_time ON submissions (submitted_at);
 CREATE INDEX IF NOT EXISTS by_repo ON submissions (model_repo, version);
+CREATE INDEX IF NOT EXISTS by_base ON submissions (base_repo, submitted_at);
 CREATE INDEX IF NOT EXISTS by_replay ON submissions (replay_of);
 CREATE INDEX IF NOT EXISTS by_developer ON submissions (developer_uid, submitted_at);
 CREATE INDEX IF NOT EXISTS by_request ON submissions (request_id);
@@ -57,6 +59,7 @@ def summary_of(state: State) -> dict[str, object]:
     }
     if submitted:
         row |= submitted.model_dump(include={"model_repo", "replay_of", "developer_uid", "request_id"})
+        row["base_repo"] = (uploaded and uploaded.base_repo) or submitted.base_repo
         row["version"] = version_of(state.submission_id, submitted.model_repo, imported=submitted.imported)
         words = (state.submission_id, submitted.model_repo, submitted.model_name or "", submitted.developer_uid)
         row["words"] = "\n".join(words).casefold()

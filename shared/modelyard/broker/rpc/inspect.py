@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.problem import Problem
-from modelyard.domain.submissions.events import ModelKind, Submitted
+from modelyard.domain.submissions.events import ModelKind, ServedAs, Submitted
 from modelyard.domain.submissions.submission import GenerationParams
 
 INSPECT_SUBJECT = "modelyard_inspect"
@@ -33,6 +33,13 @@ class PlanSummary(BaseModel, frozen=True):
     download_bytes: int
     weight_bytes: int
     kv_cache_bytes: int
+    adapter_bytes: int | None = None
+    """The engine's slots for adapters."""
+    reserved_bytes: int | None = None
+    """All that one replica reserves, over all its devices. None while no deployer has said what hardware there is."""
+    served_as: ServedAs | None = None
+    base_repo: str | None = None
+    base_commit: str | None = None
     gpus: int | None
     """0 on a CPU; None while no deployer has said what hardware there is."""
     hardware: str | None = None

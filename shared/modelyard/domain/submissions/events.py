@@ -15,8 +15,10 @@ SCHEMA_VERSION = 2
 """The newest version that this release can work on."""
 # The version that brought each later field of `submitted`. An event has the lowest version that covers its fields.
 _FIELD_VERSIONS = dict.fromkeys(
-    ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo"), 2
+    ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo", "base_revision"), 2
 )
+ADAPTER_VERSION = 2
+"""That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
 ModelKind = Literal["chat", "scorer"]
 
 
@@ -127,6 +129,13 @@ class Adapter(BaseModel, frozen=True):
         return f"lora-{self.artifact.address}-{self.artifact.generation}"
 
 
+class ServedAs(BaseModel, frozen=True):
+    """What was done with a LoRA adapter, and why."""
+
+    mode: Literal["attach", "merge"]
+    reason: str
+
+
 class Uploaded(Event):
     event_name = "uploaded"
     commit: str | None
@@ -153,6 +162,10 @@ class Uploaded(Event):
     context_limit: int | None = Field(default=None, exclude_if=_is_none)
     """The longest context that the model has, if it is known."""
     adapter: Adapter | None = Field(default=None, exclude_if=_is_none)
+    served_as: ServedAs | None = Field(default=None, exclude_if=_is_none)
+    base_repo: str | None = Field(default=None, exclude_if=_is_none)
+    """The base of an adapter, whether that is attached or merged."""
+    base_commit: str | None = Field(default=None, exclude_if=_is_none)
 
     @property
     def artifacts(self) -> list[ArtifactRef]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.problem import Problem
-from modelyard.domain.submissions.events import Checked, Failed, LatencyLevel
+from modelyard.domain.submissions.events import Checked, Failed, LatencyLevel, ServedAs
 from modelyard.domain.submissions.submission import GenerationParams
 
 Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
@@ -54,6 +54,7 @@ class ArtifactUse(BaseModel, frozen=True):
     uri: str
     reused: bool
     quantized_copy: str | None = None
+    adapter_uri: str | None = None
 
 
 class Record(BaseModel):
@@ -77,6 +78,9 @@ class Record(BaseModel):
     model_repo: str | None = None
     revision: str | None = None
     commit: str | None = None
+    base_repo: str | None = None
+    base_revision: str | None = None
+    base_commit: str | None = None
     model_name: str | None = None
     display_name: str | None = None
     language_model: str | None = None
@@ -98,7 +102,9 @@ class Record(BaseModel):
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
     quantization_mode: str | None = None
+    adapter_mode: str | None = None
 
+    served_as: ServedAs | None = None
     quantization: str | None = None
     model_kind: str | None = None
     model_architecture: str | None = None

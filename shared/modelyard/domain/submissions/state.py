@@ -88,7 +88,8 @@ class State:
         submitted, uploaded = self.get(ev.Submitted), self.get(ev.Uploaded)
         if submitted is None or submitted.private is not None:
             return submitted is None or bool(submitted.private)
-        return submitted.is_folder or bool(uploaded and uploaded.private)
+        has_folder = submitted.is_folder or (submitted.base_repo or "").startswith("/")
+        return has_folder or bool(uploaded and uploaded.private)
 
     @property
     def submitted_at(self) -> datetime:

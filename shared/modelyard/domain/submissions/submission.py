@@ -108,6 +108,7 @@ class Submission(BaseModel):
     quantization_mode: QuantizationMode = "auto"
     adapter_mode: AdapterMode = "auto"
     base_repo: str | None = Field(default=None, min_length=1, max_length=1024)
+    base_revision: str | None = Field(default=None, max_length=255)
     formatter: FormatterChoice = "auto"
     generation_params: GenerationParams = GenerationParams()
     reward_model: str = DEFAULT_REWARD
@@ -137,9 +138,9 @@ class Submission(BaseModel):
             return data
         given = _without_nulls(cls, data)
         fields = {key: value.strip() if isinstance(value, str) else value for key, value in given.items()}
-        repo = fields.get("model_repo")
-        if isinstance(repo, str) and (url := _HUB_URL.fullmatch(repo)):
-            fields |= _from_hub_path(url[1].strip("/"), fields.get("revision"))
+        for keys in (("model_repo", "revision"), ("base_repo", "base_revision")):
+            if isinstance(repo := fields.get(keys[0]), str) and (url := _HUB_URL.fullmatch(repo)):
+                fields |= _from_hub_path(url[1].strip("/"), fields.get(keys[1]), *keys)
         if isinstance(reward := fields.get("reward_repo"), str) and (url := _HUB_URL.fullmatch(reward)):
             fields["reward_repo"] = _from_hub_path(url[1].strip("/"), "main")["model_repo"]
         return fields
@@ -171,7 +172,7 @@ class Submission(BaseModel):
             raise ValueError("should be a Hub repo such as 'owner/name', a Hub URL, or a folder's absolute path")
         return repo
 
-    @field_validator("revision")
+    @field_validator("revision", "base_revision")
     @classmethod
     def _names_a_revision(cls, revision: str) -> str:
         if not _REVISION.fullmatch(revision) or ".." in revision:
@@ -186,15 +187,17 @@ class Submission(BaseModel):
         return name
 
 
-def _from_hub_path(path: str, given_revision: object) -> dict[str, str]:
+def _from_hub_path(
+    path: str, given_revision: object, repo_key: str = "model_repo", revision_key: str = "revision"
+) -> dict[str, str]:
     page = _HUB_PAGE.fullmatch(path)
     if page is None:
-        raise ValueError("model_repo is a Hub URL, but not that of a model; use the model's own page")
+        raise ValueError(f"{repo_key} is a Hub URL, but not that of a model; use the model's own page")
     if page["view"] is None:
-        return {"model_repo": page["repo"]}
+        return {repo_key: page["repo"]}
     revision = unquote(page["revision"])
     if page["view"] == "tree" and page["rest"]:
-        raise ValueError("model_repo points at a folder inside a repo; only a repo's top folder can be submitted")
+        raise ValueError(f"{repo_key} points at a folder inside a repo; only a repo's top folder can be submitted")
     if given_revision not in (None, revision):
-        raise ValueError(f"model_repo's URL names the revision {revision!r}, but revision is {given_revision!r}")
-    return {"model_repo": page["repo"], "revision": revision}
+        raise ValueError(f"{repo_key}'s URL names the revision {revision!r}, but {revision_key} is {given_revision!r}")
+    return {repo_key: page["repo"], revision_key: revision}

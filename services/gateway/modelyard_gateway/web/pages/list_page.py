@@ -24,6 +24,7 @@ async def show(
     search: Text = "",
     status: Status | Literal[""] = "",
     owner: Text = "",
+    base_repo: Annotated[str, Query(max_length=1024)] = "",
     before: Annotated[int | None, Query(ge=0, lt=2**62)] = None,
 ) -> Response:
     if visitor.key.role == "app":
@@ -31,14 +32,19 @@ async def show(
     context, viewer = visitor.context, None if visitor.key.role == "admin" else visitor.key.developer_uid
     await context.projection.catch_up()
     selection = SubmissionFilter(
-        status or None, before=before, developer_uid=owner.strip() or None, viewer=viewer, search=search.strip()
+        status or None,
+        before=before,
+        developer_uid=owner.strip() or None,
+        viewer=viewer,
+        search=search.strip(),
+        base_repo=base_repo.strip() or None,
     )
     states, last = context.projection.page(selection, _PAGE)
     return render(
         request,
         "list.html",
         records=await records_of(context, states),
-        filters={"search": search, "status": status, "owner": owner},
+        filters={"search": search, "status": status, "owner": owner, "base_repo": base_repo},
         statuses=get_args(Status),
         before=before,
         last=last,

@@ -59,7 +59,7 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
         if replayed and replayed.get(Submitted):
             changes, same_revision = form.changes_of(values), "same_revision" in values
             if same_revision and replayed.require(Submitted).model_repo == changes["model_repo"]:
-                del changes["revision"]
+                del changes["revision"], changes["base_revision"]
             asked = await resubmit_request(visitor, replayed, changes, same_revision)
         else:
             asked = form.request_of(values)

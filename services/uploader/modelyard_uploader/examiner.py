@@ -1,0 +1,98 @@
+"""Learns facts about files in child processes, and remembers those that later submissions are likely to need."""
+
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+from cachetools import LRUCache
+
+from modelyard.errors import SubmissionError
+from modelyard_uploader.findings import ChatTemplate, Contents, Description, Layers, OwnChat, Pair, Tokens
+from modelyard_uploader.resources import Resources
+from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint, fingerprint_of
+from modelyard_uploader.sources.files import File
+from modelyard_uploader.sources.folder import LocalFile, Stamp
+from modelyard_uploader.subprocesses import tasks
+from modelyard_uploader.subprocesses.fork_client import OutOfTime
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_REMEMBERED_DIGESTS = 100_000
+_REMEMBERED_FACTS = 128
+
+
+class Examiner:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._digests: LRUCache[tuple[str, Stamp], str] = LRUCache(_REMEMBERED_DIGESTS)
+        # These are keyed by the fingerprint of the files that they were read from.
+        self._pairs: LRUCache[str, list[Pair] | str] = LRUCache(_REMEMBERED_FACTS)
+        self._layers: LRUCache[str, Layers] = LRUCache(_REMEMBERED_FACTS)
+        self._tokens: LRUCache[str, tuple[Tokens, OwnChat]] = LRUCache(_REMEMBERED_FACTS)
+
+    async def examine(self, checkpoint: Checkpoint) -> tuple[Description, Contents]:
+        async with self._resources.scratch() as scratch:
+            description, contents, template = await self._run(tasks.examine, checkpoint, scratch)
+        return description.with_chat(await self._chat_of(template)), contents
+
+    async def pairs(self, adapter: Adapter, config: File) -> list[Pair] | str:
+        key = await self.fingerprint([adapter.weights, config])
+        if (found := self._pairs.get(key)) is None:
+            found = self._pairs[key] = await self._run(tasks.read_pairs, adapter)
+        return found
+
+    async def layers(self, config: File) -> Layers:
+        key = await self.fingerprint([config])
+        if (found := self._layers.get(key)) is None:
+            found = self._layers[key] = await self._run(tasks.read_layers, config)
+        return found
+
+    async def tokens(self, documents: dict[str, File]) -> tuple[Tokens, OwnChat]:
+        key = await self.fingerprint(list(documents.values()))
+        if (found := self._tokens.get(key)) is None:
+            async with self._resources.scratch() as scratch:
+                tokens, template = await self._run(tasks.read_tokens, documents, scratch)
+            own = await self._chat_of(template)
+            if own.chat and own.chat.end_token is not None:
+                tokens = tokens._replace(ends=tokens.ends | {own.chat.end_token})
+            found = self._tokens[key] = tokens, own
+        return found
+
+    async def fingerprint(self, files: Sequence[File]) -> str:
+        """A folder states no hashes, so its files are read here, once for as long as they stay unchanged."""
+        digests = dict(zip(files, map(self._digest, files), strict=True))
+        if unknown := [file for file in files if isinstance(file, LocalFile) and not digests[file]]:
+            found = await self._resources.fork_server.run(tasks.hash_files, unknown, self._resources.shards)
+            for file, digest in zip(unknown, found, strict=True):
+                digests[file] = self._digests[file.name, file.stamp] = digest
+        return fingerprint_of(files, [str(digests[file]) for file in files])
+
+    def known_fingerprint(self, files: Sequence[File]) -> str | None:
+        """None for a folder that has not been hashed yet."""
+        digests = [digest for file in files if (digest := self._digest(file))]
+        return fingerprint_of(files, digests) if len(digests) == len(files) else None
+
+    def _digest(self, file: File) -> str | None:
+        if isinstance(file, LocalFile):
+            # A link to a file that someone else submitted must not get its cached hash without reading it.
+            return None if file.escapes else self._digests.get((file.name, file.stamp))
+        return file.digest
+
+    async def _run(self, task: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await self._resources.fork_server.run(task, *args, **kwargs)
+        except OutOfTime:
+            raise SubmissionError(
+                "inspection_too_slow",
+                f"Reading config.json, the tokenizer and the headers took over {tasks.EXAMINE_SECONDS} s of CPU time.",
+                "Look for a size in config.json that is far too large.",
+            ) from None
+
+    async def _chat_of(self, template: ChatTemplate | None) -> OwnChat:
+        if template is None:
+            return OwnChat()
+        try:
+            style = await self._resources.fork_server.run(tasks.read_chat_template, template)
+        except OutOfTime:
+            style = f"rendering it takes more than {tasks.TEMPLATE_SECONDS} s"
+        return OwnChat(no_chat_because=style) if isinstance(style, str) else OwnChat(chat=style)
