@@ -25,6 +25,15 @@ def test_flags_go_on_top_of_a_file_whose_folder_is_relative_to_it(tmp_path):
     assert fields["formatter"]["response_template"] == "<|im_start|>assistant\n"
 
 
+def test_a_base_in_a_relative_folder_is_resolved_wherever_it_is_named(tmp_path, monkeypatch):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "s.yaml").write_text("model_repo: a/b\nbase_repo: base\n")
+    from_file = submission_from(str(tmp_path / "s.yaml"), {})
+    monkeypatch.chdir(tmp_path)
+    for fields in (from_file, changes_from(["base_repo=./base"]), changes_from([], base_repo="base")):
+        assert fields["base_repo"] == str(tmp_path / "base")
+
+
 @pytest.mark.parametrize(
     ("source", "sets", "named"),
     [

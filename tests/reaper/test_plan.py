@@ -20,6 +20,12 @@ def entry(**fields):
     return {REF.address: ArtifactEntry(**{"generation": 1, "state": "ready", "users": []} | fields)}
 
 
+def test_an_attached_adapter_is_in_use_like_its_base():
+    ref = ev.ArtifactRef(address="cd" * 16, generation=1)
+    adapter = ev.Adapter(artifact=ref, uri="s3://a/", rank=4, parameters=8, parameters_per_rank=2)
+    assert planned(submitted(), uploaded(adapter=adapter), stored={REF: 1, ref: 1}) == []
+
+
 def test_what_a_live_submission_holds_is_left_alone():
     held = {"engines": A, "reserved": A, "entries": entry(users=["a"]), "stored": {REF: 1}, "cached": (REF,)}
     assert planned(*serving(), retention=0, **held) == []

@@ -8,7 +8,8 @@ from modelyard.domain.engines.sizing import GIB, Device, Hardware
 from modelyard.domain.submissions.submission import GenerationParams, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
-from modelyard_uploader.findings import Description, Matrices
+from modelyard_uploader.findings import Description, Layers, Matrices, Pair, Tensor
+from modelyard_uploader.planning.attachment import lay_out
 from modelyard_uploader.planning.plan import fit_context, make_plan
 from modelyard_uploader.sources.selection import weight_entry
 
@@ -54,6 +55,22 @@ def test_the_operator_can_vouch_for_an_architecture():
     with pytest.raises(SubmissionError, match="does not run Rwkv"):
         plan("auto", model=model)
     assert plan("auto", model=model, extra_architectures=["RwkvForCausalLM"]).quantization == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "module", "rank", "cause"),
+    [
+        ("LlamaForCausalLM", "model.layers.0.mlp.up_proj", 513, "at most 512"),
+        ("LlamaForCausalLM", "lm_head", 4, "lm_head"),
+        ("Gemma3ForConditionalGeneration", "model.layers.0.mlp.up_proj", 4, "Gemma3ForConditionalGeneration"),
+        ("MixtralForCausalLM", "model.layers.0.mlp.up_proj", 4, "Mixtral"),
+    ],
+)
+def test_an_adapter_that_an_engine_would_refuse_or_ignore_is_not_attached(architecture, module, rank, cause):
+    base = Layers(architecture, "chat", {"model.layers.0.mlp.up_proj": (16, 8)})
+    pair = Pair(module, Tensor("a", "F32", (rank, 8)), Tensor("b", "F32", (16, rank)), 2)
+    with pytest.raises(SubmissionError, match=f"cannot be attached.*{cause}"):
+        lay_out(None, [pair], base)
 
 
 LENGTHS = st.fixed_dictionaries(
