@@ -5,6 +5,7 @@ import copy
 import pytest
 
 from modelyard.broker.streams.topology import CONSUMERS
+from modelyard.runtimes.kubernetes.nodes import cluster_hardware
 from modelyard.settings import Settings
 from modelyard.settings.cluster import ClusterSettings
 from modelyard_cli.extras import SERVICES
@@ -21,7 +22,16 @@ EVERYTHING = {
     "nats": {"tls": {"secret": "servers", "clientSecret": "clients"}, "bundled": {"storageClass": "fast"}},
     "engines": {
         "namespace": "default",
-        "hardware": [{"name": "l4", "memory": "22GiB", "gpus": 4, "node_selector": {"a": "1"}, "tolerations": [TAINT]}],
+        "hardware": [
+            {
+                "name": "l4",
+                "memory": "22GiB",
+                "gpus": 4,
+                "price_per_hour": 0.8,
+                "node_selector": {"a": "1"},
+                "tolerations": [TAINT],
+            }
+        ],
         "image": "example.com/vllm:1",
         "secret": "read-only",
         "cache": {"persistentVolumeClaim": {"claimName": "models"}},
@@ -31,7 +41,13 @@ EVERYTHING = {
         "autoscaleTarget": 12,
         "prometheusUrl": "http://prometheus.monitoring:9090",
     },
-    "settings": {"max_parameters": 70_000_000_000, "fast_fp8": False, "max_restarts": 0, "local_roots": ["/models"]},
+    "settings": {
+        "max_parameters": 70_000_000_000,
+        "fast_fp8": False,
+        "max_restarts": 0,
+        "idle_timeout": 1800,
+        "local_roots": ["/models"],
+    },
     "keda": {"enabled": True},
     "pods": {
         "labels": {"team": "ml"},
@@ -179,6 +195,8 @@ def test_values_arrive_unchanged(rendered, settings_of):
     assert (settings.s3_bucket, settings.drain_timeout, settings.nats_replicas) == ("123", 0, 3)
     assert (settings.engine_pod, settings.engine_cache) == (engines["pod"], engines["cache"])
     assert (settings.hardware[0].memory, settings.hardware[0].tolerations) == (22 * 2**30, [TAINT])
+    [node] = cluster_hardware(settings).nodes
+    assert (node.attaches_adapters, node.devices[0].price_per_hour) == (True, 0.8)
     assert (settings.autoscaler, settings.autoscale_max, settings.autoscale_target) == ("keda", 8, 12)
     assert str(settings.scratch_dir) in pod.mounts
     assert one(rendered["smallest"], "Deployment", "checker")["spec"]["replicas"] == 0

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from modelyard.runtimes.kubernetes.pod import ADAPTER_PORT
 from modelyard_cli.extras import SERVICES
 from tests.support.chart import install_accounts, render
 from tests.support.cluster.kubectl import Helm, Kubectl
@@ -129,4 +130,5 @@ def test_each_port_is_open_only_to_those_who_use_it(sandbox, tmp_path):
     assert callers("nats", 8222) == {"keda"}
     assert callers("gateway", 8750) == set(pods)
     assert callers("uploader", 8751) == {"prometheus"}
-    assert callers("engine", 8001) == set()
+    assert callers("engine", ADAPTER_PORT) == {"deployer"}
+    assert callers("engine", 8002) == set()

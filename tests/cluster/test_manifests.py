@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.samples import manifest_of, weighing
+from tests.support.samples import ADAPTER, manifest_of, weighing
 
 IDS = ["a", "-", "_", "0", "--_--", "9" * 64, "-x" * 32, "a_b", "a-b", "huggingfacetb-smollm2-_48761_v1"]
 KEDA = {"autoscaler": "keda", "prometheus_url": "http://prometheus:9090"}
@@ -9,6 +9,7 @@ VARIANTS = [
     {"hardware": []},
     KEDA | {"asked": {"replicas": 64, "engine_args": ["--note", "$(X) é\n"]}, "model": {"size": weighing(400)}},
     CACHED | {"model": {"kind": "scorer"}, "asked": {"engine_image": "my/vllm@sha256:" + "0" * 64}},
+    CACHED | {"model": {"adapter": ADAPTER}},
     {"engine": "builtin", "fetch_image": "modelyard:1", "hardware": [{"name": "cpu", "memory": "4GiB", "gpus": 0}]},
 ]
 

@@ -19,6 +19,7 @@ def verdict(pod):
 
 
 PULLING = container(waiting={"reason": "ImagePullBackOff", "message": "not found"})
+FETCHER = "fetch-adapters"
 
 
 @pytest.mark.parametrize(
@@ -43,10 +44,33 @@ PULLING = container(waiting={"reason": "ImagePullBackOff", "message": "not found
         (pod_with(init=[PULLING | {"name": "fetch"}], own_image=True), (OperatorError, "bad_image")),
         (pod_with(container(terminated=ended(128, "StartError"))), (OperatorError, "bad_image")),
         (pod_with(container(waiting={"reason": "CreateContainerConfigError"})), (OperatorError, "pod_refused")),
+        (pod_with(container(FETCHER, terminated=ended(137, "OOMKilled"))), None),
+        (pod_with(backing_off(FETCHER, status=137, reason="OOMKilled")), (OperatorError, "adapter_fetcher_down")),
+        (pod_with(PULLING | {"name": FETCHER}, own_image=True), (OperatorError, "bad_image")),
     ],
 )
 def test_each_trouble_has_its_code_and_its_owner(pod, expected):
     assert verdict(pod) == expected
+
+
+@pytest.mark.parametrize(
+    ("others", "serves"),
+    [
+        ([backing_off(FETCHER)], True),
+        ([container(FETCHER, restarts=1, last=ended(), running={"startedAt": "now"})], True),
+        ([container(FETCHER, running={"startedAt": "now"})], False),
+        ([PULLING | {"name": FETCHER}], False),
+        ([backing_off(FETCHER), backing_off("proxy")], False),
+    ],
+)
+def test_an_engine_waits_for_the_adapters_fetcher_to_start_but_serves_while_it_restarts(others, serves):
+    assert diagnosis.is_ready(pod_with(container(ready=True, running={"startedAt": "now"}), *others)) == serves
+    assert not diagnosis.is_ready(pod_with(container(running={"startedAt": "now"}), *others))
+
+
+def test_only_the_fetchers_crashes_are_not_held_against_the_users():
+    endings = diagnosis.endings(pod_with(backing_off(), backing_off(FETCHER)))
+    assert [one.container for one in endings if diagnosis.is_crash(one)] == ["engine"]
 
 
 def test_the_first_real_error_is_kept_when_it_has_scrolled_away():

@@ -6,7 +6,9 @@ from modelyard.domain.submissions.events import Submitted
 from modelyard.errors import OperatorError, SubmissionError
 from modelyard.parsing.submissions import validate
 from modelyard.runtimes.kubernetes.kinds import INSTALLATION_LABEL
-from tests.support.samples import HARDWARE, REF, manifest_of, weighing
+from modelyard.runtimes.kubernetes.nodes import cluster_hardware
+from modelyard.settings import Settings
+from tests.support.samples import ADAPTER, HARDWARE, REF, manifest_of, weighing
 
 
 def pod_of(**options):
@@ -87,6 +89,39 @@ def test_with_a_cache_volume_only_the_init_container_meets_the_store():
     assert ("AWS_" in json.dumps(fetch), "AWS_" in json.dumps(engine)) == (True, False)
     with pytest.raises(OperatorError, match="MODELYARD_FETCH_IMAGE"):
         pod_of(engine_cache=claim)
+
+
+FOR_ADAPTERS = {"model": {"adapter": ADAPTER}, "fetch_image": "modelyard:1"}
+
+
+@pytest.mark.parametrize("runtime", ["kubernetes", "kserve"])
+def test_an_engine_for_adapters_reads_a_volume_that_a_confined_second_container_fills(runtime):
+    objects = manifest_of(runtime=runtime, engine_cache={"emptyDir": {}}, **FOR_ADAPTERS)
+    workload = next(iter(objects.values()))["spec"]
+    pod = workload["predictor"] if runtime == "kserve" else workload["template"]["spec"]
+    [engine, fetcher], [init] = pod["containers"], pod["initContainers"]
+    assert (flag(engine, "--max-lora-rank"), fetcher["name"]) == ("32", "fetch-adapters")
+    [mount] = fetcher["volumeMounts"]
+    assert mount | {"readOnly": True} in engine["volumeMounts"]
+    assert {"name": mount["name"], "emptyDir": {}} in pod["volumes"]
+    assert mount["mountPath"] in fetcher["command"]
+    assert all(fetcher[key] == init[key] for key in ("image", "env", "securityContext"))
+    assert ("AWS_" in json.dumps(engine), "can-write" in json.dumps(objects), "ports" in fetcher) == (False,) * 3
+
+
+def test_adapters_are_attached_only_with_the_slim_image():
+    for image in (None, "modelyard:1"):
+        hardware = cluster_hardware(Settings(hardware=HARDWARE, fetch_image=image))
+        assert {one.attaches_adapters for one in (hardware, *hardware.nodes)} == {bool(image)}
+    with pytest.raises(OperatorError, match="MODELYARD_FETCH_IMAGE"):
+        pod_of(model={"adapter": ADAPTER})
+
+
+def test_an_overlay_for_the_adapters_container_leaves_other_pods_alone():
+    changes = {"spec": {"containers": [{"name": "fetch-adapters", "env": [{"name": "X", "value": "1"}]}]}}
+    assert {"name": "X", "value": "1"} in pod_of(engine_pod=changes, **FOR_ADAPTERS)["containers"][1]["env"]
+    assert pod_of(engine_pod=changes, fetch_image="modelyard:1") == pod_of()
+    assert "adapter" not in json.dumps(pod_of())
 
 
 def test_an_admins_image_and_flags_stand_and_stay_text():

@@ -16,6 +16,13 @@ SIZE = ModelSize(
     parameters=134_515_008, weight_bytes=163_000_000, kv_bytes_per_token=23_040, attention_heads=9, kv_heads=3
 )
 REF = ev.ArtifactRef(address="ab" * 16, generation=1)
+ADAPTER = ev.Adapter(
+    artifact=ev.ArtifactRef(address="cd" * 16, generation=1),
+    uri=f"s3://modelyard/installation/{'cd' * 16}/1/",
+    rank=8,
+    parameters=2_442_240,
+    parameters_per_rank=305_280,
+)
 
 
 def submitted(**fields):
@@ -71,9 +78,13 @@ def weighing(gib):
     return SIZE.model_copy(update={"weight_bytes": gib * 2**30, "attention_heads": 8, "kv_heads": 8})
 
 
-def manifest_of(name="a", asked=None, model=None, namespace="engines", installation="installation", **settings):
+def manifest_of(
+    name="a", asked=None, model=None, namespace="engines", installation="installation", store=None, **settings
+):
     """The objects for a submission under these settings, by kind."""
     usual = {"runtime": "kubernetes", "hardware": HARDWARE, "engine_secret": "reader", "s3_secret_key": "can-write"}
-    store = S3Access("bucket", "http://store:9000", access_key="writer", secret_key="can-write", addressing="path")
+    store = store or S3Access(
+        "bucket", "http://store:9000", access_key="writer", secret_key="can-write", addressing="path"
+    )
     site = Site(Settings(**usual | settings), installation, store, namespace)
     return {one["kind"]: one for one in preview(name, submitted(**asked or {}), uploaded(**model or {}), site)}

@@ -57,7 +57,8 @@ engines:
   # The namespace for engines, which must already exist. If unset, the release's namespace is used.
   namespace: ""
   # Your node types, for example:
-  #   - {name: l4, memory: 22GiB, gpus: 4, node_selector: {nvidia.com/gpu.product: NVIDIA-L4}}
+  #   - {name: l4, memory: 22GiB, gpus: 4, price_per_hour: 0.8, node_selector: {nvidia.com/gpu.product: NVIDIA-L4}}
+  # The price is for one GPU. For a node type without GPUs, it is for the whole of its `memory`.
   hardware: []
   # The image of engine pods. If unset, the vLLM image that this release pins is used.
   image: ""
@@ -67,7 +68,7 @@ engines:
   cache: {}
   # An overlay that is merged into the template of engine pods.
   pod: {}
-  # The autoscaler that may add replicas of a model: none, keda or kserve.
+  # The autoscaler that may add replicas of an engine: none, keda or kserve.
   autoscaler: none
   autoscaleMax: 4
   # The load per replica that the autoscaler aims for. 0 uses the default for that autoscaler.

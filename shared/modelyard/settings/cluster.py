@@ -40,7 +40,7 @@ class ClusterSettings(BaseModel):
     "models"}}`. Unset: vLLM streams the artifacts from S3."""
     fetch_image: str | None = None
     """Modelyard's slim image. It copies artifacts into the `ENGINE_CACHE` volume or, for the `builtin` engine, into the
-    pod's own volume."""
+    pod's own volume. It also brings adapters to running engines. Unset: no adapter can be attached on a cluster."""
     engine_pod: dict[str, Any] = {}
     """An [overlay](../explanation/cluster-engines.md#change-the-pod-template) that is merged into the template of
     engine pods."""
@@ -48,7 +48,7 @@ class ClusterSettings(BaseModel):
     """The autoscaler that may add replicas. `keda` scales by requests in progress, and `kserve` uses KServe's own
     autoscaler, which scales by CPU use."""
     autoscale_max: int = Field(default=4, ge=1, le=64)
-    """The maximum number of replicas that the autoscaler may run for one model."""
+    """The maximum number of replicas that the autoscaler may run for one engine."""
     autoscale_target: int | None = Field(default=None, ge=1)
     """The load per replica that the autoscaler aims for. Unset: 16 chats for `keda`, 80% of the CPU request for
     `kserve`."""

@@ -49,6 +49,13 @@ spec:
             matchExpressions:
               - {key: app.kubernetes.io/component, operator: In, values: [gateway, checker, deployer]}
         {{- include "modelyard.items" .enginesFrom | nindent 8 }}
+    - ports: [{port: 8001}]
+      from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ quote $.Release.Namespace }}}
+          podSelector:
+            matchLabels:
+              {{- include "modelyard.selector" (list $ "deployer") | nindent 14 }}
 {{- with .metricsFrom }}
 ---
 apiVersion: networking.k8s.io/v1

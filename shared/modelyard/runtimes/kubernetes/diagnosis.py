@@ -13,7 +13,7 @@ from modelyard.errors import ModelyardError, OperatorError, SubmissionError, Tra
 from modelyard.runtimes.crash_output import model_crash_error, with_output
 from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import KSERVE_CONTAINER
-from modelyard.runtimes.kubernetes.pod import ENGINE, FETCH
+from modelyard.runtimes.kubernetes.pod import ENGINE, FETCH, FETCH_ADAPTERS
 
 _ENGINES = (ENGINE, KSERVE_CONTAINER)
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -23,6 +23,7 @@ _STORE_REFUSED = re.compile(
     r"NoCredentialsError|EndpointConnectionError|ConnectTimeoutError|InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied"
 )
 _POD_HINT = "Check MODELYARD_ENGINE_SECRET, MODELYARD_ENGINE_POD and the namespace's policies."
+STORE_HINT = "Check the keys in MODELYARD_ENGINE_SECRET, that pods can reach the store, and their volumes' space."
 
 
 class Termination(NamedTuple):
@@ -47,7 +48,15 @@ def living(pods: list[Object]) -> list[Object]:
 
 
 def is_ready(pod: Object) -> bool:
-    return _condition(pod, "Ready").get("status") == "True"
+    """An engine has its adapters' files already, so it goes on serving while their fetcher restarts."""
+    if _condition(pod, "Ready").get("status") == "True":
+        return True
+    unready = [one for one in dig(pod, "status", "containerStatuses") or [] if not one.get("ready")]
+    return (
+        [one["name"] for one in unready] == [FETCH_ADAPTERS]
+        and engine_container(pod) is not None
+        and any(dig(unready[0], state, "terminated") for state in ("state", "lastState"))
+    )
 
 
 def engine_container(pod: Object) -> Object | None:
@@ -83,15 +92,22 @@ def endings(pod: Object) -> Iterator[Termination]:
         )
 
 
+def is_crash(ending: Termination) -> bool:
+    """Whether it counts against the engine's users."""
+    return ending.container != FETCH_ADAPTERS
+
+
 def cause_of(ending: Termination, output: str) -> ModelyardError:
     who = "The engine" if ending.container in _ENGINES else f"The container {ending.container}"
     how = "ran out of main memory" if ending.reason == "OOMKilled" else f"exited with status {ending.status}"
     message = with_output(f"{who} in pod {ending.pod} {how}", output)
     if ending.reason in _NEVER_RAN or ending.status == 127 or "exec format error" in output:
         return _bad_image(ending.own_image, message)
+    if ending.container == FETCH_ADAPTERS:
+        hint = "Check that MODELYARD_FETCH_IMAGE is the slim image of this release, and MODELYARD_ENGINE_POD."
+        return OperatorError("adapter_fetcher_down", message, hint)
     if (ending.container == FETCH and ending.status == OPERATORS_FAULT) or _STORE_REFUSED.search(output):
-        hint = "Check the keys in MODELYARD_ENGINE_SECRET, that pods can reach the store, and any cache volume's space."
-        return OperatorError("engine_store_failed", message, hint)
+        return OperatorError("engine_store_failed", message, STORE_HINT)
     if ending.container == FETCH and ending.status == TRANSIENT_FAULT:
         return TransientError("store_busy", message, "If this continues, check the store's log.")
     if ending.is_init:
@@ -101,7 +117,7 @@ def cause_of(ending: Termination, output: str) -> ModelyardError:
 
 def blocker_of(ending: Termination, cause: ModelyardError) -> ModelyardError | None:
     """The kubelet restarts a container at once, so a failure that may be temporary gets that second try."""
-    if cause.code not in ("engine_crashed", "init_failed", "store_busy"):
+    if cause.code not in ("engine_crashed", "init_failed", "store_busy", "adapter_fetcher_down"):
         return cause
     if ending.times < 2:
         return None
@@ -165,7 +181,9 @@ def doing(pods: list[Object]) -> str:
     # The node controller turns the pod unready; the containers keep the status that the kubelet last sent.
     if not is_ready(pod) and _condition(pod, "ContainersReady").get("status") == "True":
         return f"waiting for node {dig(pod, 'spec', 'nodeName')}, which does not answer"
-    if engine_container(pod):
+    if (engine := engine_container(pod)) and not is_ready(pod) and engine.get("ready"):
+        return "starting the pod's other containers"
+    if engine:
         return "starting the engine"
     fetching = any(status["name"] == FETCH and dig(status, "state", "running") for _, status in _containers(pod))
     return "fetching the artifact" if fetching else "pulling the image and creating the pod"

@@ -20,8 +20,12 @@ def entries(settings: Settings) -> dict[str, HardwareEntry]:
 
 def cluster_hardware(settings: Settings) -> Hardware:
     engine: EngineName = "builtin" if settings.engine == "builtin" else "vllm"
-    nodes = [Hardware(engine=engine, name=name, devices=_devices(entry)) for name, entry in entries(settings).items()]
-    return Hardware(engine=engine, devices=[], nodes=nodes)
+    attaches = bool(settings.fetch_image)
+    nodes = [
+        Hardware(engine=engine, name=name, devices=_devices(entry), attaches_adapters=attaches)
+        for name, entry in entries(settings).items()
+    ]
+    return Hardware(engine=engine, devices=[], nodes=nodes, attaches_adapters=attaches)
 
 
 def _devices(entry: HardwareEntry) -> list[Device]:

@@ -55,11 +55,12 @@ class Observer:
         pods = diagnosis.living(found[kinds.POD]) if found[self._owned[0]] else []
         urls = sorted(filter(None, (pod_url(pod) for pod in pods if diagnosis.is_ready(pod))))
         leaving = (pod_url(pod) for pod in await self.objects(kinds.POD, engine_id) if is_leaving(pod))
-        endings = [ending for pod in pods for ending in diagnosis.endings(pod)]
+        unready = [pod for pod in pods if not diagnosis.is_ready(pod)]
+        endings = [ending for pod in unready for ending in diagnosis.endings(pod)]
         causes = {ending: diagnosis.cause_of(ending, await self._output(ending)) for ending in endings}
         blockers = (
             *map(diagnosis.refused_pods, found[kinds.DEPLOYMENT] + found.get(kinds.INFERENCE_SERVICE, [])),
-            *map(diagnosis.cannot_start, pods),
+            *map(diagnosis.cannot_start, unready),
             *(diagnosis.blocker_of(ending, cause) for ending, cause in causes.items()),
             diagnosis.cannot_mount(await self._warnings(list(filter(diagnosis.is_being_created, pods))[:1])),
         )
@@ -73,7 +74,7 @@ class Observer:
             leaving=tuple(filter(None, leaving)),
             service_url=next(map(_url_of, found[kinds.SERVICE]), None) if urls else None,
             launched=any(map(diagnosis.engine_container, pods)),
-            crashes=tuple(Crash(ending.at, cause) for ending, cause in causes.items()),
+            crashes=tuple(Crash(ending.at, cause) for ending, cause in causes.items() if diagnosis.is_crash(ending)),
             blocker=next(filter(None, blockers), None),
             waiting=diagnosis.no_room(pods, found[kinds.DEPLOYMENT]),
             doing=diagnosis.doing(pods),

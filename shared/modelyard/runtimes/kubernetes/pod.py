@@ -18,9 +18,12 @@ from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
 
 PORT = 8000
+ADAPTER_PORT = 8001
 ENGINE = "engine"
 FETCH = "fetch"
+FETCH_ADAPTERS = "fetch-adapters"
 _CACHE = "/models"
+_ADAPTERS = "/adapters"
 # vLLM's image has this user, and lets group 0 write where it has to.
 _USER = 2000
 # Main memory for each GPU's worker, beside the buffer through which the weights stream.
@@ -40,6 +43,12 @@ while True:
     if counts and not any(map(float, counts)):
         break
     time.sleep(0.5)
+"""
+# Process 1 ignores SIGTERM until it has a handler, so that comes before the slow imports. No copy needs to finish.
+_SERVE_ADAPTERS = """
+import os, runpy, signal
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+runpy.run_module("modelyard.artifacts.adapter_server", run_name="__main__")
 """
 _CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
@@ -66,17 +75,24 @@ def needs_fetching(settings: Settings) -> bool:
     return settings.engine_cache is not None or settings.engine == "builtin"
 
 
-def require_fetch_image(settings: Settings) -> None:
-    if needs_fetching(settings) and not settings.fetch_image:
-        message = "MODELYARD_FETCH_IMAGE is not set, and a cache volume or the built-in engine needs it."
+def require_fetch_image(settings: Settings, *, has_adapters: bool = False) -> None:
+    if (needs_fetching(settings) or has_adapters) and not settings.fetch_image:
+        message = "MODELYARD_FETCH_IMAGE is not set, and a cache volume, the built-in engine or an adapter needs it."
         raise OperatorError("invalid_setting", message, "Set it to Modelyard's slim image.")
 
 
 def pod_template(spec: EngineSpec, site: Site) -> Object:
     settings = site.settings
-    require_fetch_image(settings)
+    require_fetch_image(settings, has_adapters=bool(spec.adapter_rank))
     node, fetches = entries(settings)[str(spec.node)], needs_fetching(settings)
     volumes = [{"name": "shm", "emptyDir": {"medium": "Memory"}}, {"name": "tmp", "emptyDir": {}}]
+    # KServe takes the first container for the model's server.
+    containers = [_engine_container(spec, site)]
+    if fetches:
+        volumes.append({"name": "models", **(settings.engine_cache or {"emptyDir": {}})})
+    if spec.adapter_rank:
+        volumes.append({"name": "adapters", "emptyDir": {}})
+        containers.append(_adapter_container(site))
     pod = {
         "automountServiceAccountToken": False,
         # A Service called `vllm` would set VLLM_PORT to a URL.
@@ -93,10 +109,8 @@ def pod_template(spec: EngineSpec, site: Site) -> Object:
         "nodeSelector": node.node_selector or None,
         "tolerations": node.tolerations or None,
         "initContainers": [_fetch_container(spec, site)] if fetches else None,
-        "containers": [_engine_container(spec, site)],
-        "volumes": [*volumes, {"name": "models", **(settings.engine_cache or {"emptyDir": {}})}]
-        if fetches
-        else volumes,
+        "containers": containers,
+        "volumes": volumes,
     }
     ours = metadata(spec, site)
     ours["annotations"] |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT)}
@@ -104,6 +118,9 @@ def pod_template(spec: EngineSpec, site: Site) -> Object:
         ours["annotations"][kinds.OWN_IMAGE_ANNOTATION] = "true"
     # Our labels are applied last, or an overlay could hide a pod from the reaper.
     template: Object = overlay(overlay(overlay({}, {"spec": pod}), settings.engine_pod), {"metadata": ours})
+    if not spec.adapter_rank:
+        # One overlay serves all pods. Here its changes to that container would be a container without an image.
+        template["spec"]["containers"] = [c for c in template["spec"]["containers"] if c.get("name") != FETCH_ADAPTERS]
     return template
 
 
@@ -118,6 +135,8 @@ def _engine_container(spec: EngineSpec, site: Site) -> Object:
     # torch asks for the user's name, which an arbitrary uid does not have.
     environment = command.environment | {"HOME": "/tmp", "USER": "engine"}
     mounts: list[Object] = [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "tmp", "mountPath": "/tmp"}]
+    if spec.adapter_rank:
+        mounts.append({"name": "adapters", "mountPath": _ADAPTERS, "readOnly": True})
     health = {"httpGet": {"path": "/health", "port": PORT}, "timeoutSeconds": 5}
     # Twice the deadline: the deployer gives up first, and says why.
     patience = math.ceil(2 * spec.deadline(settings.start_timeout) / _PROBE_PERIOD)
@@ -147,14 +166,30 @@ def _engine_container(spec: EngineSpec, site: Site) -> Object:
 
 
 def _fetch_container(spec: EngineSpec, site: Site) -> Object:
-    where = {"MODELYARD_S3_BUCKET": site.store.bucket, "MODELYARD_S3_ADDRESSING": site.store.addressing}
-    return {
-        "name": FETCH,
-        "image": site.settings.fetch_image,
+    return _slim_container(FETCH, site) | {
         "command": ["python", "-m", "modelyard.artifacts.fetch", site.installation, str(spec.artifact), _CACHE],
-        "env": _variables(where) + _store_variables(site),
         "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": {"memory": "2Gi"}},
         "volumeMounts": [{"name": "models", "mountPath": _CACHE}],
+    }
+
+
+def _adapter_container(site: Site) -> Object:
+    """It declares no port: a Service has no use for it, and KServe expects only the model's server to have one."""
+    arguments = [site.installation, _ADAPTERS, "0.0.0.0", str(ADAPTER_PORT), f"http://127.0.0.1:{PORT}"]
+    return _slim_container(FETCH_ADAPTERS, site) | {
+        "command": ["python", "-c", _SERVE_ADAPTERS, *arguments],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}},
+        "readinessProbe": {"tcpSocket": {"port": ADAPTER_PORT}, "periodSeconds": _PROBE_PERIOD, "timeoutSeconds": 5},
+        "volumeMounts": [{"name": "adapters", "mountPath": _ADAPTERS}],
+    }
+
+
+def _slim_container(name: str, site: Site) -> Object:
+    where = {"MODELYARD_S3_BUCKET": site.store.bucket, "MODELYARD_S3_ADDRESSING": site.store.addressing}
+    return {
+        "name": name,
+        "image": site.settings.fetch_image,
+        "env": _variables(where) + _store_variables(site),
         "securityContext": _CONFINED | {"readOnlyRootFilesystem": True},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }

@@ -8,13 +8,13 @@ from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.ids import SHORTEST_NAME
 from modelyard.errors import OperatorError, TransientError
-from modelyard.runtimes.kubernetes import kinds
+from modelyard.runtimes.kubernetes import adapters, kinds
 from modelyard.runtimes.kubernetes.api import ROLE_HINT, Api
 from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import KSERVE_NAME_AND_NAMESPACE, manifests, object_name, replica_fields
 from modelyard.runtimes.kubernetes.nodes import cluster_hardware
 from modelyard.runtimes.kubernetes.observer import Observer, pod_url
-from modelyard.runtimes.kubernetes.pod import Site, require_fetch_image
+from modelyard.runtimes.kubernetes.pod import ADAPTER_PORT, Site, require_fetch_image
 from modelyard.runtimes.runtime import EngineStatus, OnBytes
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
@@ -63,6 +63,9 @@ class ClusterRuntime:
                 await self._until_cached(kind, spec.engine_id, written)
                 continue
             await self._until_cached(kind, spec.engine_id, await self._api.apply(kind, body))
+
+    async def fetch_adapter(self, engine_id: str, url: str, adapter: ArtifactRef) -> str:
+        return await adapters.fetch_adapter(f"{url.rpartition(':')[0]}:{ADAPTER_PORT}", adapter)
 
     async def observe(self, engine_id: str, replicas: int) -> EngineStatus:
         return await self._observer.observe(engine_id, replicas)
