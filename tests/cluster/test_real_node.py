@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.adapters import peft_model, save_adapter
 from tests.support.cluster import images, tools
 from tests.support.cluster.node import ADDRESS
 from tests.support.cluster.release import PATIENCE, Release
@@ -22,6 +23,7 @@ SUBMISSION = {
     "generation_params": {"temperature": 0, "best_of": 1, "max_input_tokens": 128, "max_output_tokens": 12},
 }
 QUESTION = {"chat_history": [{"sender": "User", "message": "What is the capital of France?"}], "user_name": "User"}
+STORY = {"chat_history": [{"sender": "User", "message": "Tell me a story."}], "user_name": "User"}
 # No compiling and no worker process, for a quick start.
 QUICK = ["--enforce-eager", "--distributed-executor-backend", "uni", "--dtype", "float32"]
 
@@ -129,6 +131,60 @@ def test_a_model_goes_from_submitted_to_a_reply_to_torndown_although_pods_are_de
 
     assert release.remains()
     tear_down(release, name)
+    assert release.remains() == []
+
+
+def greedy_by_peft(adapter, prompt):
+    from transformers import AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(tools.MODEL.folder), peft_model(tools.MODEL.folder, adapter)
+    given = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
+    [tokens] = model.generate(**given, do_sample=False, max_new_tokens=12)
+    return tokenizer.decode(tokens[given.input_ids.shape[1] :], skip_special_tokens=True).split("\n")[0].strip()
+
+
+def test_an_adapter_and_its_base_share_a_pod_and_the_adapter_comes_back_in_the_next_one(release, hub, tmp_path):
+    adapter = save_adapter(tools.MODEL.folder, tmp_path, strength=0.2, base_name=REPO)
+    hub.add("someone/adapter", adapter)
+    quick = SUBMISSION | {"engine_args": QUICK}
+    tuned = release.client.submit(quick | {"model_repo": "someone/adapter", "adapter_mode": "attach"})
+    release.until(tuned, stage="serving")
+    [first] = release.pods("engine")
+    base = release.client.submit(quick)
+    assert release.until(base, stage="serving")["engine_id"] == tuned
+    assert uids(release.pods("engine")) == uids([first])
+
+    reply, plain = release.client.chat(tuned, STORY), release.client.chat(base, STORY)["model_output"]
+    expected = greedy_by_peft(adapter, reply["model_input"])
+    assert reply["model_output"] == expected != plain
+
+    def in_pod(pod, container, script):
+        return release.kubectl("exec", pod["metadata"]["name"], "-c", container, "--", "sh", "-c", script, check=False)
+
+    assert in_pod(first, "fetch-adapters", "id -u; echo $AWS_ACCESS_KEY_ID").stdout == "2000\nreader\n"
+    assert "Read-only" in in_pod(first, "engine", "touch /adapters/file").stderr
+
+    def restarts():
+        statuses = release.pods("engine")[0]["status"]["containerStatuses"]
+        return {one["name"]: one["restartCount"] for one in statuses if one["ready"]}
+
+    in_pod(first, "fetch-adapters", "kill 1")
+    wait_for(lambda: restarts() == {"engine": 0, "fetch-adapters": 1}, PATIENCE)
+    assert release.client.chat(tuned, STORY)["model_output"] == expected
+
+    # Far less than the grace period, which a container that ignored SIGTERM would use up.
+    patience = first["spec"]["terminationGracePeriodSeconds"] // 2
+    release.kubectl("delete", "pod", first["metadata"]["name"], f"--timeout={patience}s")
+    release.until(tuned, ready_replicas=0)
+    release.until(tuned, ready_replicas=1)
+    [second] = release.pods("engine")
+    assert release.client.chat(tuned, STORY)["model_output"] == expected
+
+    tear_down(release, tuned)
+    assert release.client.chat(base, STORY)["model_output"] == plain
+    wait_for(lambda: in_pod(second, "fetch-adapters", "ls /adapters && echo end").stdout == "end\n", PATIENCE)
+    assert uids(release.pods("engine")) == uids([second])
+    tear_down(release, base)
     assert release.remains() == []
 
 
