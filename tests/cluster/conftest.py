@@ -9,6 +9,7 @@ from tests.support.cluster.daemons import run
 from tests.support.cluster.docker import docker, docker_daemon
 from tests.support.cluster.kubectl import Helm, Kubectl
 from tests.support.cluster.node import Node
+from tests.support.cluster.services import Cluster
 
 
 def uses(item, fixture):
@@ -69,6 +70,20 @@ def kubectl(kubeconfig):
 @pytest.fixture
 def helm(kubeconfig):
     return Helm(kubeconfig)
+
+
+@pytest.fixture
+def runtime():
+    return "kubernetes"
+
+
+@pytest.fixture
+def cluster(request, installation, control_plane, namespace, kubectl, runtime):
+    if runtime == "kserve":
+        request.getfixturevalue("crds")
+    made = Cluster(installation, control_plane, namespace, kubectl, runtime)
+    yield made
+    made.close()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,6 +22,7 @@ SUBMISSION = {
     "quantization_mode": "none",
     "generation_params": {"temperature": 0, "best_of": 1, "max_input_tokens": 128, "max_output_tokens": 12},
 }
+TUNED = SUBMISSION | {"model_repo": "someone/adapter"}
 QUESTION = {"chat_history": [{"sender": "User", "message": "What is the capital of France?"}], "user_name": "User"}
 STORY = {"chat_history": [{"sender": "User", "message": "Tell me a story."}], "user_name": "User"}
 # No compiling and no worker process, for a quick start.
@@ -60,6 +61,14 @@ def hub(node):
     with FakeHub(ADDRESS) as started:
         started.add(REPO, tools.MODEL.folder)
         yield started
+
+
+@pytest.fixture(scope="module")
+def adapter(hub, tmp_path_factory):
+    """Strong enough to change the greedy reply."""
+    folder = save_adapter(tools.MODEL.folder, tmp_path_factory.mktemp("adapter"), strength=0.2, base_name=REPO)
+    hub.add(TUNED["model_repo"], folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -143,14 +152,11 @@ def greedy_by_peft(adapter, prompt):
     return tokenizer.decode(tokens[given.input_ids.shape[1] :], skip_special_tokens=True).split("\n")[0].strip()
 
 
-def test_an_adapter_and_its_base_share_a_pod_and_the_adapter_comes_back_in_the_next_one(release, hub, tmp_path):
-    adapter = save_adapter(tools.MODEL.folder, tmp_path, strength=0.2, base_name=REPO)
-    hub.add("someone/adapter", adapter)
-    quick = SUBMISSION | {"engine_args": QUICK}
-    tuned = release.client.submit(quick | {"model_repo": "someone/adapter", "adapter_mode": "attach"})
+def test_an_adapter_and_its_base_share_a_pod_and_the_adapter_comes_back_in_the_next_one(release, adapter):
+    tuned = release.client.submit(TUNED | {"engine_args": QUICK})
     release.until(tuned, stage="serving")
     [first] = release.pods("engine")
-    base = release.client.submit(quick)
+    base = release.client.submit(SUBMISSION | {"engine_args": QUICK})
     assert release.until(base, stage="serving")["engine_id"] == tuned
     assert uids(release.pods("engine")) == uids([first])
 
@@ -203,19 +209,24 @@ def test_engines_that_cannot_run_fail_each_with_its_own_cause_and_leave_nothing(
     wait_for(lambda: not release.remains())
 
 
-def test_after_an_upgrade_the_built_in_engine_serves_what_an_init_container_has_fetched(release):
+def test_after_an_upgrade_the_built_in_engine_serves_what_an_init_container_has_fetched(release, adapter):
     before = [record["submission_id"] for record in release.client.records()]
     engines = {"image": images.modelyard("slim"), "pod": engine_pod(*uploaders_environment())}
     release.upgrade({"settings": {"engine": "builtin"}, "engines": engines})
     assert [record["submission_id"] for record in release.client.records()] == before
 
+    tuned = release.client.submit(TUNED)
+    release.until(tuned, status="deployed")
+    reply = release.client.chat(tuned, STORY)
+    assert reply["model_output"] == greedy_by_peft(adapter, reply["model_input"])
     name = release.client.submit(SUBMISSION)
     release.until(name, status="deployed")
     [fetch] = release.pods("engine")[0]["status"]["initContainerStatuses"]
     assert (fetch["image"], fetch["state"]["terminated"]["exitCode"]) == (images.modelyard("slim"), 0)
     assert "Paris" in release.client.chat(name, QUESTION)["model_output"]
 
-    # A pod that is deleted first finishes its requests. This one takes far longer than the hook's first pause.
+    # A pod that is deleted first finishes its requests, although the adapters' container ends at once.
+    # This one takes far longer than the hook's first pause.
     [pod] = release.pods("engine")
     engine = httpx.Client(base_url=f"http://{pod['status']['podIP']}:8000", timeout=PATIENCE, trust_env=False)
     with engine, ThreadPoolExecutor() as pool:

@@ -1,7 +1,6 @@
 """The deployer and the reaper under the chart's own roles, against a real API server and its controllers."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
@@ -9,66 +8,12 @@ from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
 from modelyard.domain.submissions import events as ev
 from modelyard.runtimes.kubernetes import runtime as cluster_runtime
 from modelyard.runtimes.kubernetes.api import Api
-from modelyard.settings import Settings
 from tests.support.buckets import Buckets
-from tests.support.chart import install_accounts
-from tests.support.engine_pods import EnginePods, backing_off, container, ended, pod_status, unschedulable
-from tests.support.samples import HARDWARE, manifest_of, weighing
+from tests.support.engine_pods import backing_off, container, ended, pod_status, unschedulable
+from tests.support.samples import manifest_of, weighing
 from tests.support.waiting import eventually
 
 both = pytest.mark.parametrize("runtime", ["kubernetes", "kserve"])
-
-
-class Cluster(EnginePods):
-    def __init__(self, installation, control_plane, namespace, kubectl, runtime):
-        super().__init__(kubectl, installation.orders, runtime)
-        self.installation, self.control_plane, self.namespace = installation, control_plane, namespace
-        self.workload = "inferenceservices" if runtime == "kserve" else "deployments"
-        own = {"runtime": runtime, "hardware": HARDWARE, "engine_secret": "reader", "vllm_command": None}
-        installation.settings = Settings(**dict(installation.settings) | own)
-
-    @asynccontextmanager
-    async def services(self, values=None, accounts=None, **changes):
-        """Gives the deployer."""
-        values = {"engines": {"runtime": self.runtime} | (values or {})}
-        found = await asyncio.to_thread(install_accounts, self.control_plane, self.namespace, values)
-        async with AsyncExitStack() as stack:
-            for name in ("reaper", "deployer"):
-                hosting = self.installation.services(
-                    name, kubeconfig=found[(accounts or {}).get(name, name)], **changes
-                )
-                [service] = await stack.enter_async_context(hosting)
-            yield service
-
-    async def deploy(self, name, **options):
-        await self.installation.upload(name, **options)
-        await self.serve(name)
-        return await self.installation.event(name, ev.Deployed)
-
-    async def left(self, name):
-        kinds = "deployments,replicasets,services,pods" + (",inferenceservices" if self.runtime == "kserve" else "")
-        return [one["kind"] for one in await self.of(kinds, name)]
-
-    async def progress(self, name, activity, detail):
-        async def reported():
-            progress = await self.installation.broker.journal.progress(name)
-            return progress and progress.activity == activity and detail in progress.detail
-
-        await eventually(reported, what=f"{activity}: {detail}")
-
-
-@pytest.fixture
-def runtime():
-    return "kubernetes"
-
-
-@pytest.fixture
-def cluster(request, installation, control_plane, namespace, kubectl, runtime):
-    if runtime == "kserve":
-        request.getfixturevalue("crds")
-    made = Cluster(installation, control_plane, namespace, kubectl, runtime)
-    yield made
-    made.close()
 
 
 @both

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.kubernetes.kinds import SUBMISSION_LABEL
+from modelyard.runtimes.kubernetes.pod import ADAPTER_PORT, FETCH_ADAPTERS
+from tests.support.adapter_fetcher import keys_of, start_fetcher
 from tests.support.waiting import eventually
 
 
@@ -39,12 +41,13 @@ def unschedulable(message="0/3 nodes are available: 3 Insufficient nvidia.com/gp
 
 
 class EnginePods:
-    def __init__(self, kubectl, orders, runtime):
+    def __init__(self, kubectl, orders, runtime, store):
         self.kubectl, self.orders, self.runtime = kubectl, orders, runtime
         self.engine = "kserve-container" if runtime == "kserve" else "engine"
-        self._servers = {}
+        self._keys, self._servers, self._fetchers = keys_of(store), {}, []
 
     def close(self):
+        self.stop_fetchers()
         for server in self._servers.values():
             server.kill()
             server.wait()
@@ -73,17 +76,27 @@ class EnginePods:
         return pod
 
     async def serve(self, name, pod=None):
-        """A scripted engine answers on the pod's address, and the pod is ready."""
+        """A scripted engine answers on the pod's address, and the pod is ready. Any fetcher of adapters is real."""
         if self.runtime == "kserve" and not pod:
             await self.reconcile(await self.one("inferenceservices", name))
         pod = pod or await self.one("pods", name)
         address = "127." + ".".join(str(1 + byte % 250) for byte in bytes.fromhex(pod["metadata"]["uid"][:6]))
+        url, [engine, *others] = f"http://{address}:8000", pod["spec"]["containers"]
         if address not in self._servers:
             flags = [f"--served-model-name={name}", f"--host={address}", "--port=8000"]
+            flags += [word for word in engine["command"] if word == "--enable-lora"]
             self._servers[address] = subprocess.Popen([*shlex.split(self.orders.command), *flags])
-        status = pod_status(container(self.engine, ready=True, running={}), ready=True)
+            for fetcher in (one for one in others if one["name"] == FETCH_ADAPTERS):
+                where = (self.orders.folder / address, address, ADAPTER_PORT, url)
+                self._fetchers.append(await asyncio.to_thread(start_fetcher, fetcher, *where, self._keys))
+        status = pod_status(*(container(one["name"], ready=True, running={}) for one in (engine, *others)), ready=True)
         await self.set_status(name, status | {"podIP": address, "podIPs": [{"ip": address}]}, pod)
-        return f"http://{address}:8000"
+        return url
+
+    def stop_fetchers(self):
+        for fetcher in self._fetchers:
+            fetcher.kill()
+            fetcher.wait()
 
     def pid_at(self, url):
         return self._servers[urlsplit(url).hostname].pid
