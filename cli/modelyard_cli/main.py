@@ -14,6 +14,7 @@ from modelyard_cli.commands import (
     backups,
     chat,
     credentials,
+    engines,
     import_history,
     keys,
     lifecycle,
@@ -26,7 +27,16 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Submit": [submit.run, submit.submit, submit.inspect, resubmit.resubmit, import_history.import_],
-    "View": [records.status, records.list_, records.logs, records.events, records.flagged, admin.link],
+    "View": [
+        records.status,
+        records.list_,
+        records.logs,
+        records.events,
+        records.flagged,
+        engines.engines,
+        engines.cost,
+        admin.link,
+    ],
     "Use and manage": [
         chat.chat,
         lifecycle.alias,
@@ -55,6 +65,7 @@ _EXAMPLES = {
     "inspect": "HuggingFaceTB/SmolLM2-135M-Instruct --quantization w8a8",
     "resubmit": "--status failed --since 2h --dry-run",
     "list": "--status failed --since 2d",
+    "cost": "--since 7d --by owner",
     "logs": "prod --follow",
     "chat": 'prod "What is the capital of France?"',
     "alias": "prod owner-name_v2",

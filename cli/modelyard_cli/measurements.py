@@ -21,7 +21,10 @@ def show_measurements(record: Record) -> None:
 def _throughput(record: Record) -> str:
     if record["throughput_3p7s"] is None:
         return _none(record["throughput_reason"])
-    return f"{record['throughput_3p7s']} requests a second at a mean latency of {record['target_latency']} s"
+    notes = [f"{record['throughput_3p7s']} requests a second at a mean latency of {record['target_latency']} s"]
+    notes += ["reused from an earlier profile"] if record.get("profile_reused") else []
+    notes += ["the engine had other requests meanwhile"] if record.get("profile_had_company") else []
+    return "; ".join(notes)
 
 
 def _score(record: Record) -> str:

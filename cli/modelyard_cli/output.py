@@ -35,6 +35,10 @@ def print_error(code: str, message: str, hint: str) -> None:
         say(f"Hint: {hint}")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def local_time(timestamp: str, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
     return datetime.fromisoformat(timestamp).astimezone().strftime(pattern)
 
@@ -58,6 +62,8 @@ def show_record(record: Mapping[str, Any]) -> None:
         if key == "stress":
             rounded = {name: round(seconds, 3) for name, seconds in value["percentiles"].items()}
             value = value | {"percentiles": rounded, "mean": round(value["mean"], 3)}
+        if key in ("engine_seconds", "gpu_seconds"):
+            value = round(value, 1)
         if isinstance(value, dict):
             value = {name: part for name, part in value.items() if name != "schema_version" and part is not None}
         needs_quotes = isinstance(value, str) and re.search(r"^[\s\[{'\"#&*!|>]|\s#|^(~|null|None)$", value)

@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from modelyard import Client
+from modelyard import Client, ModelyardError
 from modelyard.domain.engines.sizing import format_bytes
 from modelyard.results import Record
 from modelyard_cli.output import plain
@@ -91,6 +91,17 @@ def follow(client: Client, submission_id: str, until: Callable[[Record], bool], 
                     console.print(step.line("…"))
                 said, said_at = step.detail, time.monotonic()
     raise AssertionError("a watch has no end")
+
+
+def failure_of(record: Record, goal: str) -> ModelyardError | None:
+    """Why the submission will not reach the goal, if it has ended."""
+    name = record["submission_id"]
+    if error := record["error"]:
+        return ModelyardError(error["code"], f"{name} failed at {error['stage']}. {error['message']}", error["hint"])
+    if record["status"] not in ("pending", "deployed"):
+        message = f"{name} became {record['status']} before it was {goal}."
+        return ModelyardError("not_serving", f"{message} {record['deactivation_reason'] or ''}".strip())
+    return None
 
 
 def _current(step: _Step, spinner: Spinner) -> Table:

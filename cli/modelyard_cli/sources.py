@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.domain.engines.sizing import format_bytes
-from modelyard.domain.submissions.submission import MAX_BYTES, GenerationParams
+from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.errors import SubmissionError
+from modelyard.parsing.grid import path_of
 from modelyard.parsing.submissions import merged, read_fields, read_value, validate
 
 _REPOS = ("model_repo", "reward_repo", "base_repo")
@@ -17,7 +18,7 @@ _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
 def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
     """The client validates too, so that a mistake is reported before a stack is started."""
     path = Path(source).expanduser()
-    if source == "-" or (_exists(path) and not path.is_dir()):
+    if is_document(source):
         fields, base = read_fields(read_whole(path, MAX_BYTES)), path.parent
     elif source.lower().endswith(_DOCUMENTS) and "://" not in source and not _exists(path):
         raise SubmissionError("no_such_file", f"There is no file {source}.", "Check the path.")
@@ -28,6 +29,11 @@ def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
             fields[key] = resolve_folder(repo.strip(), base)
     request = validate(merged(fields, changes))
     return request.model_dump(mode="json", exclude_unset=True)
+
+
+def is_document(source: str) -> bool:
+    path = Path(source).expanduser()
+    return source == "-" or (_exists(path) and not path.is_dir())
 
 
 def resolve_folder(repo: str, base: Path) -> str:
@@ -49,9 +55,7 @@ def changes_from(assignments: list[str], **flags: object) -> dict[str, Any]:
         if not equals:
             hint = "Write --set key=value, such as --set best_of=4."
             raise SubmissionError("invalid_submission", f"--set {key[:80]} has no value.", hint)
-        *parents, last = key.strip().split(".")
-        if not parents and last in GenerationParams.model_fields:
-            parents = ["generation_params"]
+        *parents, last = path_of(key)
         place = changes
         for parent in parents:
             if not isinstance(place.get(parent), dict):

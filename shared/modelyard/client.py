@@ -1,7 +1,9 @@
 """The Python client. Results are the API's JSON, typed by `modelyard.results`; errors are ModelyardError."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from itertools import islice
 from typing import Any, Literal
 from urllib.parse import quote, urlencode
@@ -28,6 +30,25 @@ class Client:
 
     def submit(self, submission: Fields, *, idempotency_key: str | None = None) -> str:
         return self._send("POST", "/models/submit", submission, _once(idempotency_key))["submission_id"]
+
+    def submit_grid(
+        self, submission: Fields, grid: Mapping[str, Sequence[Any]], *, idempotency_key: str | None = None
+    ) -> list[str]:
+        """Submits each combination of the grid's values, with the last field changing fastest, and returns the ids.
+
+        All are validated first. If the gateway then refuses one, the error names those that were submitted.
+        """
+        from modelyard.parsing.grid import recipes_of, refused_at
+
+        fields = json.loads(json.dumps(submission, default=dict))
+        recipes, ids = recipes_of(fields, grid), list[str]()
+        for recipe in recipes:
+            try:
+                key = recipe.idempotency_key(idempotency_key)
+                ids.append(self.submit(recipe.on_top_of(fields), idempotency_key=key))
+            except ModelyardError as error:
+                raise refused_at(recipe, error, ids, len(recipes)) from None
+        return ids
 
     def inspect(self, submission: Fields, *, manifest: bool = False) -> results.Verdict:
         return self._send("POST", _with_query("/models/inspect", manifest=manifest or None), submission)
@@ -93,6 +114,15 @@ class Client:
     def flagged(self, submission_id: str) -> list[results.FlaggedReply]:
         """The replies that lowered its family-friendly score."""
         return self._send("GET", _path(submission_id, "flagged"))
+
+    def engines(self) -> list[results.EngineSummary]:
+        return self._send("GET", "/engines")
+
+    def cost(
+        self, *, since: datetime | str | None = None, until: datetime | str | None = None, by: str = "submission"
+    ) -> results.CostReport:
+        """By `submission`, `owner` or `repo`. A time without a zone is UTC, and the default period is the last day."""
+        return self._send("GET", _with_query("/cost", since=since or None, until=until or None, by=by))
 
     def scale(self, submission_id: str, replicas: int) -> results.Scaled:
         return self._send("POST", _path(submission_id, "scale"), {"replicas": replicas})

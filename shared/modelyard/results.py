@@ -87,6 +87,31 @@ class Chore(TypedDict):
     reason: str
 
 
+class CostReport(TypedDict):
+    since: str
+    until: str
+    by: Literal["submission", "owner", "repo"]
+    rows: list[CostRow]
+    total: CostSum
+    engines_total: CostSum | None
+
+
+class CostRow(TypedDict):
+    engine_seconds: float
+    gpu_seconds: float
+    money: float | None
+    unpriced_seconds: float
+    name: str
+    submissions: int
+
+
+class CostSum(TypedDict):
+    engine_seconds: float
+    gpu_seconds: float
+    money: float | None
+    unpriced_seconds: float
+
+
 class CreatedKey(TypedDict):
     key_id: str
     name: str
@@ -107,6 +132,29 @@ class Ended(TypedDict):
     submission_id: str
     status: Literal["pending", "deployed", "inactive", "failed", "torndown"]
     warning: str | None
+
+
+class EngineSummary(TypedDict):
+    engine_id: str | None
+    state: Literal["starting", "awake", "asleep"]
+    waits_for_room: bool
+    model: str | None
+    quantization: str
+    replicas: int
+    memory_bytes: int
+    devices: dict[str, int]
+    context_length: int
+    dedicated: bool
+    takes_adapters: bool
+    last_use: str | None
+    users: list[EngineUser]
+    hidden_users: int
+
+
+class EngineUser(TypedDict):
+    submission_id: str
+    developer_uid: str
+    has_adapter: bool
 
 
 class EventTime(TypedDict):

@@ -12,7 +12,7 @@ from tests.support.stack import Shell
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'></textarea><i id=leak>"
-PAGES = ("/", "/ui/submit", "/ui/leaderboard", "/ui/arena", "/ui/system")
+PAGES = ("/", "/ui/submit", "/ui/leaderboard", "/ui/arena", "/ui/cost", "/ui/system")
 
 
 @pytest.fixture(scope="module")

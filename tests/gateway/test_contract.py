@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import re
+from datetime import UTC, datetime
 
 import httpx
 import pytest
@@ -42,6 +43,8 @@ def use_everything(client):
     assert client.deactivate(name)["status"] == client.wait(name)["status"] == "inactive"
     assert client.teardown(name)["submission_id"] == name
 
+    assert [user["submission_id"] for engine in client.engines() for user in engine["users"]] == ["a", "b"]
+    assert client.cost(since=datetime(2020, 1, 1, tzinfo=UTC), by="repo")["since"] == "2020-01-01T00:00:00Z"
     client.alias("prod", "a")
     assert (client.aliases(), client.model("prod")["id"], len(client.models())) == ({"prod": "a"}, "prod", 3)
     client.alias("prod", "b")
@@ -64,6 +67,25 @@ def use_everything(client):
     assert (list(client.credentials()), client.remove_credential("team")) == (["team"], {"name": "team"})
     assert "arena" in [worker["service"] for worker in client.workers()]
     assert client.sweep(dry_run=True)["problems"] == []
+
+
+async def test_a_grid_is_validated_first_says_what_a_refusal_left_and_can_be_sent_again(api):
+    def use(admin):
+        key = admin.create_key("dev", quota={"max_live": 3})
+        client, model = Client(admin.url, key["key"]), {"model_repo": "a/b", "generation_params": {"top_k": 3}}
+        with pytest.raises(ModelyardError, match="With temperature=7"):
+            client.submit_grid(model, {"temperature": [1, 7]})
+        grid = {"temperature": [0.7, 1], "formatter": ["auto", "chatml"]}
+        with pytest.raises(ModelyardError, match=r"3 of 4 recipes .*: a-b_v1, a-b_v2, a-b_v3\.") as caught:
+            client.submit_grid(model, grid, idempotency_key="once")
+        assert caught.value.code == "quota_exceeded"
+        admin.set_quota(key["key_id"], {})
+        ids = client.submit_grid(model, grid, idempotency_key="once")
+        assert ids == [f"a-b_v{number}" for number in (1, 2, 3, 4)]
+        third = client.record(ids[2])
+        assert (third["formatter"], *map(third["generation_params"].get, ("temperature", "top_k"))) == ("auto", 1, 3)
+
+    await asyncio.to_thread(use, Client(f"http://127.0.0.1:{api.settings.port}", KEY))
 
 
 async def test_the_client_does_all_that_the_api_does(api, installation, monkeypatch):

@@ -112,6 +112,7 @@ async def test_pages_follow_the_roles_of_the_api(api, installation):
         "/ui/leaderboard": (200, 200, 200),
         "/ui/leaderboard.csv": (200, 200, 200),
         "/ui/arena": (200, 200, 200),
+        "/ui/cost": (200, 200, 403),
         "/ui/system": (403, 403, 403),
         "/ui/models/open": (200, 200, 403),
         "/ui/models/closed": (200, 404, 403),

@@ -16,7 +16,23 @@ KeepPrevious = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="With --replace: keep the previous model running this long, such as 1h."),
 ]
-Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the model is deployed; exit 1 on failure.")]
+Wait = Annotated[
+    bool | None,
+    typer.Option(
+        "--wait/--no-wait",
+        help="Show progress until the model is deployed; exit 1 on failure. "
+        "With neither, only a grid waits, until each recipe has an engine.",
+    ),
+]
+Grid = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=A,B", help="Submit each combination of these values, at most 64. Repeatable."),
+]
+Dedicated = Annotated[
+    bool | None, typer.Option("--dedicated/--no-dedicated", help="Give the model an engine that no other may join.")
+]
+AdapterMode = Annotated[str | None, typer.Option(help="How a LoRA adapter is served: auto, attach or merge.")]
+BaseRepo = Annotated[str | None, typer.Option(help="A LoRA adapter's base, in place of the one that it names.")]
 Sets = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")
 ]
@@ -36,12 +52,12 @@ def filters_of(
         "status": status,
         "error_code": error_code,
         "model_repo": repo,
-        "since": since and _moment(since),
-        "until": until and _moment(until),
+        "since": since and moment(since),
+        "until": until and moment(until),
     }
 
 
-def _moment(text: str) -> str:
+def moment(text: str) -> str:
     """An ISO time or an age, as a UTC timestamp. A time without a zone is local."""
     try:
         if (age := seconds_in(text)) is not None:

@@ -54,7 +54,7 @@ def list_(
         (
             record["submission_id"],
             record["status"],
-            record["stage"],
+            record["stage"] + " (asleep)" * (record.get("engine_state") == "asleep"),
             local_time(record["timestamp"]),
             record["developer_uid"],
             record["model_repo"],

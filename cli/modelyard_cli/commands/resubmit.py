@@ -13,6 +13,10 @@ from modelyard_cli.output import print_error, say, show, show_json
 def resubmit(
     submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Omit the id to use filters.")] = None,
     sets: options.Sets = None,
+    grid: options.Grid = None,
+    dedicated: options.Dedicated = None,
+    adapter_mode: options.AdapterMode = None,
+    base_repo: options.BaseRepo = None,
     same_revision: Annotated[
         bool, typer.Option("--same-revision", help="Use the same commit as before, or a folder's stored weights.")
     ] = False,
@@ -27,7 +31,7 @@ def resubmit(
     alias: options.AliasName = None,
     replace: options.Replace = False,
     keep_previous: options.KeepPrevious = None,
-    wait: options.Wait = False,
+    wait: options.Wait = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Submit a model again under the next version number. Give one id, or filters to resubmit many."""
@@ -39,10 +43,17 @@ def resubmit(
     changes = changes_from(
         sets or [],
         hf_auth_token=options.own_token(send_token),
+        dedicated=dedicated,
+        adapter_mode=adapter_mode,
+        base_repo=base_repo,
         alias=alias,
         replace=replace or None,
         keep_previous=keep_previous,
     )
+    if grid:
+        if dry_run or not submission_id:
+            raise typer.BadParameter("--grid needs one id, and does not work with filters or --dry-run")
+        return _resubmit_grid(submission_id, changes, grid, same_revision, wait, as_json)
     client = Client()
     if submission_id and not dry_run:
         again_as = client.resubmit(submission_id, changes, same_revision=same_revision)
@@ -54,7 +65,30 @@ def resubmit(
         chosen = [record["submission_id"] for record in records][::-1]
     if not chosen:
         say("Nothing matches." + ("" if again else " Add --again to include submissions that were resubmitted."))
-    return _replay_all(client, chosen, changes, same_revision, dry_run, wait, as_json)
+    return _replay_all(client, chosen, changes, same_revision, dry_run, bool(wait), as_json)
+
+
+def _resubmit_grid(
+    submission_id: str, changes: dict[str, Any], grid: list[str], same_revision: bool, wait: bool | None, as_json: bool
+) -> None:
+    from modelyard.parsing.grid import recipes_of, refused_at
+    from modelyard.parsing.submissions import merged
+    from modelyard_cli.grid import grid_from, submit_all
+
+    # Only the gateway has the earlier fields, so any repo stands in for them here.
+    recipes, client = recipes_of(merged({"model_repo": "any"}, changes), grid_from(grid, changes)), Client()
+    for recipe in recipes:
+        try:
+            client.check_resubmit(submission_id, recipe.on_top_of(changes), same_revision=same_revision)
+        except ModelyardError as error:
+            raise refused_at(recipe, error, [], len(recipes)) from None
+    submit_all(
+        client,
+        recipes,
+        lambda recipe: client.resubmit(submission_id, recipe.on_top_of(changes), same_revision=same_revision),
+        wait,
+        as_json,
+    )
 
 
 def _replay_all(

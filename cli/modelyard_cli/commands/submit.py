@@ -8,7 +8,20 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard.results import PlanSummary, Record
-from modelyard_cli.commands.options import AliasName, AsJson, KeepPrevious, Replace, SendToken, Sets, Wait, own_token
+from modelyard_cli.commands.options import (
+    AdapterMode,
+    AliasName,
+    AsJson,
+    BaseRepo,
+    Dedicated,
+    Grid,
+    KeepPrevious,
+    Replace,
+    SendToken,
+    Sets,
+    Wait,
+    own_token,
+)
 from modelyard_cli.measurements import show_measurements
 from modelyard_cli.output import say, show, show_json, show_record, show_table
 
@@ -33,7 +46,7 @@ def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: 
 
 def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = False) -> Record:
     """Wait for `deployed`, or with `measured` for `serving`. Raises the submission's own error if it fails."""
-    from modelyard_cli.progress import follow
+    from modelyard_cli.progress import failure_of, follow
 
     def is_over(record: Record) -> bool:
         if measured and record["status"] == "deployed":
@@ -41,13 +54,8 @@ def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = 
         return record["status"] != "pending"
 
     record = follow(client, submission_id, is_over)
-    if error := record["error"]:
-        raise ModelyardError(
-            error["code"], f"{submission_id} failed at {error['stage']}. {error['message']}", error["hint"]
-        )
-    if record["status"] != "deployed":
-        message = f"{submission_id} became {record['status']} before it was {'serving' if measured else 'deployed'}."
-        raise ModelyardError("not_serving", f"{message} {record['deactivation_reason'] or ''}".strip())
+    if error := failure_of(record, "serving" if measured else "deployed"):
+        raise error
     return record
 
 
@@ -65,7 +73,7 @@ def wait_until_promoted(client: Client, submission_id: str, alias: str) -> None:
     raise ModelyardError("wait_timeout", f"{submission_id} is serving, but {alias} has not moved to it.", hint)
 
 
-def announce(client: Client, submission_id: str, wait: bool, as_json: bool, alias: str | None = None) -> None:
+def announce(client: Client, submission_id: str, wait: bool | None, as_json: bool, alias: str | None = None) -> None:
     if not as_json:
         show(submission_id)
     try:
@@ -84,7 +92,11 @@ def submit(
     name: Name = None,
     quantization: Quantization = None,
     formatter: FormatterName = None,
+    dedicated: Dedicated = None,
+    adapter_mode: AdapterMode = None,
+    base_repo: BaseRepo = None,
     sets: Sets = None,
+    grid: Grid = None,
     send_token: SendToken = False,
     alias: AliasName = None,
     replace: Replace = False,
@@ -92,24 +104,49 @@ def submit(
     idempotency_key: Annotated[
         str | None, typer.Option(help="Any text. A retry with the same key does not create a second submission.")
     ] = None,
-    wait: Wait = False,
+    wait: Wait = None,
     as_json: AsJson = False,
 ) -> None:
     """Submit a model to a running stack, and print its id."""
-    submission = _submission(
-        source,
-        sets,
-        send_token,
+    from modelyard_cli.sources import changes_from, submission_from
+
+    changes = changes_from(
+        sets or [],
+        hf_auth_token=own_token(send_token),
         revision=revision,
         model_name=name,
         quantization_mode=quantization,
         formatter=formatter,
+        dedicated=dedicated,
+        adapter_mode=adapter_mode,
+        base_repo=base_repo,
         alias=alias,
         replace=replace or None,
         keep_previous=keep_previous,
     )
-    client = Client()
-    announce(client, client.submit(submission, idempotency_key=idempotency_key), wait, as_json, submission.get("alias"))
+    if grid:
+        return _submit_grid(source, changes, grid, idempotency_key, wait, as_json)
+    submission, client = submission_from(source, changes), Client()
+    submission_id = client.submit(submission, idempotency_key=idempotency_key)
+    return announce(client, submission_id, wait, as_json, submission.get("alias"))
+
+
+def _submit_grid(
+    source: str, changes: dict[str, Any], grid: list[str], key: str | None, wait: bool | None, as_json: bool
+) -> None:
+    from modelyard.parsing.grid import Recipe, recipes_of
+    from modelyard_cli.grid import grid_from, submit_all
+    from modelyard_cli.sources import is_document, submission_from
+
+    # Like a flag, a grid goes on top of a file.
+    values = grid_from(grid, changes if is_document(source) else changes | {"model_repo": source})
+    submission = submission_from(source, changes)
+    recipes, client = recipes_of(submission, values), Client()
+
+    def send(recipe: Recipe) -> str:
+        return client.submit(recipe.on_top_of(submission), idempotency_key=recipe.idempotency_key(key))
+
+    submit_all(client, recipes, send, wait, as_json)
 
 
 def run(
@@ -118,6 +155,9 @@ def run(
     name: Name = None,
     quantization: Quantization = None,
     formatter: FormatterName = None,
+    dedicated: Dedicated = None,
+    adapter_mode: AdapterMode = None,
+    base_repo: BaseRepo = None,
     sets: Sets = None,
     send_token: SendToken = False,
     ask: Annotated[str, typer.Option(help="The question to ask the model.")] = "What is the capital of France?",
@@ -136,6 +176,9 @@ def run(
         model_name=name,
         quantization_mode=quantization,
         formatter=formatter,
+        dedicated=dedicated,
+        adapter_mode=adapter_mode,
+        base_repo=base_repo,
     )
     # Tear the model down on any stop signal. A script's background job would otherwise ignore SIGINT.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -176,6 +219,9 @@ def inspect(
     revision: Revision = None,
     quantization: Quantization = None,
     formatter: FormatterName = None,
+    dedicated: Dedicated = None,
+    adapter_mode: AdapterMode = None,
+    base_repo: BaseRepo = None,
     sets: Sets = None,
     send_token: SendToken = False,
     manifest: Annotated[
@@ -187,7 +233,15 @@ def inspect(
     from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(
-        source, sets, send_token, revision=revision, quantization_mode=quantization, formatter=formatter
+        source,
+        sets,
+        send_token,
+        revision=revision,
+        quantization_mode=quantization,
+        formatter=formatter,
+        dedicated=dedicated,
+        adapter_mode=adapter_mode,
+        base_repo=base_repo,
     )
     with temporary_stack() as (client, _):
         verdict = client.inspect(submission, manifest=manifest)

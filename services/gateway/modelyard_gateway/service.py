@@ -30,6 +30,7 @@ from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.chat.fallback import Fallback
 from modelyard_gateway.context import Context
+from modelyard_gateway.engines import routes as engine_routes
 from modelyard_gateway.http import errors
 from modelyard_gateway.http.chat_slots import ChatSlots
 from modelyard_gateway.http.rate_limit import RateLimiter
@@ -47,6 +48,7 @@ _API = (
     submission_routes,
     lifecycle_routes,
     record_routes,
+    engine_routes,
     alias_routes,
     auth_routes,
     admin_routes,

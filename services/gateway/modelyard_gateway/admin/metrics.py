@@ -1,7 +1,10 @@
 """The figures of the whole installation, for Prometheus."""
 
+from typing import get_args
+
 from prometheus_client import Gauge
 
+from modelyard.domain.submissions.record import EngineState
 from modelyard_gateway.admin.overview import overview_of
 from modelyard_gateway.context import Context
 
@@ -10,7 +13,9 @@ _RUNNING = Gauge("modelyard_running_jobs", "Submissions that a worker is on.", [
 _OLDEST = Gauge("modelyard_oldest_waiting_seconds", "How long the first of the backlog has been due.", ["stage"])
 _LONGEST = Gauge("modelyard_oldest_due_seconds", "The same, with running jobs counted.", ["stage"])
 _WORKERS = Gauge("modelyard_ready_workers", "Processes that take work.", ["service"])
-_WITHOUT_ROOM = Gauge("modelyard_waiting_for_room", "Submissions in one machine's queue for memory.")
+_ENGINES = Gauge("modelyard_engines", "Engines, of which each may serve several submissions.", ["state"])
+_ENGINE_USERS = Gauge("modelyard_engine_users", "Submissions, by the state of their engine.", ["state"])
+_WITHOUT_ROOM = Gauge("modelyard_waiting_for_room", "Engines in one machine's queue for memory.")
 _ALERTS = Gauge("modelyard_engine_alerts", "Deployed submissions with an alert.", ["code"])
 _GPUS = Gauge("modelyard_gpus_in_use", "GPUs that are reserved, in whole or in part.")
 _MEMORY = Gauge("modelyard_engine_memory_bytes", "One machine's memory for engines.", ["state"])
@@ -30,6 +35,10 @@ async def refresh(context: Context) -> None:
     _ALERTS.clear()
     for alert in found.alerts.values():
         _ALERTS.labels(alert.code).inc()
+    for state in get_args(EngineState):
+        engines = [engine for engine in found.engines if engine.state == state]
+        _ENGINES.labels(state).set(len(engines))
+        _ENGINE_USERS.labels(state).set(sum(len(engine.users) for engine in engines))
     _WITHOUT_ROOM.set(len(found.without_room))
     _GPUS.set(found.gpus)
     _MEMORY.labels("reserved").set(sum(device.reserved for device in found.devices))

@@ -9,9 +9,11 @@ from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.buckets.rows import Presence, Storage
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.keys import ROOT
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import SERVICE_OF, SERVICES
 from modelyard_gateway.context import Context
+from modelyard_gateway.engines.listing import EngineSummary, engines_for
 
 
 class Waiter(NamedTuple):
@@ -34,6 +36,7 @@ class DeviceUse(NamedTuple):
     reserved: int
     memory: int
     holders: list[str]
+    """The ids of engines."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ class Overview:
     replicas_by_node: dict[str, int]
     """On a cluster, by kind of node."""
     gpus: int
+    engines: list[EngineSummary]
     without_room: list[str]
+    """The ids of engines."""
     alerts: dict[str, Problem]
     storage: Storage | None
 
@@ -69,6 +74,7 @@ async def overview_of(context: Context) -> Overview:
         devices=devices,
         replicas_by_node=dict(replicas),
         gpus=in_pods + sum(device.is_gpu and device.reserved > 0 for device in devices),
+        engines=await engines_for(context, ROOT),
         without_room=[one.engine_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer],
         alerts=held | {name: one.alert for name, one in (await buckets.conditions.items()).items() if one.alert},
         storage=await buckets.storage.get(SINGLE_ROW),

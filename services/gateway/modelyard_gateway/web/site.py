@@ -9,6 +9,7 @@ from fastapi.staticfiles import StaticFiles
 from modelyard.errors import ModelyardError
 from modelyard_gateway.web.pages import (
     arena_page,
+    cost_page,
     leaderboard_page,
     list_page,
     sign_in_page,
@@ -20,7 +21,8 @@ from modelyard_gateway.web.rendering import STATIC, render
 
 
 def install(app: FastAPI) -> None:
-    for page in (list_page, submit_page, submission_page, leaderboard_page, arena_page, system_page, sign_in_page):
+    pages = (list_page, submit_page, submission_page, leaderboard_page, arena_page, cost_page, system_page)
+    for page in (*pages, sign_in_page):
         app.include_router(page.router, include_in_schema=False)
     app.mount("/ui/static", StaticFiles(directory=STATIC))
 

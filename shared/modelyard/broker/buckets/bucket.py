@@ -1,6 +1,8 @@
 """A key-value bucket of typed rows, changed only by compare-and-set."""
 
 import asyncio
+import itertools
+import math
 import random
 import re
 from collections.abc import Callable
@@ -8,7 +10,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from nats.js import JetStreamContext
-from nats.js.errors import APIError, BucketNotFoundError, KeyNotFoundError, KeyWrongLastSequenceError
+from nats.js.api import RawStreamMsg
+from nats.js.errors import APIError, BucketNotFoundError, KeyNotFoundError, KeyWrongLastSequenceError, NotFoundError
 from nats.js.kv import KeyValue
 from pydantic import BaseModel
 
@@ -17,6 +20,7 @@ from modelyard.domain.submissions.state import ServiceName
 Row = TypeVar("Row", bound=BaseModel)
 SINGLE_ROW = "only"
 """The key in a bucket that has one row."""
+_READERS = 32
 
 
 def _encode(key: str) -> str:
@@ -111,6 +115,43 @@ class Bucket(Generic[Row]):
             found = await asyncio.gather(*map(self.get, batch))
             rows |= {key: row for key, row in zip(batch, found, strict=True) if row is not None}
         return rows
+
+    async def written_since(self, moment: float) -> dict[str, Row]:
+        """The rows whose last write is no older than that. It reads only those, however many older ones there are."""
+        await self._open()
+        extent = (await self._js.stream_info(self._spec.stream)).state
+        # The stream holds each row once, in order of writing, so a binary search finds the first recent one.
+        start, high = max(extent.first_seq, 1), extent.last_seq + 1
+        end = high
+        while start < high:
+            middle = (start + high) // 2
+            message = await self._next(middle)
+            if message and message.time and message.time.timestamp() < moment:
+                start = (message.seq or middle) + 1
+            else:
+                high = middle
+        rows: dict[str, Row] = {}
+
+        async def read(position: int, stop: float) -> None:
+            while position < stop and (message := await self._next(position)) and (message.seq or 0) < stop:
+                key = _decode(str(message.subject).rpartition(".")[2])
+                if message.data:
+                    rows[key] = self._spec.row.model_validate_json(message.data)
+                else:
+                    rows.pop(key, None)
+                position = (message.seq or position) + 1
+
+        bounds = [start + (end - start) * part // _READERS for part in range(_READERS + 1)]
+        await asyncio.gather(*itertools.starmap(read, itertools.pairwise(bounds)))
+        # A row that was written meanwhile has moved to the end.
+        await read(end, math.inf)
+        return rows
+
+    async def _next(self, position: int) -> RawStreamMsg | None:
+        try:
+            return await self._js.get_msg(self._spec.stream, position, f"$KV.{self._spec.name}.>", next=True)
+        except NotFoundError:
+            return None
 
     def _require_writer(self) -> None:
         if not self._spec.is_writable_by(self._service):

@@ -124,6 +124,10 @@ class Projection:
         query += " AND +status = 'deployed'" if only_deployed else ""
         return {row[0] for row in self._db.execute(query, [json.dumps(names)])}
 
+    def owners_and_repos(self, names: list[str]) -> dict[str, tuple[str | None, str | None]]:
+        query = "SELECT id, developer_uid, model_repo FROM submissions WHERE id IN (SELECT value FROM json_each(?))"
+        return {name: (owner, repo) for name, owner, repo in self._db.execute(query, [json.dumps(names)])}
+
     def contenders(
         self, only_deployed: bool, most: int | None, figure: str | None = None, ascending: bool = False
     ) -> list[str]:

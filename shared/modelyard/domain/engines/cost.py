@@ -49,6 +49,13 @@ class Cost(BaseModel, frozen=True):
                 total = total.plus(span.rate.times(seconds))
         return total
 
+    def unpriced_seconds(self, since: float, until: float) -> float:
+        """The engine seconds that the money leaves out."""
+        unpriced = (span for span in self.spans if span.rate.money is None)
+        return sum(
+            span.rate.engine_seconds * max(min(span.end, until) - max(span.start, since), 0) for span in unpriced
+        )
+
     def with_(self, span: Span) -> "Cost":
         """A span that has been added before changes nothing."""
         last = self.spans[-1] if self.spans else None

@@ -9,6 +9,7 @@ from fastapi.responses import RedirectResponse
 from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Scored, Submitted
+from modelyard.domain.submissions.record import Record
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.aliases import moves
 from modelyard_gateway.aliases.routes import read_alias_history
@@ -39,6 +40,7 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
         "submission.html",
         record=record,
         fields=record.model_dump(mode="json", exclude_none=True),
+        engine_facts=_engine_facts(record),
         is_own=visitor.key.owns(state),
         is_live=state.live,
         may_resubmit=state.get(Submitted) is not None,
@@ -53,6 +55,12 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
         changes=changes_in(versions),
         histories={name: await read_alias_history(visitor, name) for name in record.aliases or []},
     )
+
+
+def _engine_facts(record: Record) -> list[tuple[str, object]]:
+    names = {"engine_id", "engine_state", "dedicated", "engine_seconds", "gpu_seconds"}
+    facts = record.model_dump(include=names, exclude_none=True)
+    return [(name, round(value, 1) if isinstance(value, float) else value) for name, value in facts.items()]
 
 
 def _versions(visitor: Visitor, state: State) -> list[State]:

@@ -1,0 +1,1 @@
+"""The engines, their users, and what they have cost."""
