@@ -103,7 +103,9 @@ async def _without_row(context: Context, state: State, reservation: Reservation)
 
 
 def _weights_repo(state: State) -> str | None:
-    submitted = state.get(Submitted)
+    submitted, uploaded = state.get(Submitted), state.get(Uploaded)
+    if uploaded and uploaded.adapter:
+        return getattr(uploaded, "base_repo", None)
     return submitted.model_repo if submitted else None
 
 
