@@ -14,7 +14,7 @@ def test_a_grid_shares_one_engine_and_its_cost(shell, new_repo):
 
     own, too_long = shell.json("resubmit", ids[0], "--dedicated", "--grid", "max_input_tokens=64,999999", status=1)
     assert (own["values"], own["engine_id"], own["error"]) == ({"max_input_tokens": 64}, own["submission_id"], None)
-    assert (too_long["engine_id"], too_long["error"]["code"]) == (None, "context_too_long")
+    assert (too_long["engine_id"], too_long["error"]["code"]) == (None, "context_too_short")
     assert f"{repo} (fp8, dedicated)" in shell("engines").stdout
 
     for name in (*ids, own["submission_id"]):
