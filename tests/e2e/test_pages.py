@@ -229,7 +229,7 @@ def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser,
             is_sound(page)
 
         orders.give("test-marked_v3", "crash", MARKUP)
-        failed = stack.until(stack.client.resubmit(names[0]), status="failed")["submission_id"]
+        failed = stack.until(stack.client.resubmit(names[0], {"dedicated": True}), status="failed")["submission_id"]
         stack.client.deactivate(names[1], MARKUP)
         admin.goto(stack.client.sign_in_link())
         own_pages = [f"/ui/models/{name}" for name in (*names, failed, f"{failed}/log", f"{names[0]}/resubmit")]
