@@ -142,6 +142,7 @@ def crowd(shell, folder):
             assert not list(client.records(status="failed"))
             time.sleep(1)
         seconds, records = time.perf_counter() - started, [client.record(name) for name in names]
+        spent = sum(record["engine_seconds"] for record in records)
         starts = sum(line["entry"].startswith("Deploying on") for record in records for line in record["logs"])
         engines, awake = (
             {one["engine_id"] for one in records},
@@ -149,7 +150,7 @@ def crowd(shell, folder):
         )
         print(
             f"dedicated={dedicated}: {len(names)} serving after {seconds:.0f} s; {len(engines)} engines, "
-            f"{starts} starts, {len(awake)} awake; {sum(record['engine_seconds'] for record in records):.0f} engine seconds"
+            f"{starts} starts, {len(awake)} awake; {spent:.0f} engine seconds"
         )
         for record in records:
             remove(shell, record)

@@ -13,8 +13,9 @@ def test_a_restored_installation_has_the_same_records_and_does_no_work_again(scr
     with Shell(tmp_path / "old", **scripted) as old:
         old.up()
         populate(old, hub, tmp_path)
-        assert "31 battles" in old("backup", file).stdout
+        wait_for(lambda: all(one["ready_replicas"] for one in old.client.records(status="deployed")))
         before = seen_through(old.client)
+        assert "31 battles" in old("backup", file).stdout
         assert "Services are running" in old("restore", file, status=1).stderr
         old("down")
         assert "would be lost" in old("restore", file, status=1).stderr
@@ -33,6 +34,8 @@ def test_a_restored_installation_has_the_same_records_and_does_no_work_again(scr
         for name, record in after["records"].items():
             # Starting their engines again has added lines.
             del record["logs"][len(before["records"][name]["logs"]) :]
+            # And engines cost for as long as they run.
+            assert (record.pop("engine_seconds") or 0) >= (before["records"][name].pop("engine_seconds") or 0)
         assert after == before
         assert (len(hub.requests), len(orders.starts("sample-two_v2"))) == asked
         assert new.json("sweep") == {"chores": [], "unknown": [], "problems": []}

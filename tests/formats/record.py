@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support.adapters import save_adapter
 from tests.support.hub import FakeHub
 from tests.support.models import tiny_llama, tiny_scorer
 from tests.support.scripted_engine import Orders
@@ -22,6 +23,7 @@ def populate(shell, hub, folder):
     for seed, repo in enumerate(("sample/one", "sample/two")):
         hub.add(repo, tiny_llama(folder / repo, seed=seed))
     hub.add("sample/judge", tiny_scorer(folder / "judge"))
+    hub.add("sample/lora", save_adapter(folder / "sample/two", folder / "lora", base_name="sample/two"))
     client = shell.client
     key, revoked = client.create_key("team", quota={"max_live": 5}), client.create_key("site", "app")
     client.revoke_key(revoked["key_id"])
@@ -32,7 +34,8 @@ def populate(shell, hub, folder):
         {"model_repo": "sample/two", "private": True}, idempotency_key="1"
     )
     gone = client.resubmit(two, {"generation_params": {"temperature": 0.5}, "alias": "removed"})
-    for name in (judge, one, two, gone):
+    adapted = client.submit({"model_repo": "sample/lora", "adapter_mode": "attach", "dedicated": True})
+    for name in (judge, one, two, gone, adapted):
         shell.until(name, stage="serving")
     wait_for(lambda: len(client.aliases()) == 2)
     client.remove_alias("removed")
