@@ -18,9 +18,14 @@ ATTACHED = {
 }
 
 
+async def upload(installation, name, **fields):
+    for event in (samples.submitted(), samples.uploaded(**fields)):
+        await installation.broker.events.append(name, event)
+
+
 async def test_records_lists_and_pages_show_the_base(api, installation, capsys):
-    await installation.upload("whole")
-    await installation.upload("attached", **ATTACHED)
+    await upload(installation, "whole")
+    await upload(installation, "attached", **ATTACHED)
     pending = await api.submit(base_repo="hf.co/maker/base/tree/v2", adapter_mode="merge")
     assert list(await api.ok("GET", "/models/?base_repo=Maker/Base")) == [pending, "attached"]
     whole, record, asked = [await api.ok("GET", f"/models/{name}") for name in ("whole", "attached", pending)]
@@ -49,7 +54,7 @@ async def test_the_same_revision_is_also_that_of_the_base(api, installation):
         answer = await api.ok("POST", f"/models/{name}/resubmit?same_revision=true", changes)
         return (await installation.broker.events.state(answer["submission_id"])).require(ev.Submitted)
 
-    await installation.upload("hub", **ATTACHED)
+    await upload(installation, "hub", **ATTACHED)
     pinned = await again("hub")
     assert (pinned.revision, pinned.base_revision, pinned.artifact_of) == ("c" * 40, "b" * 40, None)
     assert (await again("hub", base_repo="maker/other")).base_revision is None
@@ -58,7 +63,7 @@ async def test_the_same_revision_is_also_that_of_the_base(api, installation):
         assert await browser.post("/ui/models/hub/resubmit", model_repo="owner/model", same_revision="on") == 303
         assert (await api.ok("GET", browser.headers["Location"].removeprefix("/ui")))["base_revision"] == "b" * 40
 
-    await installation.upload("folder", **ATTACHED | {"base_repo": "/runs/base", "base_commit": None})
+    await upload(installation, "folder", **ATTACHED | {"base_repo": "/runs/base", "base_commit": None})
     assert (await again("folder", adapter_mode="attach")).artifact_of == "folder"
     for changes in ({"adapter_mode": "merge"}, {"base_repo": "maker/base"}):
         assert await api.refused("POST", "/models/folder/resubmit?same_revision=true", changes) == (

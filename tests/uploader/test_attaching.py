@@ -24,6 +24,12 @@ OWN_TEMPLATE = CHATML.replace("{{ message['role'] }}", "{{ message['role'] }} sa
 
 
 @pytest.fixture
+async def uploader(driver):
+    async with driver.running(fetch_image="modelyard:slim"):
+        yield driver
+
+
+@pytest.fixture
 def base(llama, hub):
     hub.add("maker/base", llama)
     return llama
