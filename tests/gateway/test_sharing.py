@@ -63,7 +63,7 @@ async def test_recipes_that_arrive_together_share_an_engine_which_goes_with_its_
     assert min(record["engine_seconds"] for record in records) > 0
 
 
-async def test_dedicated_private_and_production_models_keep_newcomers_out(api, installation):
+async def test_dedicated_private_and_production_models_keep_newcomers_out(api, installation, key_for):
     async with installation.services("deployer"):
         await installation.serve("holder", artifact="one")
         await api.ok("PUT", "/aliases/prod", {"submission_id": "holder"})
@@ -77,6 +77,8 @@ async def test_dedicated_private_and_production_models_keep_newcomers_out(api, i
         for name, fields in asked.items():
             await installation.serve(name, artifact="one", asked=fields)
         assert await engines_of(api, asked) == ["alone", "secret", "public", "secret", "holder"]
+        seen = [(await api.ok("GET", "/models/own", **await key_for(name)))["engine_id"] for name in ("one", "another")]
+        assert seen == ["secret", None]
 
 
 @pytest.mark.slow

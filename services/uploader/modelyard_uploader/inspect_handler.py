@@ -75,6 +75,9 @@ class InspectHandler:
         entry = await self._resources.buckets.artifacts.get(address)
         ref = ArtifactRef(address=address, generation=entry.generation + (entry.state == "deleting") if entry else 1)
         adapter = found.attachment.adapter if found.attachment else None
+        if adapter and settings.runtime == "process":
+            # One machine has no use for this setting, and the preview is only an example.
+            settings = settings.model_copy(update={"fetch_image": settings.fetch_image or "modelyard-slim"})
         site = Site(settings, store.installation, store.access, settings.namespace)
         return preview(submission_id, submitted, found.as_event(ref, store.uri(ref), False, adapter), site)
 

@@ -51,5 +51,5 @@ async def entries(caller: Caller, names: list[str]) -> list[Record]:
     states = [caller.context.projection.state(name) for name in names]
     return [
         record if caller.key.sees(state) else Record(**record.model_dump(include=_PUBLIC))
-        for state, record in zip(states, await records_of(caller.context, states), strict=True)
+        for state, record in zip(states, await records_of(caller, states), strict=True)
     ]

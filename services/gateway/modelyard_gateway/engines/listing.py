@@ -105,7 +105,7 @@ async def _without_row(context: Context, state: State, reservation: Reservation)
 def _weights_repo(state: State) -> str | None:
     submitted, uploaded = state.get(Submitted), state.get(Uploaded)
     if uploaded and uploaded.adapter:
-        return getattr(uploaded, "base_repo", None)
+        return uploaded.base_repo
     return submitted.model_repo if submitted else None
 
 

@@ -12,9 +12,9 @@ from modelyard_gateway.context import Context
 from modelyard_gateway.records.build_record import awaited_stage, progress_of, record_of
 
 
-async def records_of(context: Context, states: list[State]) -> list[Record]:
+async def records_of(caller: Caller, states: list[State]) -> list[Record]:
     """Without logs."""
-    buckets = context.buckets
+    context, buckets = caller.context, caller.context.buckets
     aliases, standings = await asyncio.gather(buckets.aliases.targets(), buckets.ratings.standings())
     is_busy = any(awaited_stage(state, has_endpoint=False) for state in states)
     workers = list((await buckets.workers.items()).values()) if is_busy else []
@@ -41,6 +41,8 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
             record.engine_state = "awake" if endpoints.urls else "asleep" if endpoints.sleep == "asleep" else "starting"
         elif state.has_engine:
             record.engine_state = "starting"
+        if record.engine_id not in (None, name) and not await _may_see(caller, state, str(record.engine_id)):
+            record.engine_id = None
         if state.get(Uploaded) and (cost := await buckets.costs.get(name)):
             total = cost.total()
             record.engine_seconds, record.gpu_seconds = round(total.engine_seconds, 3), round(total.gpu_seconds, 3)
@@ -49,9 +51,14 @@ async def records_of(context: Context, states: list[State]) -> list[Record]:
     return list(await asyncio.gather(*map(gather, states)))
 
 
+async def _may_see(caller: Caller, state: State, engine_id: str) -> bool:
+    """A public model may be on an engine that is named after a private one of the same owner."""
+    return caller.key.owns(state) or caller.key.sees(await caller.context.models.routing.state(engine_id))
+
+
 async def record_with_logs(caller: Caller, state: State, logs_after: int = 0) -> Record:
     """Only its owner gets the logs."""
-    [record] = await records_of(caller.context, [state])
+    [record] = await records_of(caller, [state])
     if caller.key.owns(state):
         record.logs = await logs_of(caller.context, state, logs_after)
     return record

@@ -53,7 +53,7 @@ async def list_submissions(
     if last is not None:
         response.headers["Link"] = f'<{request.url.include_query_params(before=last)}>; rel="next"'
     if records:
-        return {record.submission_id: record for record in await records_of(context, states)}
+        return {record.submission_id: record for record in await records_of(caller, states)}
     return {state.submission_id: state.status for state in states}
 
 

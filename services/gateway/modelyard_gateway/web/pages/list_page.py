@@ -43,7 +43,7 @@ async def show(
     return render(
         request,
         "list.html",
-        records=await records_of(context, states),
+        records=await records_of(visitor, states),
         filters={"search": search, "status": status, "owner": owner, "base_repo": base_repo},
         statuses=get_args(Status),
         before=before,

@@ -32,7 +32,7 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
     context, state = visitor.context, await visitor.readable(submission_id)
     await context.projection.catch_up()
     versions = _versions(visitor, state)
-    record, *others = await records_of(context, [state, *versions[:_VERSIONS]])
+    record, *others = await records_of(visitor, [state, *versions[:_VERSIONS]])
     standings, scored = await context.buckets.ratings.standings(), state.get(Scored)
     ratings = [one.rating for one in standings.values() if one.rating is not None]
     return render(
@@ -100,7 +100,7 @@ async def deactivate(visitor: AdminOrDeveloper, submission_id: str) -> Response:
 
 @router.get("/teardown")
 async def confirm_teardown(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
-    [record] = await records_of(visitor.context, [await visitor.own(submission_id)])
+    [record] = await records_of(visitor, [await visitor.own(submission_id)])
     return render(request, "teardown.html", record=record, retention=visitor.context.settings.artifact_retention)
 
 
