@@ -201,6 +201,21 @@ async def test_a_bad_adapter_fails_its_own_submission_and_never_its_neighbours(a
 
 
 @pytest.mark.slow
+async def test_checks_that_wait_for_one_engine_do_not_hold_up_those_of_another(installation):
+    installation.orders.give("m0", "hang")
+    async with installation.services("deployer", "checker", **QUICK):
+        for name in (f"m{number}" for number in range(7)):
+            await installation.upload(name, artifact="one")
+            await installation.event(name, ev.Deployed)
+        await installation.upload("other")
+        await installation.event("other", ev.Scored)
+        assert installation.orders.chats_by_pid("m0").total() == 1
+        installation.orders.lift("m0", "hang")
+        for number in range(7):
+            await installation.event(f"m{number}", ev.Scored)
+
+
+@pytest.mark.slow
 async def test_a_profile_is_reused_where_the_load_agrees_and_says_if_it_had_company(api, installation):
     async def chat_during_a_profile():
         while True:

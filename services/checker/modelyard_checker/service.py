@@ -23,11 +23,8 @@ async def setup(service: Service) -> None:
     models = await open_models(broker, store, await service.open_http(), settings)
     aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
     scoring = Scoring(broker.events, models, Classifiers(aliases, store, models, settings), settings)
-    profiler, stress, neighbours = (
-        Profiler(models, settings),
-        StressCheck(models, settings),
-        Neighbours(broker, settings),
-    )
+    profiler, stress = Profiler(models, settings), StressCheck(models, settings)
+    neighbours = Neighbours(broker, service.claims, settings)
     service.every(1, models.waking.write_uses, when_ready=False)
 
     async def check(job: Job) -> Checked:

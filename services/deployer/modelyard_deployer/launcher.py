@@ -137,18 +137,18 @@ class Launcher:
         """None if the engine sleeps on."""
         engine: Engine | None = found
         if found.phase == "stopping":
-            members = await self._membership.live_members(found)
-            if members and members[0].state.submission_id == job.submission_id:
+            lead = await self._membership.lead_of(found)
+            if lead and lead.submission_id == job.submission_id:
                 engine = await self._sleeper.stop(found)
         if engine and engine.phase == "asleep" and await self._sleeper.is_asked_for(engine, job.state):
             engine = await self._sleeper.wake(engine)
         return engine if engine and engine.phase == "awake" else None
 
     async def _serve(self, job: Job, engine: Engine) -> Deployed | None:
-        name, members = engine.engine_id, await self._membership.live_members(engine)
-        if not members:
+        name, lead = engine.engine_id, await self._membership.lead_of(engine)
+        if lead is None:
             return None
-        if (lead := members[0].state).submission_id == job.submission_id:
+        if lead.submission_id == job.submission_id and (members := await self._membership.live_members(engine)):
             await self._start.run(job, engine, members, partial(self._wake_others, members[1:]))
         elif not engine.answered:
             job.report("deploying", f"waiting for the engine {name}")

@@ -17,7 +17,7 @@ from modelyard.system import metrics, retry
 from modelyard.system.cancellation import cancel_until_done
 from modelyard.workers.health import Health
 from modelyard.workers.logs import log_of
-from modelyard.workers.stage import Job, Stage
+from modelyard.workers.stage import Job, NotYet, Stage
 
 Redelivery = float | None
 """Seconds after which the message should come again; None if it is done with."""
@@ -98,7 +98,8 @@ class Attempt:
         work = asyncio.ensure_future(self._stage.run(Job(self._stage.name, state, self._broker.journal, held)))
         await self._attend(work, hold)
         outcome = "cancelled" if work.cancelled() else "error" if work.exception() else "done"
-        metrics.STAGE_SECONDS.labels(self._stage.name, outcome).observe(time.monotonic() - started)
+        if work.cancelled() or not isinstance(work.exception(), NotYet):
+            metrics.STAGE_SECONDS.labels(self._stage.name, outcome).observe(time.monotonic() - started)
         if not work.cancelled():
             if (failure := work.exception()) is None:
                 return await self._finish(hold, work.result())
@@ -135,7 +136,7 @@ class Attempt:
         return (await self._broker.events.state(self._id)).wants(self._stage.name)
 
     async def _after_error(self, hold: HeldClaim, failure: BaseException) -> Redelivery:
-        if isinstance(failure, BrokerError):
+        if isinstance(failure, BrokerError | NotYet):
             await hold.hand_back()
             return _PAUSE_DELAY
         error: ModelyardError = retry.as_modelyard_error(failure)

@@ -15,6 +15,10 @@ from modelyard.errors import ModelyardError
 from modelyard.workers.logs import log_of
 
 
+class NotYet(Exception):
+    """The job has to let another go first. It frees its slot and comes again shortly, at no cost."""
+
+
 @dataclass(frozen=True)
 class Job:
     stage: StageName

@@ -48,14 +48,21 @@ class Membership:
             return likely
         return next((engine for engine in await self._engines.all() if engine.user(name)), None)
 
+    async def lead_of(self, engine: Engine) -> State | None:
+        """The first live user. Its stages start and stop the engine, and the others wait for that."""
+        for name in engine.user_ids:
+            if _is_live(state := await self._events.state(name)):
+                return state
+        return None
+
     async def live_members(self, engine: Engine) -> list[Member]:
-        """The first is the lead. Its stages start and stop the engine, and the others wait for that."""
+        """The lead comes first."""
 
         async def member(name: str) -> Member:
             return Member(await self._events.state(name), await self._buckets.overrides.get(name) or Overrides())
 
         members = await asyncio.gather(*map(member, engine.user_ids))
-        return [one for one in members if one.state.live and one.state.get(Submitted) and one.state.get(Uploaded)]
+        return [one for one in members if _is_live(one.state)]
 
     async def join(self, member: Member, hardware: Hardware) -> Engine:
         """Joins an engine, or else creates one."""
@@ -79,7 +86,7 @@ class Membership:
             while chosen := choose_engine(engines, new, guarded, hardware):
                 engines.remove(chosen)
                 # An engine that has never answered, and whose users have all ended, is probably why they did.
-                if chosen.ready_at or await self.live_members(chosen):
+                if chosen.ready_at or await self.lead_of(chosen):
                     engine = await self._engines.update(chosen.engine_id, enter)
                     if engine and engine.user(state.submission_id):
                         return engine
@@ -116,6 +123,10 @@ class Membership:
         engine = await self._engines.update(engine_id, lambda old: old.with_(users=list(map(count, old.users))))
         user = engine and engine.user(submission_id)
         return len(user.crashes) if user else len(seen)
+
+
+def _is_live(state: State) -> bool:
+    return bool(state.live and state.get(Submitted) and state.get(Uploaded))
 
 
 def _newcomer(state: State) -> Newcomer:
