@@ -426,6 +426,18 @@ async def status_of(call):
     return refusal.value.status
 
 
+async def test_adapters_at_once_each_answer_as_with_peft_beside_the_base_and_beyond_the_slots(
+    chat, adapters, reference
+):
+    references = {NAME: reference} | {name: adapter.peft for name, adapter in adapters.items()}
+    assert len({tuple(one.greedy(PROMPT, 12)) for one in references.values()}) == len(references)
+    # The base takes part only while the last slot is empty, because vLLM's CPU kernels apply that slot to its rows.
+    for names in ([NAME, *list(adapters)[: ADAPTER_SLOTS - 1]], list(adapters)):
+        for name in sorted(set(names) - set(await chat.models(timeout=TIMEOUT))):
+            await chat.load_adapter(name, adapters[name].folder, timeout=TIMEOUT)
+        await asyncio.gather(*(assert_answers_like(chat.serving(name), references[name]) for name in names))
+
+
 async def test_an_adapter_is_listed_and_served_only_while_it_is_loaded(chat, adapters):
     first, second = adapters["lora-0"], adapters["lora-1"]
     assert await status_of(chat.serving("mine").complete(PROMPT, GREEDY, timeout=TIMEOUT)) == 404
@@ -439,14 +451,6 @@ async def test_an_adapter_is_listed_and_served_only_while_it_is_loaded(chat, ada
     assert await chat.models(timeout=TIMEOUT) == [NAME]
     assert await status_of(chat.serving("mine").complete(PROMPT, GREEDY, timeout=TIMEOUT)) == 404
     assert await status_of(chat.unload_adapter("mine", timeout=TIMEOUT)) == 404
-
-
-async def test_the_base_and_more_adapters_than_slots_at_once_each_answer_as_with_peft(chat, adapters, reference):
-    references = {NAME: reference} | {name: adapter.peft for name, adapter in adapters.items()}
-    assert len({tuple(one.greedy(PROMPT, 12)) for one in references.values()}) == len(references)
-    for name, adapter in adapters.items():
-        await chat.load_adapter(name, adapter.folder, timeout=TIMEOUT)
-    await asyncio.gather(*(assert_answers_like(chat.serving(name), one) for name, one in references.items()))
 
 
 async def test_a_prompt_that_the_base_has_read_is_read_again_for_an_adapter(chat, adapters):
@@ -485,7 +489,7 @@ async def test_an_adapters_stream_shows_in_the_metrics_and_outlasts_its_unloadin
     await eventually(is_drained)
 
 
-async def test_a_bad_adapter_is_refused_while_the_others_serve_on(chat, adapters, words, reference, tmp_path):
+async def test_a_bad_adapter_is_refused_while_the_others_serve_on(engines, chat, adapters, words, reference, tmp_path):
     good = adapters["lora-0"]
     truncated = shutil.copytree(good.folder, tmp_path / "truncated")
     (truncated / "adapter_model.safetensors").write_bytes(b"\x10\x00")
@@ -502,8 +506,7 @@ async def test_a_bad_adapter_is_refused_while_the_others_serve_on(chat, adapters
             status_of(chat.load_adapter(name, str(folder), timeout=TIMEOUT)),
             assert_answers_like(chat.serving("lora-0"), good.peft),
         )
-        print("STATUS", name, status)
-        assert status in (400, 404, 500), name
+        assert status in ((400,) if engines.chat.kind == "builtin" else (404, 500)), name
     assert await chat.models(timeout=TIMEOUT) == [NAME, "lora-0"]
     await chat.load_adapter("lora-1", adapters["lora-1"].folder, timeout=TIMEOUT)
     await assert_answers_like(chat.serving("lora-1"), adapters["lora-1"].peft)

@@ -54,10 +54,11 @@ class LoraLayer:
         shape = tuple(linear.weight.shape)
         self.shape = shape[::-1] if isinstance(linear, Conv1D) else shape
         """Outputs and inputs."""
-        self.dtype: torch.dtype = model.dtype
+        # On a CPU, small products are much slower in bfloat16.
+        self.dtype: torch.dtype = torch.float32 if model.device.type == "cpu" else model.dtype
         self._linear, self._plain, self._current = linear, linear.forward, current
         self._ranks = [0] * slots
-        self._a = torch.zeros(slots, 0, self.shape[1], dtype=model.dtype, device=model.device)
+        self._a = torch.zeros(slots, 0, self.shape[1], dtype=self.dtype, device=model.device)
         self._b = self._a.new_zeros(slots, 0, self.shape[0])
         self._views: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor] | None] = {}
 
@@ -91,12 +92,15 @@ class LoraLayer:
         outputs = changed = outputs.contiguous()
         if batch.rows is not None and batch.rows * width_in != inputs.numel():
             inputs, changed = inputs.reshape(-1, width_in)[: batch.rows], outputs.view(-1, width_out)[: batch.rows]
-        if batch.padded is None or batch.kept is None:
-            changed.view(count, -1, width_out).baddbmm_(torch.bmm(inputs.reshape(count, -1, width_in), a), b)
+        if batch.padded is not None:
+            inputs = inputs.reshape(-1, width_in).index_select(0, batch.padded)
+        narrow = torch.bmm(inputs.to(self.dtype).reshape(count, -1, width_in), a)
+        if batch.kept is not None:
+            changed.view(-1, width_out).add_(torch.bmm(narrow, b).view(-1, width_out).index_select(0, batch.kept))
+        elif changed.dtype == self.dtype:
+            changed.view(count, -1, width_out).baddbmm_(narrow, b)
         else:
-            padded = inputs.reshape(-1, width_in).index_select(0, batch.padded).view(count, -1, width_in)
-            deltas = torch.bmm(torch.bmm(padded, a), b).view(-1, width_out)
-            changed.view(-1, width_out).add_(deltas.index_select(0, batch.kept))
+            changed.view(count, -1, width_out).add_(torch.bmm(narrow, b))
         return outputs
 
     def _factors(self, slots: slice) -> tuple[torch.Tensor, torch.Tensor] | None:
