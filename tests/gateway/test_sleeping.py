@@ -6,7 +6,7 @@ import time
 import pytest
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
-from modelyard.broker.buckets.rows import Endpoints
+from modelyard.broker.buckets.rows import Endpoints, Presence
 from modelyard.domain.engines.sizing import GIB
 from modelyard.domain.submissions import events as ev
 from modelyard.inference import draining, waking
@@ -178,3 +178,18 @@ async def test_an_alias_moves_to_a_sleeping_model_only_once_that_has_woken(api, 
             False,
         )
         assert await api.ok("GET", "/aliases") == {"prod": "second"}
+
+
+@pytest.mark.slow
+async def test_an_older_engine_without_metrics_sleeps_promptly_but_only_after_the_upgrade_and_its_idle_time(
+    installation,
+):
+    installation.orders.give("old", "unmetered")
+    await installation.buckets.workers.put("gateway/old/1", Presence(service="gateway", host="old", pid=1))
+    async with installation.services("deployer", idle_timeout=1.5):
+        await installation.serve("old")
+        await eventually(lambda: installation.orders.probes("old"))
+        upgraded = time.time()
+        await installation.buckets.workers.delete("gateway/old/1")
+        await asleep(installation, "old")
+        assert (await installation.logged("old", "goes to sleep")).timestamp.timestamp() > upgraded + 0.7

@@ -6,6 +6,7 @@ crowded: `N SECONDS`, which a chat takes when more than N are in flight.  deaf: 
 say: the text of every candidate.  scores: the JSON list that /classify gives, plus one for each further input.
 takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
 busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
+unmetered: have no /metrics.
 An adapter behaves as `scripted` in its config says: works, ignored, refused, crashes, or crashes in chats.
 """
 
@@ -90,6 +91,8 @@ def main():
                 return self.answer(200, {"data": [{"id": name} for name in (given.served_model_name, *adapters)]})
             if self.path != "/metrics":
                 return self.answer(200, {"version": "0.0"})
+            if order("unmetered").exists():
+                return self.answer(404, {})
             steps[0] += order("busy").exists()
             note("scrapes", {})
             self.send_response(200)

@@ -55,6 +55,7 @@ class Sleeper:
         self._capacity = capacity
         self._session = session
         self._settings = settings
+        self._upgraded_at = 0.0
         self._checked: TTLCache[tuple[str, float, int], bool] = TTLCache(100_000, _RECHECK)
 
     async def review(
@@ -62,6 +63,9 @@ class Sleeper:
     ) -> None:
         """`waiting` are the submissions that have no engine yet, because they wait for a scorer."""
         sleepers = [engine for engine in engines if engine.state == "asleep"]
+        # An older gateway does not report its chats, so idleness is known only from when the last one has gone.
+        if is_upgrading := await self._membership.is_upgrading():
+            self._upgraded_at = time.time()
         is_crowded = any(now.no_room for now in situations)
         if not (sleepers or is_crowded or self._settings.idle_timeout):
             return
@@ -71,7 +75,7 @@ class Sleeper:
             await self._tend(
                 engine, ledger, _last_use(engine, uses) > engine.last_use or not needed.isdisjoint(engine.user_ids)
             )
-        if not await self._membership.is_upgrading():
+        if not is_upgrading:
             awake = {now.engine.engine_id: now.engine for now in situations}
             for engine_id, reason in self._choose(engines, ledger, situations, uses, needed).items():
                 await self._begin(awake[engine_id], _last_use(awake[engine_id], uses), reason)
@@ -84,7 +88,7 @@ class Sleeper:
         # A pod waits for its chats by itself.
         for_chats = (*seen.urls, *seen.leaving) if self._runtime.name == "process" else ()
         clients = [EngineClient(self._session, url, name) for url in for_chats]
-        await asyncio.gather(*(drain(client, self._settings.chat_timeout) for client in clients))
+        await asyncio.gather(*(drain(client, self._settings.chat_timeout, was_idle=True) for client in clients))
         await self._runtime.stop(name)
         await self._capacity.release(name)
         await self._buckets.costs.book(engine, Amount(), is_running=bool(seen.up))
@@ -156,6 +160,8 @@ class Sleeper:
         idle = [
             found for one in leads if (found := idleness(one.engine, live[one.engine.engine_id], uses, needed, now))
         ]
+        known = now - self._upgraded_at
+        idle = [Idle(name, min(seconds, known), min(quiet, known)) for name, seconds, quiet in idle]
         timed_out = [
             one.engine_id for one in idle if settings.idle_timeout and one.quiet_seconds >= settings.idle_timeout
         ]
