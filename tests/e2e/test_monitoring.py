@@ -61,7 +61,7 @@ def test_every_panel_has_data_and_the_logs_are_json(programs, scripted, hub, ord
         name = shell.client.submit({"model_repo": new_repo("test/watched")})
         orders.give("test-watched_v2", "crash", "no good")
         shell.until(name, stage="serving")
-        shell.until(shell.client.resubmit(name), status="failed")
+        shell.until(shell.client.resubmit(name, {"dedicated": True}), status="failed")
         wait_for(lambda: ask('modelyard_failures_total{stage="deploy", code="engine_crashed"}') == [1])
         wait_for(lambda: ask("modelyard_ready") == [1] * len(SERVICES))
         assert ask('modelyard_bytes_total{step="stored"} < ignoring(step) modelyard_bytes_total{step="read"}')

@@ -124,6 +124,7 @@ def test_the_defaults_of_version_1():
         "dedicated": False,
         "adapter_mode": "auto",
         "base_repo": None,
+        "base_revision": None,
         "hardware": None,
         "engine_image": None,
         "engine_args": None,

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from modelyard.domain.engines.cost import Cost
 from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.overrides import wanted_replicas
 from modelyard.domain.submissions.record import LogLine, Progress, Record
@@ -43,7 +44,7 @@ async def records_of(caller: Caller, states: list[State]) -> list[Record]:
             record.engine_state = "starting"
         if record.engine_id not in (None, name) and not await _may_see(caller, state, str(record.engine_id)):
             record.engine_id = None
-        if state.get(Uploaded) and (cost := await buckets.costs.get(name)):
+        if state.get(Uploaded) and (cost := await buckets.costs.get(name) or (Cost() if endpoints else None)):
             total = cost.total()
             record.engine_seconds, record.gpu_seconds = round(total.engine_seconds, 3), round(total.gpu_seconds, 3)
         return record
