@@ -222,7 +222,7 @@ async def test_a_profile_is_reused_where_the_load_agrees_and_says_if_it_had_comp
             await said_by(api, "a")
             await asyncio.sleep(0.1)
 
-    profiled = {"profile_seconds": 1.5, "profile_requests": 10_000, "profile_concurrency": 64}
+    profiled = {"profile_seconds": 2.5, "profile_requests": 10_000, "profile_concurrency": 64}
     installation.orders.give("a", "takes", "0.3")
     async with installation.services("deployer", "checker", "checker", **QUICK | profiled):
         await installation.upload("a", artifact="one")

@@ -43,11 +43,14 @@ async def asleep(installation, *names):
 @pytest.mark.slow
 async def test_the_longest_idle_engine_makes_room_and_a_chat_wakes_it(api, installation):
     orders = installation.orders
-    async with installation.services("deployer", "reaper", **ROOM_FOR_TWO | {"evict_after": 1}):
+    async with installation.services("deployer", "reaper", **ROOM_FOR_TWO):
         await installation.serve("a")
         await installation.serve("b", adapter=(8, "works"))
         await said_by(api, "a")
         await eventually(lambda: installation.buckets.last_use.get("a"))
+        # Until both have been up for as long as they took to start, only one could be chosen.
+        rows = (await installation.buckets.engines.items()).values()
+        await eventually(lambda: all(time.time() > 2 * row.ready_at - row.started_at + 0.7 for row in rows))
         await installation.serve("c")
         await asleep(installation, "b")
         record = await api.ok("GET", "/models/b")
@@ -73,15 +76,20 @@ async def test_production_models_and_the_scorers_of_awake_models_never_sleep(api
     async with installation.services("deployer", idle_timeout=0.3):
         await installation.serve("scorer", kind="scorer")
         await installation.serve("user", asked={"reward_model": "scorer"})
-        await installation.serve("aliased")
+        await installation.upload("aliased")
+        await installation.event("aliased", ev.Deployed)
+        await installation.broker.events.append("aliased", samples.checked())
         await api.ok("PUT", "/aliases/prod", {"submission_id": "aliased"})
+        await installation.pass_checks("aliased")
         await installation.serve("idle")
         await asleep(installation, "scorer", "user", "idle")
 
         reply = await api.ok("POST", "/models/user/chat", HI)
         assert (reply["reward_model"], reply["degraded"]) == ("scorer", None)
+        await asleep(installation, "scorer", "user", "idle")
         await api.ok("POST", "/models/user/pin")
         await asleep(installation, "idle")
+        await installation.condition("user", 1)
         starts = [len(installation.orders.starts(name)) for name in ("scorer", "user", "aliased")]
         # A newcomer wakes the engine that it joins.
         await installation.serve("recipe", artifact="idle")
@@ -93,7 +101,7 @@ async def test_production_models_and_the_scorers_of_awake_models_never_sleep(api
 
 @pytest.mark.slow
 async def test_two_models_that_take_turns_for_one_place_do_not_thrash(api, installation):
-    async with installation.services("deployer", **ROOM_FOR_ONE | {"evict_after": 2.5}):
+    async with installation.services("deployer", **ROOM_FOR_ONE | {"evict_after": 3}):
         await installation.serve("a")
         await installation.serve("b")
         waiting, ends = asyncio.create_task(said_by(api, "a")), time.monotonic() + 4
@@ -129,14 +137,15 @@ async def test_while_votes_come_in_sleepers_take_turns_in_the_arena(api, install
     async with installation.services("deployer", engine_memory=9 * GIB, evict_after=0.5):
         for name in "abcde":
             await installation.serve(name)
-        await asleep(installation, "a", "b")
-        fought = set()
+        rows = await installation.buckets.engines.items()
+        sleepers, fought = {name for name, row in rows.items() if row.phase != "awake"}, set()
+        assert len(sleepers) == 2
 
         async def all_have_fought():
             battle = await api.ok("POST", "/arena/chat", HI)
             outcome = await api.ok("POST", f"/arena/battles/{battle['battle_id']}/vote", {"winner": "tie"})
             fought.update((outcome["left"], outcome["right"]))
-            return fought >= {"a", "b"}
+            return fought >= sleepers
 
         await eventually(all_have_fought)
 

@@ -86,7 +86,7 @@ class Launcher:
         if seen.crashes and engine.phase == "awake":
             crash = max(seen.crashes, key=lambda crash: crash.at).error
             # Otherwise only the reconciler counts crashes, because it knows whom they count against.
-            own = seen.crashes if is_alone and not is_checked else ()
+            own = [one for one in seen.crashes if is_alone and not is_checked and one.at > engine.excused_until]
             count = await self._membership.count_crashes(name, job.submission_id, own)
             is_to_blame = isinstance(crash, SubmissionError) or not (is_checked or isinstance(crash, OperatorError))
             if count > self._settings.max_restarts and may_fail and is_to_blame:

@@ -148,16 +148,16 @@ class Reconciler:
         state = member.state
         if not (seen.crashes and state.has_engine):
             return False
+        others = [one.state for one in members if one is not member]
+        # A user that has just failed, or that is loading its adapter, is a better suspect than any other.
+        is_suspect = len(members) == len(engine.users) and all(other.has_engine for other in others)
+        counted = [crash for crash in seen.crashes if crash.at > engine.excused_until]
         if state.get(Checked):
-            has_newcomer = len(members) < len(engine.users) or not all(one.state.get(Checked) for one in members)
-            counted = [
-                crash
-                for crash in (seen.crashes if had_served and not has_newcomer else ())
-                if isinstance(crash.error, SubmissionError) and crash.at > engine.excused_until
-            ]
-        else:
-            has_turn = await self._buckets.locks.holder(turn_on(engine.engine_id)) == f"check/{state.submission_id}"
-            counted = list(seen.crashes) if has_turn or len(engine.users) == 1 else []
+            is_suspect = is_suspect and had_served and all(other.get(Checked) for other in others)
+            counted = [crash for crash in counted if isinstance(crash.error, SubmissionError)]
+        elif is_suspect and others:
+            is_suspect = await self._buckets.locks.holder(turn_on(engine.engine_id)) == f"check/{state.submission_id}"
+        counted = counted if is_suspect else []
         crashes = await self._membership.count_crashes(engine.engine_id, state.submission_id, counted)
         return crashes > self._settings.max_restarts and not await is_protected(self._buckets, state, member.overrides)
 
