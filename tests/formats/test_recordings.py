@@ -20,7 +20,7 @@ from tests.support.waiting import eventually
 
 RECORDINGS = sorted(Path(__file__).parent.glob("*.zip"))
 # They tell of engines, which no backup holds, and of logs, which expire.
-OF_THE_MOMENT = ("stage", "progress", "ready_replicas", "engine_state", "engine_seconds", "logs")
+OF_THE_MOMENT = ("stage", "progress", "ready_replicas", "engine_state", "logs")
 
 
 def within(old, new):
@@ -37,6 +37,9 @@ async def test_a_recorded_installation_opens_whole(installation, recording):
     for record in expected["records"].values():
         for field in OF_THE_MOMENT:
             record.pop(field, None)
+        if record["status"] == "deployed":
+            # Its cost went on growing after the backup.
+            record.pop("engine_seconds", None)
     await backups.restore(installation.settings, recording)
     # Ratings have to come from the battles too.
     await installation.broker.js.purge_stream("KV_modelyard_ratings")

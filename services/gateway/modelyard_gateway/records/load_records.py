@@ -44,7 +44,7 @@ async def records_of(caller: Caller, states: list[State]) -> list[Record]:
             record.engine_state = "starting"
         if record.engine_id not in (None, name) and not await _may_see(caller, state, str(record.engine_id)):
             record.engine_id = None
-        if state.get(Uploaded) and (cost := await buckets.costs.get(name) or (Cost() if endpoints else None)):
+        if state.get(Uploaded) and (cost := await buckets.costs.get(name) or (Cost() if record.engine_state else None)):
             total = cost.total()
             record.engine_seconds, record.gpu_seconds = round(total.engine_seconds, 3), round(total.gpu_seconds, 3)
         return record
