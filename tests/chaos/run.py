@@ -43,15 +43,18 @@ async def run(world, seed, submissions, fault_count, patience=600, say=lambda _:
     watching = asyncio.create_task(invariants.watch_artifacts(world, traffic, report.violations))
     production = traffic.production = Production(world, traffic, patience)
     await production.open()
-    chatting = asyncio.gather(production.chat(), traffic.visit_kept())
+    chatting, visiting = asyncio.create_task(production.chat()), asyncio.create_task(traffic.visit_kept())
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(traffic.run(submissions, _USERS, _KEPT))
             await _inject(world, traffic, report, seed, submissions, fault_count, say, only)
             traffic.is_needed = False
         chatting.cancel()
+        visiting.cancel()
         report.chats, report.slowest_chat = production.answered, production.slowest
         report.violations |= {f"1: {line}" for line in traffic.stuck}
+        for name in traffic.kept:
+            await traffic.chat(name)
         await production.close()
         started = time.monotonic()
         for is_last in (False, True):
@@ -66,6 +69,7 @@ async def run(world, seed, submissions, fault_count, patience=600, say=lambda _:
     finally:
         watching.cancel()
         chatting.cancel()
+        visiting.cancel()
     states = await invariants.states_in(world.broker)
     report.submissions = len(traffic.accepted)
     report.outcomes.update(_outcome(states[name], repo) for name, repo in traffic.accepted.items() if name in states)

@@ -31,9 +31,9 @@ async def test_the_guarantees_hold_under_a_fault_of_each_kind(tmp_path):
 
 
 async def test_the_checks_fail_without_a_safeguard(tmp_path):
-    async with open_world(tmp_path, counts=ONE_EACH, without=["unknown-kept", "chat-retry"]) as world:
+    async with open_world(tmp_path, counts=ONE_EACH, without=["unknown-kept", "chat-retry", "adapter-names"]) as world:
         report = await run(world, seed=1, submissions=6, fault_count=3, patience=60, only="production kill")
-    assert {"4", "6"} <= {line[0] for line in report.violations}
+    assert {"3", "4", "6"} <= {line[0] for line in report.violations}
 
 
 async def outcome(world, name):
