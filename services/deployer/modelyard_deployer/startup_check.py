@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 
 import aiohttp
 
-from modelyard.domain.submissions.events import ModelKind, Uploaded
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.domain.submissions.recipe import ModelKind
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import ModelyardError, OperatorError, SubmissionError
 from modelyard.inference.engine_client import EngineClient, EngineError

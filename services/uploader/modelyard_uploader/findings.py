@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from modelyard.domain.chat.formatter import Formatter
-from modelyard.domain.submissions.events import ModelKind
+from modelyard.domain.submissions.recipe import ModelKind
 from modelyard_uploader.sources.files import File
 
 DTYPE_BITS = {

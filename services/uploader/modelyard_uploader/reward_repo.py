@@ -6,8 +6,9 @@ import uuid
 from modelyard.broker.buckets.bucket import Bucket
 from modelyard.broker.buckets.rows import SubmissionToken
 from modelyard.broker.streams.event_log import EventLog
-from modelyard.domain.submissions.events import ModelKind, Submitted, Uploaded
+from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.ids import submission_id
+from modelyard.domain.submissions.recipe import ModelKind
 from modelyard.workers.stage import Job
 
 

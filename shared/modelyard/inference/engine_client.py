@@ -31,6 +31,22 @@ class Candidate(NamedTuple):
     """One for every generated token, including the stop token, before penalties and temperature."""
     finish_reason: str | None
     """`stop` or `length`; None in a stream that goes on."""
+    token_ids: Sequence[int] = ()
+    """One for every entry of `token_logprobs`. Both this and the next need `Decoding.top_logprobs`."""
+    top_logprobs: Sequence[dict[int, float]] = ()
+    """For every token, the likeliest token ids and the chosen one."""
+
+
+class Decoding(NamedTuple):
+    """What a request asks for besides sampling. An engine is sent only what differs from the defaults."""
+
+    json_schema: dict[str, Any] | None = None
+    """The text has to be JSON of this schema."""
+    logit_bias: dict[int, float] | None = None
+    top_logprobs: int | None = None
+    """Asks for the token ids too, even at 0."""
+    special_tokens: bool = False
+    """Keep special tokens in the text, except the one that ends it."""
 
 
 class EngineError(TransientError):

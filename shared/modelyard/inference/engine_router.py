@@ -7,26 +7,27 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from modelyard.artifacts.cache import Cache
+from modelyard.domain.chat.conversation import Conversation
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import ArtifactRef, Uploaded
 from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference.balancer import Balancer
 from modelyard.inference.engine_client import EngineClient
-from modelyard.inference.prompt import Prompt, PromptBuilder
+from modelyard.inference.prompt import Prompt
+from modelyard.inference.prompter import Prompter
 from modelyard.inference.vocabulary import Vocabulary
 
 _TOKENIZER = "tokenizer.json"
 _VOCABULARIES = 64
-# Below these sizes, building a prompt is faster than handing it to a thread. Cutting a long text takes many tries.
-_SMALL_CHAT = 16_000
-_SHORT_TEXT = 2_000
 
 
 class EngineRouter:
     def __init__(self, balancer: Balancer, cache: Cache) -> None:
         self.balancer = balancer
         self._cache = cache
+        self._prompter = Prompter()
         self._vocabularies: LRUCache[str, Vocabulary] = LRUCache(_VOCABULARIES)
         self._by_digest: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()
         self._loading = asyncio.Lock()
@@ -45,18 +46,19 @@ class EngineRouter:
         return self._vocabularies.get(ref.address) or await asyncio.shield(self._load(ref))
 
     async def prepare(
-        self, state: State, chat: Chat, formatter: Formatter | None = None
-    ) -> tuple[PromptBuilder, Prompt]:
-        uploaded = state.require(Uploaded)
-        builder = PromptBuilder(
-            await self.vocabulary(state),
-            formatter or uploaded.formatter,
-            uploaded.generation_params.max_input_tokens,
-            None if formatter else uploaded.preamble,
-            closed=uploaded.kind == "scorer",
-        )
-        is_small = chat.size < _SMALL_CHAT and chat.longest_text < _SHORT_TEXT
-        return builder, builder.build(chat) if is_small else await asyncio.to_thread(builder.build, chat)
+        self,
+        state: State,
+        chat: Chat | Conversation,
+        params: GenerationParams | None = None,
+        formatter: Formatter | None = None,
+    ) -> Prompt:
+        """`params` and `formatter` take the place of the submission's own."""
+        recipe = state.require(Uploaded).recipe
+        if params:
+            recipe = recipe._replace(generation_params=params)
+        if formatter:
+            recipe = recipe._replace(prompt_format="formatter", formatter=formatter, preamble=None)
+        return await self._prompter.build(await self.vocabulary(state), recipe, chat)
 
     async def _load(self, ref: ArtifactRef) -> Vocabulary:
         # One at a time, or a burst of first requests would each parse the same tens of megabytes.

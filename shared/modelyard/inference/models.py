@@ -56,8 +56,8 @@ class ServedModels:
         self, state: State, chat: Chat, params: GenerationParams, timeout: float, seed: int | None = None
     ) -> Answer:
         """One call for all candidates, and one for all their scores."""
-        builder, prompt = await self.prepare(state, chat)
-        stops = builder.stop_tokens(params.stopping_words)
+        prompt = await self.prepare(state, chat, params)
+        stops = prompt.stop_tokens
 
         def ask(engine: EngineClient, seconds: float) -> Awaitable[list[Candidate]]:
             return engine.complete(prompt.tokens, params, timeout=seconds, stop_token_ids=stops, seed=seed)
@@ -69,8 +69,8 @@ class ServedModels:
         self, state: State, chat: Chat, params: GenerationParams, timeout: float, seed: int | None = None
     ) -> AsyncGenerator[tuple[Prompt, Candidate]]:
         """A single candidate as it is written, without the spaces around it. Only the last part has a finish reason."""
-        builder, prompt = await self.prepare(state, chat)
-        stops = builder.stop_tokens(params.stopping_words)
+        prompt = await self.prepare(state, chat, params)
+        stops = prompt.stop_tokens
 
         def ask(engine: EngineClient, seconds: float) -> AsyncGenerator[Candidate]:
             return engine.stream(prompt.tokens, params, timeout=seconds, stop_token_ids=stops, seed=seed)
@@ -84,7 +84,7 @@ class ServedModels:
                 yield prompt, part._replace(text=sure)
 
     async def score(self, state: State, chat: Chat, timeout: float) -> list[float]:
-        _, prompt = await self.prepare(state, chat)
+        prompt = await self.prepare(state, chat)
         return await (await self.engine(state)).classify(prompt.tokens, timeout=timeout)
 
 

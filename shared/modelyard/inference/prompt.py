@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -16,6 +16,10 @@ from modelyard.inference.vocabulary import Form, Piece, Section, Vocabulary, tex
 class Prompt(NamedTuple):
     text: str
     tokens: list[int]
+    dropped: int = 0
+    """How many tokens of the chat did not fit."""
+    stop_tokens: Sequence[int] = ()
+    """The tokens that end a reply, besides those that the engine knows from the checkpoint."""
 
 
 def _largest_fitting(limit: int, fits: Callable[[int], bool], guess: int = 0) -> int:
@@ -54,6 +58,7 @@ class PromptBuilder:
         sections = [*head, *turns, response]
         whole = self.vocabulary.encode_sections(sections)
         tokens = self._framed(whole.tokens)
+        length = len(tokens)
         if len(tokens) > self.budget:
             sizes = [after - before for before, after in pairwise(whole.ends[len(head) - 1 : -1])]
             # Skip counting the head when it and the newest message are far below the limits, which is the usual case.
@@ -68,11 +73,11 @@ class PromptBuilder:
             # The templates alone are too long; what counts most is at the end.
             opening = self.vocabulary.opening[: self.budget - 1]
             end = tokens[len(opening) - self.budget :].tolist()
-            return Prompt(self.vocabulary.decode(end), opening + end)
+            return Prompt(self.vocabulary.decode(end), opening + end, length - self.budget)
         if not tokens:
             # Empty templates are valid, but an engine needs something to continue.
             return Prompt("\n", self.vocabulary.encode([Piece("\n", True)]) or [0])
-        return Prompt(text_of(sections), tokens.tolist())
+        return Prompt(text_of(sections), tokens.tolist(), length - len(tokens))
 
     def stop_tokens(self, stopping_words: list[str]) -> list[int]:
         """The token that ends the bot's turn, and stopping words that are special tokens: text would match neither."""

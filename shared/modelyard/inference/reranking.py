@@ -4,8 +4,9 @@ import asyncio
 from statistics import fmean
 from typing import NamedTuple
 
+from modelyard.domain.chat.conversation import with_answer
 from modelyard.domain.chat.formatter import PRESETS
-from modelyard.domain.chat.messages import Chat, Message
+from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.scorers import reward_of, scorer_error, scorer_named_by
 from modelyard.domain.submissions.state import State
@@ -65,14 +66,9 @@ class Reranker:
         chosen = user.require(Submitted).reward_formatter if user else "auto"
         formatter = PRESETS.get(chosen) if isinstance(chosen, str) else chosen
         texts = list(dict.fromkeys(one.text.strip() for one in candidates))
-        # Not by the bot's name, which may be `user`.
-        sender = "bot" if chat.user_name != "bot" else "assistant"
         inputs = []
         for text in texts:
-            answered = chat.model_copy(
-                update={"chat_history": [*chat.chat_history, Message(sender=sender, message=text)]}
-            )
-            inputs.append((await self._router.prepare(scorer, answered, formatter))[1].tokens)
+            inputs.append((await self._router.prepare(scorer, with_answer(chat, text), formatter=formatter)).tokens)
             # Each input may take some milliseconds of the event loop.
             await asyncio.sleep(0)
         scores = await self._router.balancer.call(

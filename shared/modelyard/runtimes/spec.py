@@ -4,7 +4,8 @@ from pydantic import BaseModel
 
 from modelyard.domain.engines.engine import Setup
 from modelyard.domain.engines.sizing import Device, EngineName, Fit
-from modelyard.domain.submissions.events import ArtifactRef, ModelKind
+from modelyard.domain.submissions.events import ArtifactRef
+from modelyard.domain.submissions.recipe import ModelKind
 
 # Loading at 50 MB/s, which a busy store may fall to.
 _SECONDS_PER_BYTE = 20 / 1e9

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from modelyard.domain.submissions.events import ModelKind
+from modelyard.domain.submissions.recipe import ModelKind
 from modelyard.errors import SubmissionError
 
 MAX_LAYERS = 2048

@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.problem import Problem
-from modelyard.domain.submissions.events import ModelKind, ServedAs, Submitted
+from modelyard.domain.submissions.events import ServedAs, Submitted
+from modelyard.domain.submissions.recipe import ModelKind
 from modelyard.domain.submissions.submission import GenerationParams
 
 INSPECT_SUBJECT = "modelyard_inspect"

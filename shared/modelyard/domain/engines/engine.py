@@ -6,8 +6,9 @@ from pydantic import BaseModel
 
 from modelyard.domain.engines.cost import Meter
 from modelyard.domain.engines.sizing import Fit, Hardware, fit_of, rank_limit
-from modelyard.domain.submissions.events import Adapter, ArtifactRef, ModelKind, Uploaded
+from modelyard.domain.submissions.events import Adapter, ArtifactRef, Uploaded
 from modelyard.domain.submissions.model_size import ModelSize
+from modelyard.domain.submissions.recipe import ModelKind
 from modelyard.domain.submissions.record import EngineState
 from modelyard.domain.submissions.submission import GenerationParams, Submission
 

@@ -6,8 +6,10 @@ from typing import ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.chat.template import ChatTemplate, PromptFormat
 from modelyard.domain.submissions.model_size import ModelSize
-from modelyard.domain.submissions.submission import ADMIN_FIELDS, GenerationParams, Submission
+from modelyard.domain.submissions.recipe import ModelKind, Recipe
+from modelyard.domain.submissions.submission import ADMIN_FIELDS, GenerationParams, Submission, is_none
 from modelyard.errors import ModelyardError
 
 ADMIN = "admin"
@@ -19,12 +21,6 @@ _FIELD_VERSIONS = dict.fromkeys(
 )
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
-ModelKind = Literal["chat", "scorer"]
-
-
-def _is_none(value: object) -> bool:
-    """A field that came after format 1 is written only when it is set."""
-    return value is None
 
 
 class Event(BaseModel):
@@ -159,13 +155,22 @@ class Uploaded(Event):
     """With defaults adjusted to the model."""
     reward_model: str | None = None
     """The id of the scorer that was submitted or reused for `reward_repo`."""
-    context_limit: int | None = Field(default=None, exclude_if=_is_none)
+    context_limit: int | None = Field(default=None, exclude_if=is_none)
     """The longest context that the model has, if it is known."""
-    adapter: Adapter | None = Field(default=None, exclude_if=_is_none)
-    served_as: ServedAs | None = Field(default=None, exclude_if=_is_none)
-    base_repo: str | None = Field(default=None, exclude_if=_is_none)
+    adapter: Adapter | None = Field(default=None, exclude_if=is_none)
+    served_as: ServedAs | None = Field(default=None, exclude_if=is_none)
+    base_repo: str | None = Field(default=None, exclude_if=is_none)
     """The base of an adapter, whether that is attached or merged."""
-    base_commit: str | None = Field(default=None, exclude_if=_is_none)
+    base_commit: str | None = Field(default=None, exclude_if=is_none)
+    chat_template: ChatTemplate | None = Field(default=None, exclude_if=is_none)
+    """The model's own, also where the submission chose a formatter."""
+    prompt_format: PromptFormat = Field(default="formatter", exclude_if=lambda value: value == "formatter")
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(
+            self.kind, self.prompt_format, self.formatter, self.preamble, self.chat_template, self.generation_params
+        )
 
     @property
     def artifacts(self) -> list[ArtifactRef]:
@@ -179,7 +184,7 @@ class Deployed(Event):
     engine: str
     engine_version: str
     gpu_counts: dict[str, int]
-    engine_id: str | None = Field(default=None, exclude_if=_is_none)
+    engine_id: str | None = Field(default=None, exclude_if=is_none)
     """Without it, the engine is named by the submission's own id."""
 
 
@@ -192,7 +197,7 @@ class Checked(Event):
     percentiles: dict[str, float]
     mean: float
     rounds: int = 1
-    adapter_effect: float | None = Field(default=None, exclude_if=_is_none)
+    adapter_effect: float | None = Field(default=None, exclude_if=is_none)
     """By how much an attached adapter changes a token's log-probability, on average."""
 
 
@@ -203,9 +208,9 @@ class Profiled(Event):
     target_latency: float | None = None
     reason: str | None = None
     """Why there is no `throughput_3p7s`."""
-    reused: bool | None = Field(default=None, exclude_if=_is_none)
+    reused: bool | None = Field(default=None, exclude_if=is_none)
     """It was measured for another submission of the same engine."""
-    had_company: bool | None = Field(default=None, exclude_if=_is_none)
+    had_company: bool | None = Field(default=None, exclude_if=is_none)
     """The engine answered other requests meanwhile, so the figures may be too low."""
 
 
@@ -232,7 +237,7 @@ class Scored(Event):
     perplexity_reason: str | None = None
     rejection: str | None = None
     """Which of the operator's limits the model breaks; `deactivated` follows."""
-    unchecked: str | None = Field(default=None, exclude_if=_is_none)
+    unchecked: str | None = Field(default=None, exclude_if=is_none)
     """Which of the checker's limits could not be checked. The model is then not promoted."""
 
 

@@ -23,6 +23,7 @@ from modelyard.domain.submissions.ids import checked_alias, is_valid_id
 
 QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16"]
 AdapterMode = Literal["auto", "attach", "merge"]
+Overflow = Literal["truncate", "refuse"]
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _HUB_REPO = re.compile(rf"(?:{_NAME}/)?{_NAME}")
@@ -45,6 +46,11 @@ def _as_seconds(value: object) -> object:
     if isinstance(value, str) and not re.fullmatch(r"[\d.]+", value) and (value := seconds_in(value)) is None:
         raise ValueError("should be a number of seconds, or a time such as 30m, 1h or 2d")
     return value
+
+
+def is_none(value: object) -> bool:
+    """A field that came after format 1 is written only when it is set."""
+    return value is None
 
 
 def _without_nulls(model: type[BaseModel], data: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +93,10 @@ class GenerationParams(BaseModel):
     max_input_tokens: Count = Field(default=1024, ge=1, le=1_048_576)
     best_of: Count = Field(default=8, ge=1, le=64)
     max_output_tokens: Count = Field(default=64, ge=1, le=32_768)
+    max_context_tokens: Count | None = Field(default=None, ge=2, le=1_048_576, exclude_if=is_none)
+    """A limit on input and output together, so that a short prompt leaves more room for the reply."""
+    overflow: Overflow | None = Field(default=None, exclude_if=is_none)
+    """What happens to a chat that does not fit. The default is `truncate`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,7 +105,17 @@ class GenerationParams(BaseModel):
 
     @property
     def context_length(self) -> int:
-        return self.max_input_tokens + self.max_output_tokens
+        apart = self.max_input_tokens + self.max_output_tokens
+        return min(apart, self.max_context_tokens or apart)
+
+    @property
+    def input_limit(self) -> int:
+        """A chat that is truncated to fit a shared context leaves up to a quarter of it for the reply."""
+        kept = 1 if self.overflow == "refuse" else min(self.max_output_tokens, max(self.context_length // 4, 1))
+        return min(self.max_input_tokens, self.context_length - kept)
+
+    def output_limit(self, prompt_tokens: int) -> int:
+        return min(self.max_output_tokens, self.context_length - prompt_tokens)
 
 
 class Submission(BaseModel):
