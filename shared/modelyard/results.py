@@ -197,6 +197,8 @@ class GenerationParams(TypedDict):
     max_input_tokens: int
     best_of: int
     max_output_tokens: int
+    max_context_tokens: int | None
+    overflow: Literal["truncate", "refuse"] | None
 
 
 class ImportReport(TypedDict):
@@ -454,6 +456,9 @@ class Reply(TypedDict):
     reward_model: str
     degraded: str | None
     candidates: list[ScoredText]
+    reasoning_content: str | None
+    dropped_input_tokens: int
+    output_limit_lowered: bool
 
 
 class Retirement(TypedDict):

@@ -51,3 +51,9 @@ class Reply(BaseModel, frozen=True):
     degraded: str | None
     """Why the intended scorer was not used."""
     candidates: list[ScoredText]
+    reasoning_content: str | None = None
+    """What a reasoning model wrote before `model_output`."""
+    dropped_input_tokens: int = 0
+    """How many tokens of the chat did not fit in the prompt."""
+    output_limit_lowered: bool = False
+    """The reply was given fewer tokens than were asked for."""
