@@ -293,6 +293,8 @@ class PlanSummary(TypedDict):
     gpus: int | None
     hardware: str | None
     formatter: Formatter
+    prompt_format: Literal["formatter", "chat_template"]
+    supports: list[Literal["reasoning", "tools", "response_format", "logprobs", "logit_bias", "completions"]]
     generation_params: GenerationParams
     notes: list[str]
 
@@ -303,6 +305,12 @@ class Presence(TypedDict):
     pid: int
     problem: Problem | None
     schema_version: int
+
+
+class Preview(TypedDict):
+    model_input: str
+    tokens: list[int]
+    dropped_input_tokens: int
 
 
 class Probe(TypedDict):
@@ -393,6 +401,9 @@ class Record(TypedDict):
     engine_image: str | None
     engine_args: list[str] | None
     formatter: Formatter | str | None
+    prompt_format: Literal["formatter", "chat_template"] | None
+    chat_template_kwargs: dict[str, Any] | None
+    preset: str | None
     generation_params: GenerationParams | None
     best_of: int | None
     max_input_tokens: int | None
@@ -402,6 +413,7 @@ class Record(TypedDict):
     served_as: ServedAs | None
     quantization: str | None
     model_kind: str | None
+    supports: list[Literal["reasoning", "tools", "response_format", "logprobs", "logit_bias", "completions"]] | None
     model_architecture: str | None
     model_num_parameters: int | None
     model_size: str | None
@@ -504,3 +516,4 @@ class Verdict(TypedDict):
     error: Problem | None
     plan: PlanSummary | None
     manifest: list[dict[str, Any]] | None
+    preview: Preview | None

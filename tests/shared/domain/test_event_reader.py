@@ -49,3 +49,31 @@ def test_new_fields_and_their_version_are_written_only_when_used():
     assert b"unchecked" not in ev.Scored().encode()
     written = json.loads(samples.submitted(alias="prod", replace=True, keep_previous="90m").encode())
     assert (written["schema_version"], written["keep_previous"]) == (2, 5400)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"preset": "api"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"generation_params": {"overflow": "refuse"}},
+        {"generation_params": {"max_context_tokens": 512}},
+    ],
+)
+def test_a_recipe_that_an_older_worker_would_ignore_has_version_2(fields):
+    assert (
+        json.loads(samples.submitted(**fields).encode()) == {"model_repo": "owner/model", "schema_version": 2} | fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "cause"),
+    [
+        ({"messages": [], "tools": []}, "may not set messages, tools"),
+        ({"style": "x" * 20_000}, "the limit is 16384"),
+        (json.loads('{"a":' * 9 + "1" + "}" * 9), "nested more than 8 deep"),
+        ({"effort": float("nan")}, "only what JSON can"),
+    ],
+)
+def test_chat_template_kwargs_are_bounded(kwargs, cause):
+    assert cause in state_with({"model_repo": "a/b", "chat_template_kwargs": kwargs}).defect.message

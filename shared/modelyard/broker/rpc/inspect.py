@@ -4,10 +4,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from modelyard.domain.chat.conversation import Conversation
 from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.chat.template import PromptFormat
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import ServedAs, Submitted
-from modelyard.domain.submissions.recipe import ModelKind
+from modelyard.domain.submissions.recipe import Feature, ModelKind
 from modelyard.domain.submissions.submission import GenerationParams
 
 INSPECT_SUBJECT = "modelyard_inspect"
@@ -20,6 +22,8 @@ class InspectRequest(BaseModel, frozen=True):
     hf_auth_token: str | None = None
     manifest_for: str | None = None
     """The id to render the Kubernetes objects for, if they are wanted."""
+    preview: Conversation | None = None
+    """A chat whose prompt is wanted."""
 
 
 class PlanSummary(BaseModel, frozen=True):
@@ -46,9 +50,19 @@ class PlanSummary(BaseModel, frozen=True):
     hardware: str | None = None
     """On a cluster, the kind of node."""
     formatter: Formatter
+    prompt_format: PromptFormat = "formatter"
+    supports: list[Feature] = []
     generation_params: GenerationParams
     notes: list[str] = []
     """Decisions worth knowing, such as a lowered default or files left behind."""
+
+
+class Preview(BaseModel, frozen=True):
+    """The exact prompt that a chat would get."""
+
+    model_input: str
+    tokens: list[int]
+    dropped_input_tokens: int
 
 
 class Verdict(BaseModel, frozen=True):
@@ -56,3 +70,4 @@ class Verdict(BaseModel, frozen=True):
     error: Problem | None = None
     plan: PlanSummary | None = None
     manifest: list[dict[str, Any]] | None = None
+    preview: Preview | None = None

@@ -15,10 +15,11 @@ from modelyard.errors import ModelyardError
 ADMIN = "admin"
 SCHEMA_VERSION = 2
 """The newest version that this release can work on."""
-# The version that brought each later field of `submitted`. An event has the lowest version that covers its fields.
+# The version that brought each later field of `submitted` or of its `generation_params`. An event has the lowest
+# version that covers its fields.
 _FIELD_VERSIONS = dict.fromkeys(
     ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo", "base_revision"), 2
-)
+) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow"), 2)
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
 
@@ -91,7 +92,8 @@ class Submitted(Submission, Event):
 
     @property
     def needed_version(self) -> int:
-        return max((_FIELD_VERSIONS.get(name, 1) for name in self.model_fields_set), default=1)
+        given = self.model_fields_set | self.generation_params.model_fields_set
+        return max((_FIELD_VERSIONS.get(name, 1) for name in given), default=1)
 
     def encode(self) -> bytes:
         is_later = self.needed_version > self.schema_version

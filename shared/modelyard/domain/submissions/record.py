@@ -1,13 +1,15 @@
 """The record: all that is known about a submission, as the API gives it. What is unknown is null."""
 
 from datetime import date, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.chat.template import PromptFormat
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Checked, Failed, LatencyLevel, ServedAs
+from modelyard.domain.submissions.recipe import Feature
 from modelyard.domain.submissions.submission import GenerationParams
 
 Status = Literal["pending", "deployed", "inactive", "failed", "torndown"]
@@ -97,6 +99,9 @@ class Record(BaseModel):
     engine_image: str | None = None
     engine_args: list[str] | None = None
     formatter: Formatter | str | None = None
+    prompt_format: PromptFormat | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    preset: str | None = None
     generation_params: GenerationParams | None = None
     best_of: int | None = None
     max_input_tokens: int | None = None
@@ -107,6 +112,7 @@ class Record(BaseModel):
     served_as: ServedAs | None = None
     quantization: str | None = None
     model_kind: str | None = None
+    supports: list[Feature] | None = None
     model_architecture: str | None = None
     model_num_parameters: int | None = None
     model_size: str | None = None

@@ -1,5 +1,6 @@
 """The fields of a submission. Stored events leave the defaults out, so a default never changes."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    JsonValue,
     Tag,
     field_validator,
     model_validator,
@@ -34,6 +36,14 @@ _HUB_PAGE = re.compile(
 )
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _REVISION = re.compile(r"[\w][\w./+@-]*")
+_MAX_KWARGS_BYTES = 16 * 1024
+_MAX_KWARGS_NESTING = 8
+# What a template is given for each chat, its functions, and the options of `apply_chat_template` itself.
+_RESERVED_KWARGS = frozenset(
+    {"messages", "conversation", "conversations", "tools", "add_generation_prompt", "continue_final_message"}
+    | {"chat_template", "tokenize", "return_assistant_tokens_mask", "self"}
+    | {"raise_exception", "strftime_now", "range", "dict", "namespace", "cycler", "joiner", "lipsum"}
+)
 
 
 def _not_a_bool(value: object) -> object:
@@ -46,6 +56,26 @@ def _as_seconds(value: object) -> object:
     if isinstance(value, str) and not re.fullmatch(r"[\d.]+", value) and (value := seconds_in(value)) is None:
         raise ValueError("should be a number of seconds, or a time such as 30m, 1h or 2d")
     return value
+
+
+def _checked_kwargs(kwargs: object) -> object:
+    if not isinstance(kwargs, dict):
+        return kwargs
+    if reserved := sorted(_RESERVED_KWARGS.intersection(kwargs)):
+        raise ValueError(f"may not set {', '.join(reserved)}, which Modelyard decides for each chat")
+    level: list[Any] = [kwargs]
+    for _ in range(_MAX_KWARGS_NESTING):
+        inner = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
+        level = [value for value in inner if isinstance(value, dict | list)]
+    if level:
+        raise ValueError(f"is nested more than {_MAX_KWARGS_NESTING} deep")
+    try:
+        size = len(json.dumps(kwargs, ensure_ascii=False, allow_nan=False).encode())
+    except (TypeError, ValueError):
+        raise ValueError("should hold only what JSON can; put a date in quotes") from None
+    if size > _MAX_KWARGS_BYTES:
+        raise ValueError(f"has {size} bytes as JSON; the limit is {_MAX_KWARGS_BYTES}")
+    return kwargs
 
 
 def is_none(value: object) -> bool:
@@ -71,6 +101,7 @@ FormatterChoice = Annotated[
     Annotated[Preset, Tag("(preset)")] | Annotated[Formatter, Tag("(templates)")],
     Discriminator(lambda value: "(preset)" if isinstance(value, str) else "(templates)"),
 ]
+TemplateKwargs = Annotated[dict[str, JsonValue], BeforeValidator(_checked_kwargs)]
 MAX_BYTES = 256 * 1024
 """The largest submission, as a file or as an event."""
 DEFAULT_REWARD = "default"
@@ -130,6 +161,8 @@ class Submission(BaseModel):
     base_repo: str | None = Field(default=None, min_length=1, max_length=1024)
     base_revision: str | None = Field(default=None, max_length=255)
     formatter: FormatterChoice = "auto"
+    chat_template_kwargs: TemplateKwargs | None = None
+    preset: Literal["api"] | None = None
     generation_params: GenerationParams = GenerationParams()
     reward_model: str = DEFAULT_REWARD
     reward_repo: str | None = Field(default=None, min_length=1, max_length=1024)
