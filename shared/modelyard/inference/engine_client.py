@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -15,7 +15,15 @@ from modelyard.errors import TransientError
 
 GREEDY_BELOW = 1e-5
 """Engines take a lower temperature as zero."""
+MAX_TOP_LOGPROBS = 20
+MAX_SCHEMA_CHARACTERS = 2**16
+"""Of a schema as compact JSON. vLLM has no such limit of its own."""
 
+# Options for llguidance, which both engines use. Where any white space is allowed, a weak model writes it for ever.
+_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
+_TOKEN_ID = "token_id:"
+# How the built-in engine refuses what it could not do before it took these options.
+_OUTDATED = re.compile(r"has no such field|^prompt_logprobs: (Input should be 0|the limit is)")
 _QUOTED_CHARACTERS = 1000
 _JSON = {"Content-Type": "application/json"}
 _REQUESTS = re.compile(rb"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)$", re.MULTILINE)
@@ -41,16 +49,23 @@ class Decoding(NamedTuple):
     """What a request asks for besides sampling. An engine is sent only what differs from the defaults."""
 
     json_schema: dict[str, Any] | None = None
-    """The text has to be JSON of this schema."""
+    """The text has to be JSON of this schema, unless a stopping word or the limit on tokens ends it."""
     logit_bias: dict[int, float] | None = None
     top_logprobs: int | None = None
-    """Asks for the token ids too, even at 0."""
+    """At most `MAX_TOP_LOGPROBS`. Asks for the token ids too, even at 0."""
     special_tokens: bool = False
     """Keep special tokens in the text, except the one that ends it."""
 
 
+_PLAIN = Decoding()
+
+
 class EngineError(TransientError):
-    """An engine gave no usable answer."""
+    """An engine gave no usable answer.
+
+    With the code `option_refused` the request is at fault, so no other replica would do better: its `Decoding` is
+    invalid, too complex, or newer than the engine.
+    """
 
     status: int | None = None
     """The HTTP status, if the engine answered."""
@@ -74,10 +89,45 @@ class _Choice(Struct):
     text: str
     logprobs: _Logprobs
     finish_reason: str | None
+    stop_reason: str | int | None = None
+    """The stopping word or the stop token."""
+
+    def candidate(self) -> Candidate:
+        return Candidate(self.text, self.logprobs.token_logprobs, self.finish_reason)
 
 
 class _Completion(Struct):
-    choices: list[_Choice]
+    choices: Sequence[_Choice]
+
+
+_TokenName = Annotated[str, Meta(pattern=rf"^{_TOKEN_ID}[0-9]{{1,9}}$")]
+
+
+class _LogprobsWithIds(_Logprobs):
+    tokens: list[_TokenName]
+    top_logprobs: list[dict[_TokenName, float]]
+
+
+class _ChoiceWithIds(_Choice):
+    logprobs: _LogprobsWithIds
+
+    def candidate(self) -> Candidate:
+        ids = [_id_of(name) for name in self.logprobs.tokens]
+        top = [{_id_of(name): logprob for name, logprob in row.items()} for row in self.logprobs.top_logprobs]
+        return Candidate(self.text, self.logprobs.token_logprobs, self.finish_reason, ids, top)
+
+
+class _CompletionWithIds(_Completion):
+    choices: Sequence[_ChoiceWithIds]
+
+
+class _Cause(Struct):
+    message: str
+    code: int = 500
+
+
+class _Failure(Struct):
+    error: _Cause
 
 
 class _TokenLogprob(Struct):
@@ -132,21 +182,24 @@ class EngineClient:
         stop_token_ids: Sequence[int] = (),
         seed: int | None = None,
         ignore_eos: bool = False,
+        decoding: Decoding = _PLAIN,
     ) -> list[Candidate]:
         """`params.best_of` candidates. No text holds the stopping word or the stop token that ended it."""
         # Greedy candidates are all alike, and vLLM refuses to make more than one.
         count = 1 if params.temperature < GREEDY_BELOW else params.best_of
-        request = self._request(prompt, params, stop_token_ids, seed) | {"n": count, "ignore_eos": ignore_eos}
-        answer = await self._ask("/v1/completions", request, _Completion, timeout)
+        options = _options(decoding)
+        request = self._request(prompt, params, stop_token_ids, seed) | options | {"n": count, "ignore_eos": ignore_eos}
+        with _blaming(options):
+            answer = await self._ask("/v1/completions", request, _shape(decoding), timeout)
         finished = [choice for choice in answer.choices if choice.finish_reason in ("stop", "length")]
         if len(finished) != count:
             reasons = [choice.finish_reason for choice in answer.choices]
             message = f"The engine finished {len(finished)} of {count} candidates; its finish reasons are {reasons}."
             raise EngineError("engine_failed", message, _SEE_LOG)
-        candidates = [
-            Candidate(choice.text, choice.logprobs.token_logprobs, choice.finish_reason)
-            for choice in sorted(finished, key=lambda choice: choice.index)
-        ]
+        if decoding.json_schema is not None:
+            for choice in finished:
+                _check_whole(choice, choice.text)
+        candidates = [choice.candidate() for choice in sorted(finished, key=lambda choice: choice.index)]
         return candidates * (params.best_of // count)
 
     async def stream(
@@ -157,29 +210,49 @@ class EngineClient:
         timeout: float,
         stop_token_ids: Sequence[int] = (),
         seed: int | None = None,
+        decoding: Decoding = _PLAIN,
     ) -> AsyncGenerator[Candidate]:
         """The parts of one candidate, as they are written."""
-        path, request = "/v1/completions", self._request(prompt, params, stop_token_ids, seed) | {"stream": True}
-        async with self._send(path, request, timeout) as response:
-            reason = None
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    for choice in _parse(path, line.removeprefix(b"data: "), _Completion).choices:
-                        reason = choice.finish_reason
-                        if reason in (None, "stop", "length"):
-                            yield Candidate(choice.text, choice.logprobs.token_logprobs, reason)
+        path, options, shape = "/v1/completions", _options(decoding), _shape(decoding)
+        request = self._request(prompt, params, stop_token_ids, seed) | options | {"stream": True}
+        reason, text = None, ""
+        with _blaming(options):
+            async with self._send(path, request, timeout) as response:
+                async for line in response.content:
+                    # vLLM answers 200 before it has checked the request.
+                    if line.startswith(b'data: {"error"'):
+                        cause = _parse(path, line.removeprefix(b"data: "), _Failure).error
+                        raise _failure(path, cause.code, cause.message[:_QUOTED_CHARACTERS])
+                    if line.startswith(b"data: {"):
+                        for choice in _parse(path, line.removeprefix(b"data: "), shape).choices:
+                            if decoding.json_schema is not None:
+                                _check_whole(choice, text := text + choice.text)
+                            if (reason := choice.finish_reason) in (None, "stop", "length"):
+                                yield choice.candidate()
         if reason not in ("stop", "length"):
             raise EngineError("engine_failed", f"The engine's stream ended with the finish reason {reason}.", _SEE_LOG)
 
+    async def read(self, prompt: Sequence[int], *, top_logprobs: int, timeout: float) -> Candidate:
+        """Each token of the prompt except the first, given the tokens before it. The candidate has no text.
+
+        As for `complete`, the prompt has to leave room for one token.
+        """
+        with _blaming({"prompt_logprobs": top_logprobs}):
+            return await self._read(prompt, top_logprobs, timeout)
+
     async def prompt_logprobs(self, prompt: Sequence[int], *, timeout: float) -> list[float]:
         """The log-probability of each token except the first, given the tokens before it."""
-        request = {"model": self._model, "prompt": list(prompt), "max_tokens": 1, "prompt_logprobs": 0}
+        return (await self._read(prompt, 0, timeout)).token_logprobs
+
+    async def _read(self, prompt: Sequence[int], top_logprobs: int, timeout: float) -> Candidate:
+        request = {"model": self._model, "prompt": list(prompt), "max_tokens": 1, "prompt_logprobs": top_logprobs}
         rows = (await self._ask("/v1/completions", request, _Reading, timeout)).choices[0].prompt_logprobs
-        found = [row[token].logprob for token, row in zip(prompt[1:], rows[1:], strict=False) if row and token in row]
+        top = [{token: entry.logprob for token, entry in (row or {}).items()} for row in rows[1 : len(prompt)]]
+        found = [row[token] for token, row in zip(prompt[1:], top, strict=False) if token in row]
         if len(found) != len(prompt) - 1:
             message = f"The engine gave log-probabilities for {len(found)} of {len(prompt) - 1} tokens of the prompt."
             raise EngineError("engine_failed", message, _SEE_LOG)
-        return found
+        return Candidate("", found, "length", list(prompt[1:]), top)
 
     async def classify(self, tokens: Sequence[int], *, timeout: float) -> list[float]:
         """A scorer's raw score for each label. `tokens` already hold the special tokens."""
@@ -269,12 +342,73 @@ class EngineClient:
         except aiohttp.ClientError as error:
             message = f"No answer from the engine at {self._url}: {str(error) or type(error).__name__}"
             raise EngineError("engine_unreachable", message, "The engine may be starting or crashed.") from error
-        if 400 <= status < 500:
-            failure = EngineError("engine_refused", f"The engine refused {path} with {status}: {said}")
-        else:
-            failure = EngineError("engine_failed", f"The engine answered {path} with {status}: {said}", _SEE_LOG)
-        failure.status = status
-        raise failure
+        raise _failure(path, status, said)
+
+
+def _options(decoding: Decoding) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if decoding.json_schema is not None:
+        # As text, so that only the grammar library reads it.
+        schema = json.dumps(decoding.json_schema | _SPACING, separators=(",", ":"))
+        if len(schema) > MAX_SCHEMA_CHARACTERS:
+            message = f"The JSON schema has {len(schema):,} characters, and the limit is {MAX_SCHEMA_CHARACTERS:,}."
+            raise _option_refused(message, "Send a smaller schema.")
+        options["structured_outputs"] = {"json": schema}
+    if decoding.logit_bias:
+        options["logit_bias"] = {str(token): bias for token, bias in decoding.logit_bias.items()}
+    if decoding.top_logprobs is not None:
+        options |= {"logprobs": decoding.top_logprobs, "return_tokens_as_token_ids": True}
+    if decoding.special_tokens:
+        options["skip_special_tokens"] = False
+    return options
+
+
+def _shape(decoding: Decoding) -> type[_Completion]:
+    return _Completion if decoding.top_logprobs is None else _CompletionWithIds
+
+
+def _id_of(name: str) -> int:
+    return int(name.removeprefix(_TOKEN_ID))
+
+
+def _check_whole(last: _Choice, text: str) -> None:
+    """When a grammar fails in the middle of a reply, vLLM ends the reply as if the model had."""
+    if last.finish_reason == "stop" and not isinstance(last.stop_reason, str):
+        try:
+            msgspec.json.decode(text, type=msgspec.Raw)
+        except (msgspec.DecodeError, RecursionError):
+            message = "The engine could not follow the JSON schema to its end."
+            raise _option_refused(message, "Send a simpler schema.") from None
+
+
+@contextmanager
+def _blaming(options: dict[str, Any]) -> Iterator[None]:
+    """A 400 to a request with options becomes `option_refused`."""
+    try:
+        yield
+    except EngineError as error:
+        if not options or (error.code, error.status) != ("engine_refused", 400):
+            raise
+        said = error.message.partition(" with 400: ")[2]
+        if _OUTDATED.search(said):
+            message = f"This model's engine was started by an older release, and cannot serve the request: {said}"
+            raise _option_refused(message, "Submit the model again, or have its engine restarted.") from None
+        raise _option_refused(f"The engine refused the request: {said}", "Change or leave out that option.") from None
+
+
+def _option_refused(message: str, hint: str) -> EngineError:
+    refusal = EngineError("option_refused", message, hint)
+    refusal.status = 400
+    return refusal
+
+
+def _failure(path: str, status: int, said: str) -> EngineError:
+    if 400 <= status < 500:
+        failure = EngineError("engine_refused", f"The engine refused {path} with {status}: {said}")
+    else:
+        failure = EngineError("engine_failed", f"The engine answered {path} with {status}: {said}", _SEE_LOG)
+    failure.status = status
+    return failure
 
 
 def _parse(path: str, body: bytes, shape: type[_Answer]) -> _Answer:
