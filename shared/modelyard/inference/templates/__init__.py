@@ -1,0 +1,1 @@
+"""Prompts from a model's own chat template, which is a stranger's code."""
