@@ -1,13 +1,16 @@
 """Faults that a real engine does not produce on demand. test_contract.py has the rest."""
 
 import asyncio
+import json
+from contextlib import asynccontextmanager
+from functools import reduce
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from modelyard.domain.submissions.submission import GenerationParams
-from modelyard.inference.engine_client import EngineClient, EngineError
+from modelyard.inference.engine_client import Decoding, EngineClient, EngineError
 from tests.support.ports import held_port
 
 
@@ -15,12 +18,17 @@ def choice(index=0, **fields):
     return {"index": index, "text": f"#{index}", "logprobs": {"token_logprobs": [-1]}, "finish_reason": "stop"} | fields
 
 
-async def ask(session, handler, timeout=60):
+@asynccontextmanager
+async def client_of(session, handler):
     app = web.Application()
     app.router.add_post("/v1/completions", handler)
     async with Server(app, host="127.0.0.1") as server:
-        client = EngineClient(session, str(server.make_url("/")), "model")
-        return await client.complete([1], GenerationParams(best_of=2), timeout=timeout)
+        yield EngineClient(session, str(server.make_url("/")), "model")
+
+
+async def ask(session, handler, timeout=60, **decoding):
+    async with client_of(session, handler) as client:
+        return await client.complete([1], GenerationParams(best_of=2), timeout=timeout, decoding=Decoding(**decoding))
 
 
 def answering(body, status=200):
@@ -80,3 +88,75 @@ async def test_an_engine_that_does_not_listen_is_unreachable_and_named(session):
     with pytest.raises(EngineError, match=url) as failure:
         await EngineClient(session, url, "model").version(timeout=60)
     assert failure.value.code == "engine_unreachable"
+
+
+async def test_a_plain_request_has_only_the_fields_that_older_engines_take(session):
+    async def handler(request):
+        sent.update(await request.json())
+        return web.json_response({"choices": [choice(0), choice(1)]})
+
+    sent = {}
+    await ask(session, handler, logit_bias={})
+    sampling = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+    others = {"model", "prompt", "n", "max_tokens", "stop", "stop_token_ids", "seed", "ignore_eos", "logprobs"}
+    assert set(sent) == sampling | others
+
+
+async def test_an_older_engines_refusal_says_what_to_do(session):
+    older = answering({"error": {"message": "logit_bias: the built-in engine has no such field"}}, 400)
+    with pytest.raises(EngineError, match=r"older release.*logit_bias") as refusal:
+        await ask(session, older, logit_bias={1: 1})
+    assert (refusal.value.code, refusal.value.status) == ("option_refused", 400)
+
+
+@pytest.mark.parametrize(
+    ("decoding", "code"), [({"json_schema": {}}, "option_refused"), ({"top_logprobs": 1}, "engine_failed")]
+)
+async def test_an_answer_that_ignores_an_option_is_an_error(session, decoding, code):
+    with pytest.raises(EngineError) as failure:
+        await ask(session, answering({"choices": [choice(0), choice(1)]}), **decoding)
+    assert failure.value.code == code
+
+
+def nested(depth):
+    return reduce(lambda inner, _: {"items": inner}, range(depth - 1), {})
+
+
+def references(targets, **more):
+    return {"$defs": {str(number): {"$ref": f"#/$defs/{target}"} | more for number, target in enumerate(targets)}}
+
+
+@pytest.mark.parametrize(
+    ("decoding", "cause"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "1,025 tokens"),
+        ({"json_schema": {"const": "a" * 2**16}}, "limit is 65,536"),
+        ({"json_schema": nested(65)}, "64 levels"),
+        ({"json_schema": nested(5000)}, "64 levels"),
+        ({"json_schema": {"maxItems": 2**31 - 1}}, "maxItems"),
+        ({"json_schema": {"anyOf": [{"minItems": 6e4}, {"maxItems": 10**400}]}}, "maxItems"),
+        ({"json_schema": references(range(1, 300))}, "too many .ref"),
+        ({"json_schema": references([0] * 300, **{"$id": "other"})}, "too many .ref"),
+    ],
+    ids=["biases", "size", "nesting", "recursion", "items", "huge items", "chain", "ids"],
+)
+async def test_an_option_that_could_end_an_engine_is_never_sent(session, decoding, cause):
+    with pytest.raises(EngineError, match=cause) as refusal:
+        await ask(session, answering(b"", 500), **decoding)
+    assert (refusal.value.code, refusal.value.status) == ("option_refused", 400)
+
+
+@pytest.mark.parametrize(
+    "schema", [nested(64), references([0] * 300), {"properties": {"maxItems": {}, "$ref": {}}}], ids=len
+)
+async def test_a_schema_within_the_limits_is_sent(session, schema):
+    handler = answering({"choices": [choice(0, text="1"), choice(1, text="2")]})
+    assert [candidate.text for candidate in await ask(session, handler, json_schema=schema)] == ["1", "2"]
+
+
+async def test_a_stream_takes_a_part_of_any_length(session):
+    text = "word " * 400_000
+    async with client_of(
+        session, answering(f"data: {json.dumps({'choices': [choice(text=text)]})}\n\n".encode())
+    ) as client:
+        assert [part.text async for part in client.stream([1], GenerationParams(), timeout=60)] == [text]

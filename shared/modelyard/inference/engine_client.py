@@ -12,18 +12,18 @@ from msgspec import Meta, Struct
 
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import TransientError
+from modelyard.inference.engine_options import Decoding as Decoding
+from modelyard.inference.engine_options import request_fields
 
 GREEDY_BELOW = 1e-5
 """Engines take a lower temperature as zero."""
-MAX_TOP_LOGPROBS = 20
-MAX_SCHEMA_CHARACTERS = 2**16
-"""Of a schema as compact JSON. vLLM has no such limit of its own."""
 
-# Options for llguidance, which both engines use. Where any white space is allowed, a weak model writes it for ever.
-_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
+_PLAIN = Decoding()
 _TOKEN_ID = "token_id:"
 # How the built-in engine refuses what it could not do before it took these options.
 _OUTDATED = re.compile(r"has no such field|^prompt_logprobs: (Input should be 0|the limit is)")
+# llguidance's errors point into the grammar around the schema, which the caller has never seen.
+_GRAMMAR_PLACE = re.compile(r"at \d+\(\d+\): |\n +1 \| %llguidance.*|\n<non-verbose/>", re.DOTALL)
 _QUOTED_CHARACTERS = 1000
 _JSON = {"Content-Type": "application/json"}
 _REQUESTS = re.compile(rb"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)$", re.MULTILINE)
@@ -43,21 +43,6 @@ class Candidate(NamedTuple):
     """One for every entry of `token_logprobs`. Both this and the next need `Decoding.top_logprobs`."""
     top_logprobs: Sequence[dict[int, float]] = ()
     """For every token, the likeliest token ids and the chosen one."""
-
-
-class Decoding(NamedTuple):
-    """What a request asks for besides sampling. An engine is sent only what differs from the defaults."""
-
-    json_schema: dict[str, Any] | None = None
-    """The text has to be JSON of this schema, unless a stopping word or the limit on tokens ends it."""
-    logit_bias: dict[int, float] | None = None
-    top_logprobs: int | None = None
-    """At most `MAX_TOP_LOGPROBS`. Asks for the token ids too, even at 0."""
-    special_tokens: bool = False
-    """Keep special tokens in the text, except the one that ends it."""
-
-
-_PLAIN = Decoding()
 
 
 class EngineError(TransientError):
@@ -218,7 +203,7 @@ class EngineClient:
         reason, text = None, ""
         with _blaming(options):
             async with self._send(path, request, timeout) as response:
-                async for line in response.content:
+                async for line in _lines(response):
                     # vLLM answers 200 before it has checked the request.
                     if line.startswith(b'data: {"error"'):
                         cause = _parse(path, line.removeprefix(b"data: "), _Failure).error
@@ -346,21 +331,19 @@ class EngineClient:
 
 
 def _options(decoding: Decoding) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if decoding.json_schema is not None:
-        # As text, so that only the grammar library reads it.
-        schema = json.dumps(decoding.json_schema | _SPACING, separators=(",", ":"))
-        if len(schema) > MAX_SCHEMA_CHARACTERS:
-            message = f"The JSON schema has {len(schema):,} characters, and the limit is {MAX_SCHEMA_CHARACTERS:,}."
-            raise _option_refused(message, "Send a smaller schema.")
-        options["structured_outputs"] = {"json": schema}
-    if decoding.logit_bias:
-        options["logit_bias"] = {str(token): bias for token, bias in decoding.logit_bias.items()}
-    if decoding.top_logprobs is not None:
-        options |= {"logprobs": decoding.top_logprobs, "return_tokens_as_token_ids": True}
-    if decoding.special_tokens:
-        options["skip_special_tokens"] = False
-    return options
+    try:
+        return request_fields(decoding)
+    except ValueError as error:
+        raise _option_refused(str(error), "Send a smaller one.") from None
+
+
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """aiohttp limits the length of a line, and vLLM puts all the tokens that a slow reader has missed into one."""
+    rest = b""
+    async for data in response.content.iter_any():
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            yield line
 
 
 def _shape(decoding: Decoding) -> type[_Completion]:
@@ -389,7 +372,7 @@ def _blaming(options: dict[str, Any]) -> Iterator[None]:
     except EngineError as error:
         if not options or (error.code, error.status) != ("engine_refused", 400):
             raise
-        said = error.message.partition(" with 400: ")[2]
+        said = _GRAMMAR_PLACE.sub("", error.message.partition(" with 400: ")[2])
         if _OUTDATED.search(said):
             message = f"This model's engine was started by an older release, and cannot serve the request: {said}"
             raise _option_refused(message, "Submit the model again, or have its engine restarted.") from None
