@@ -18,6 +18,7 @@ from modelyard_cli.commands import (
     import_history,
     keys,
     lifecycle,
+    preview,
     records,
     resubmit,
     submit,
@@ -26,7 +27,7 @@ from modelyard_cli.commands import (
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Submit": [submit.run, submit.submit, submit.inspect, resubmit.resubmit, import_history.import_],
+    "Submit": [submit.run, submit.submit, submit.inspect, preview.preview, resubmit.resubmit, import_history.import_],
     "View": [
         records.status,
         records.list_,
@@ -63,6 +64,7 @@ _EXAMPLES = {
     "run": "HuggingFaceTB/SmolLM2-135M-Instruct --keep",
     "submit": "HuggingFaceTB/SmolLM2-135M-Instruct --set best_of=4 --alias prod --wait",
     "inspect": "HuggingFaceTB/SmolLM2-135M-Instruct --quantization w8a8",
+    "preview": "HuggingFaceTB/SmolLM2-135M-Instruct chat.json",
     "resubmit": "--status failed --since 2h --dry-run",
     "list": "--status failed --since 2d",
     "cost": "--since 7d --by owner",

@@ -64,7 +64,10 @@ def show_record(record: Mapping[str, Any]) -> None:
             value = value | {"percentiles": rounded, "mean": round(value["mean"], 3)}
         if key in ("engine_seconds", "gpu_seconds"):
             value = round(value, 1)
-        if isinstance(value, dict):
+        if key == "formatter" and record.get("prompt_format") == "chat_template":
+            # The record's five templates only approximate the model's own.
+            value = "auto"
+        if isinstance(value, dict) and key != "chat_template_kwargs":
             value = {name: part for name, part in value.items() if name != "schema_version" and part is not None}
         needs_quotes = isinstance(value, str) and re.search(r"^[\s\[{'\"#&*!|>]|\s#|^(~|null|None)$", value)
         show(f"{key}: {value!r}" if needs_quotes else f"{key}: {value}")

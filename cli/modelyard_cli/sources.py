@@ -9,7 +9,7 @@ from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.errors import SubmissionError
 from modelyard.parsing.grid import path_of
-from modelyard.parsing.submissions import merged, read_fields, read_value, validate
+from modelyard.parsing.submissions import KWARGS, merged, read_fields, read_value, validate
 
 _REPOS = ("model_repo", "reward_repo", "base_repo")
 _DOCUMENTS = (".json", ".yaml", ".yml", ".txt")
@@ -61,18 +61,18 @@ def changes_from(assignments: list[str], **flags: object) -> dict[str, Any]:
             if not isinstance(place.get(parent), dict):
                 place[parent] = merged(place, {parent: {}})[parent]
             place = place[parent]
-        place[last] = _value(last, text)
+        place[last] = _value(last, text, typed=[*parents, last][0] == KWARGS)
     return changes
 
 
-def _value(key: str, text: str) -> object:
-    if key.endswith("_template"):
+def _value(key: str, text: str, typed: bool = False) -> object:
+    if key.endswith("_template") and not typed:
         # A template may start with a brace without being a mapping, and a shell passes \n as two characters.
         return text.replace("\\n", "\n")
-    if key in _REPOS:
+    if key in _REPOS and not typed:
         return resolve_folder(text.strip(), Path())
     try:
-        return read_value(text)
+        return read_value(text, typed)
     except ValueError as error:
         raise SubmissionError("invalid_submission", f"Cannot read the value of {key}: {error}.") from None
 

@@ -53,6 +53,20 @@ class Client:
     def inspect(self, submission: Fields, *, manifest: bool = False) -> results.Verdict:
         return self._send("POST", _with_query("/models/inspect", manifest=manifest or None), submission)
 
+    def preview(
+        self,
+        model: str | Fields,
+        messages: Sequence[Fields],
+        *,
+        tools: Sequence[Fields] = (),
+        chat_template_kwargs: Fields | None = None,
+    ) -> results.Preview:
+        """The exact prompt for OpenAI's messages. `model` is an id, an alias, or a submission that is not yet made."""
+        chat = {"messages": messages, "tools": tools, "chat_template_kwargs": chat_template_kwargs or {}}
+        return self._send(
+            "POST", "/models/preview", {"submission_id" if isinstance(model, str) else "submission": model, **chat}
+        )
+
     def resubmit(
         self,
         submission_id: str,

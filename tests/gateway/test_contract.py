@@ -51,6 +51,7 @@ def use_everything(client):
     assert client.rollback("prod")["submission_id"] == client.alias_history("prod")[0]["submission_id"] == "a"
     assert client.remove_alias("prod") == {"name": "prod"}
     asked = {"model": "a", "messages": [{"role": "user", "content": "hi"}]}
+    assert client.preview("a", asked["messages"])["model_input"] == client.chat("a", HI)["model_input"]
     assert client.chat("a", HI)["model_output"] == client.complete(asked)["choices"][0]["message"]["content"]
     assert "".join(one["choices"][0]["delta"]["content"] for one in client.stream(asked | {"best_of": 1})) == "one two"
 

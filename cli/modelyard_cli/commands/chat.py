@@ -1,6 +1,7 @@
 """The chat command."""
 
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -10,7 +11,7 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard_cli.commands.options import AsJson, Id
-from modelyard_cli.output import print_error, say, show, show_json
+from modelyard_cli.output import counted, print_error, say, show, show_json
 
 _HELP = "/prompt and /scores explain the last reply, /retry asks again, /reset starts over, /quit ends."
 
@@ -58,9 +59,28 @@ def _show_reply(reply: Mapping[str, Any], show_prompt: bool, show_scores: bool, 
         say(reply["model_input"])
     if show_scores:
         _say_scores(reply)
+    if as_json:
+        _say_remarks(reply)
+        show_json(reply)
+    else:
+        show_answer(reply)
+
+
+def show_answer(reply: Mapping[str, Any]) -> None:
+    """Only the answer goes to standard output. An older gateway gives no reasoning and no counts."""
+    _say_remarks(reply)
+    if reasoning := reply.get("reasoning_content"):
+        say(f"Reasoning:\n{textwrap.indent(reasoning, '  | ', lambda _: True)}")
+    show(reply["model_output"])
+
+
+def _say_remarks(reply: Mapping[str, Any]) -> None:
     if reply["degraded"]:
         say(f"({reply['degraded']})")
-    (show_json if as_json else show)(reply if as_json else reply["model_output"])
+    if dropped := reply.get("dropped_input_tokens"):
+        say(f"(The model did not see {counted(dropped, 'token')} of the chat, which did not fit.)")
+    if reply.get("output_limit_lowered"):
+        say("(The output limit was lowered to fit the context.)")
 
 
 def _say_scores(reply: Mapping[str, Any]) -> None:

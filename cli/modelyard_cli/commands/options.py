@@ -28,6 +28,13 @@ Grid = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=A,B", help="Submit each combination of these values, at most 64. Repeatable."),
 ]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit.")]
+FormatterName = Annotated[
+    str | None, typer.Option(help="The chat format: auto, plain, chatml, llama3, gemma or mistral.")
+]
+Preset = Annotated[
+    str | None, typer.Option(help="api: defaults for apps, with one candidate, a long context and no truncation.")
+]
 Dedicated = Annotated[
     bool | None, typer.Option("--dedicated/--no-dedicated", help="Give the model an engine that no other may join.")
 ]

@@ -14,6 +14,7 @@ def resubmit(
     submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Omit the id to use filters.")] = None,
     sets: options.Sets = None,
     grid: options.Grid = None,
+    preset: options.Preset = None,
     dedicated: options.Dedicated = None,
     adapter_mode: options.AdapterMode = None,
     base_repo: options.BaseRepo = None,
@@ -43,6 +44,7 @@ def resubmit(
     changes = changes_from(
         sets or [],
         hf_auth_token=options.own_token(send_token),
+        preset=preset,
         dedicated=dedicated,
         adapter_mode=adapter_mode,
         base_repo=base_repo,

@@ -8,15 +8,19 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard.results import PlanSummary, Record
+from modelyard_cli.commands.chat import show_answer
 from modelyard_cli.commands.options import (
     AdapterMode,
     AliasName,
     AsJson,
     BaseRepo,
     Dedicated,
+    FormatterName,
     Grid,
     KeepPrevious,
+    Preset,
     Replace,
+    Revision,
     SendToken,
     Sets,
     Wait,
@@ -29,13 +33,10 @@ Source = Annotated[
     str,
     typer.Argument(help="A Hub repo or URL, a model's folder, or a JSON, YAML or record file (- for standard input)."),
 ]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit.")]
 Name = Annotated[str | None, typer.Option(help="A display name for the model.")]
 Quantization = Annotated[str | None, typer.Option(help="The quantization: auto, none, fp8, fp8_block, w8a8 or w4a16.")]
-FormatterName = Annotated[
-    str | None, typer.Option(help="The chat format: auto, plain, chatml, llama3, gemma or mistral.")
-]
 _PROMOTION_SECONDS = 30
+_PROMPT_FORMATS = {"chat_template": "chat_template (the model's own)", "formatter": "formatter"}
 
 
 def _submission(source: str, sets: list[str] | None, send_token: bool, **flags: object) -> dict[str, Any]:
@@ -92,6 +93,7 @@ def submit(
     name: Name = None,
     quantization: Quantization = None,
     formatter: FormatterName = None,
+    preset: Preset = None,
     dedicated: Dedicated = None,
     adapter_mode: AdapterMode = None,
     base_repo: BaseRepo = None,
@@ -117,6 +119,7 @@ def submit(
         model_name=name,
         quantization_mode=quantization,
         formatter=formatter,
+        preset=preset,
         dedicated=dedicated,
         adapter_mode=adapter_mode,
         base_repo=base_repo,
@@ -155,6 +158,7 @@ def run(
     name: Name = None,
     quantization: Quantization = None,
     formatter: FormatterName = None,
+    preset: Preset = None,
     dedicated: Dedicated = None,
     adapter_mode: AdapterMode = None,
     base_repo: BaseRepo = None,
@@ -176,6 +180,7 @@ def run(
         model_name=name,
         quantization_mode=quantization,
         formatter=formatter,
+        preset=preset,
         dedicated=dedicated,
         adapter_mode=adapter_mode,
         base_repo=base_repo,
@@ -206,7 +211,9 @@ def run(
                 show_json({"reply": reply, "record": record})
     if not as_json:
         if reply:
-            show(f"\n> {ask}\n{reply['model_output']}\n")
+            show(f"\n> {ask}")
+            show_answer(reply)
+            show("")
         show_record(record)
         show_measurements(record)
     if kept:
@@ -219,6 +226,7 @@ def inspect(
     revision: Revision = None,
     quantization: Quantization = None,
     formatter: FormatterName = None,
+    preset: Preset = None,
     dedicated: Dedicated = None,
     adapter_mode: AdapterMode = None,
     base_repo: BaseRepo = None,
@@ -239,6 +247,7 @@ def inspect(
         revision=revision,
         quantization_mode=quantization,
         formatter=formatter,
+        preset=preset,
         dedicated=dedicated,
         adapter_mode=adapter_mode,
         base_repo=base_repo,
@@ -264,6 +273,7 @@ def _show_plan(plan: PlanSummary) -> None:
     gpus = {None: unknown, 0: "none; it runs in main memory"}.get(plan["gpus"], plan["gpus"])
     # An older gateway does not give these.
     served_as, slots, reserved = plan.get("served_as"), plan.get("adapter_bytes"), plan.get("reserved_bytes")
+    supports = plan.get("supports", [])
     rows = [
         ("Verdict", "accepted"),
         ("Commit", plan["commit"]),
@@ -271,6 +281,9 @@ def _show_plan(plan: PlanSummary) -> None:
         ("Base commit", plan.get("base_commit")),
         ("Served as", f"{served_as['mode']}. {served_as['reason']}" if served_as else None),
         ("Architecture", f"{plan['architecture']} ({plan['kind']})"),
+        ("Prompt format", _PROMPT_FORMATS.get(plan.get("prompt_format", ""))),
+        ("Supports", ", ".join(supports) or None),
+        ("Reasoning", "it reasons before it answers; see reasoning_content" if "reasoning" in supports else None),
         ("Parameters", f"{plan['parameters']:,}"),
         ("Quantization", plan["quantization"]),
         ("Quantized copy", plan["quantized_copy"]),

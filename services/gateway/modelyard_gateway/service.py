@@ -36,6 +36,7 @@ from modelyard_gateway.http.chat_slots import ChatSlots
 from modelyard_gateway.http.rate_limit import RateLimiter
 from modelyard_gateway.http.request_metrics import timed
 from modelyard_gateway.lifecycle import routes as lifecycle_routes
+from modelyard_gateway.preview import routes as preview_routes
 from modelyard_gateway.records import routes as record_routes
 from modelyard_gateway.submissions import routes as submission_routes
 from modelyard_gateway.submissions.hub_tokens import encrypt_stored_tokens
@@ -46,6 +47,7 @@ _API = (
     chat_routes,
     arena_routes,
     submission_routes,
+    preview_routes,
     lifecycle_routes,
     record_routes,
     engine_routes,

@@ -23,6 +23,9 @@ _MAX_VALUES = 2000
 
 _RESULT_FIELDS = frozenset(Record.model_fields) - frozenset(Submission.model_fields)
 _MIRRORED_FIELDS = _RESULT_FIELDS & frozenset(GenerationParams.model_fields)
+KWARGS = "chat_template_kwargs"
+"""The one field whose values have no declared type. Left as text, `false` would be true to a template."""
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 _RECORD_LINE = re.compile(r"(?P<key>[A-Za-z_]\w*)\s*:\s*(?P<value>[^\s|>].*)")
 _INDENT_AND_KEY = re.compile(r"^[ \t\u00a0]*(?:(?:\w+:|-)[ \t\u00a0]+)?", re.MULTILINE)
 _TITLE_LINE = re.compile(r"[^:{\[\"']*")
@@ -46,12 +49,15 @@ def validate(fields: dict[str, Any]) -> SubmitRequest:
 
 def read_fields(data: bytes) -> dict[str, Any]:
     """The keys and values of a document, without a record's result fields. They are not yet validated."""
-    fields = read_document(data, unread=_RESULT_FIELDS - _MIRRORED_FIELDS)
+    fields = read_document(data, unread=_RESULT_FIELDS - _MIRRORED_FIELDS - {"prompt_format"})
     # Outside a record, `best_of` at the top is a misplaced setting, and ignoring it would go unnoticed.
     is_record = not (_RESULT_FIELDS - _MIRRORED_FIELDS).isdisjoint(fields)
     if is_record and str(fields.get("private")).lower() == "false":
         # It was found so, not asked for, and must not publish whatever repo is put in its place.
         del fields["private"]
+    if fields.get("prompt_format") == "chat_template" and isinstance(fields.get("formatter"), dict):
+        # The five templates only approximate the model's own, which made its prompts.
+        del fields["formatter"]
     return {key: value for key, value in fields.items() if not (is_record and key in _RESULT_FIELDS)}
 
 
@@ -65,17 +71,27 @@ def read_document(data: bytes, unread: Container[str] = ()) -> dict[str, Any]:
         raise SubmissionError("unreadable_submission", f"Cannot read the submission: {error}.", _HINT) from None
 
 
-def read_value(text: str) -> Any:
-    """One value as typed after `key:` or `key=`. Scalars stay text, for the field's own type to convert."""
+def read_value(text: str, typed: bool = False) -> Any:
+    """One value as typed after `key:` or `key=`. Unless `typed`, scalars stay text, for the field's type to convert."""
     text = text.strip()
     if text.startswith(("{", "[", "'", '"')):
         _refuse_deep_nesting(text)
         try:
             return _python_literal(text)
         except ValueError:
-            return _yaml(text)
+            return _yaml(text, typed)
     text = re.split(r"\s#", text, maxsplit=1)[0].rstrip()
-    return None if text in ("", "~", "null", "None") else text
+    return _unquoted(text, typed)
+
+
+def _unquoted(text: str, typed: bool) -> Any:
+    if text in ("", "~", "null", "None"):
+        return None
+    if typed and text.lower() in ("yes", "no", "on", "off"):
+        raise ValueError(f"in {KWARGS}, {text} could be a word or a switch; write true or false, or put it in quotes")
+    if typed and (text.lower() in ("true", "false") or _JSON_NUMBER.fullmatch(text)):
+        return json.loads(text.lower())
+    return text
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -146,13 +162,14 @@ def _record(lines: list[str], unread: Container[str]) -> dict[str, Any] | None:
         if match is None or len(pairs) > _MAX_VALUES // 2 or match["value"].startswith(("#", "&", "*", "!")):
             return None
         try:
-            pairs.append((match["key"], None if match["key"] in unread else read_value(match["value"])))
+            key = match["key"]
+            pairs.append((key, None if key in unread else read_value(match["value"], key == KWARGS)))
         except ValueError:
             return None
     return _unique(pairs)
 
 
-def _yaml(text: str) -> Any:
+def _yaml(text: str, typed: bool = False) -> Any:
     try:
         depth = 0
         for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
@@ -170,10 +187,10 @@ def _yaml(text: str) -> Any:
         raise ValueError(f"{error.context or 'in YAML'}, {error.problem}{where}") from None
     except yaml.YAMLError:
         raise ValueError("it holds control characters") from None
-    return None if node is None else _from_node(node, text)
+    return None if node is None else _from_node(node, text, typed)
 
 
-def _from_node(node: yaml.Node, text: str) -> Any:
+def _from_node(node: yaml.Node, text: str, typed: bool = False) -> Any:
     """Scalars stay text, so that the revision 0123456 is no octal number and the stopping word `no` no boolean."""
     if isinstance(node, yaml.ScalarNode):
         if node.style in (None, "'") and "\\n" in node.value:
@@ -181,15 +198,16 @@ def _from_node(node: yaml.Node, text: str) -> Any:
                 f"line {node.start_mark.line + 1} has \\n outside double quotes, where it is a backslash and an n; "
                 'write "\\n" for a newline or "\\\\n" for the two characters'
             )
-        return None if node.style is None and node.value in ("", "~", "null", "None") else node.value
+        return _unquoted(node.value, typed) if node.style is None else node.value
     if isinstance(node, yaml.CollectionNode) and node.flow_style:
         try:
             return _python_literal(text[node.start_mark.index : node.end_mark.index])
         except ValueError:
             pass
     if isinstance(node, yaml.SequenceNode):
-        return [_from_node(item, text) for item in node.value]
-    return _unique((str(_from_node(key, text)), _from_node(value, text)) for key, value in node.value)
+        return [_from_node(item, text, typed) for item in node.value]
+    pairs = ((str(_from_node(key, text)), value) for key, value in node.value)
+    return _unique((key, _from_node(value, text, typed or key == KWARGS)) for key, value in pairs)
 
 
 def _python_literal(text: str) -> Any:

@@ -85,6 +85,10 @@ async def _both_reply(context: Context, pairing: Pairing, pair: tuple[State, Sta
             with in_battle():
                 return (await context.models.reply(state, chat, context.settings.chat_timeout)).model_output
         except ModelyardError as error:
+            if error.code == "context_length_exceeded":
+                # The model refuses it as its recipe asks, and can go on with other battles.
+                message = "The chat is too long for one of the two models, so the battle is not counted."
+                raise Refusal(error.code, message, "Send less, or start over.") from None
             pairing.exclude(state)
             cause = with_hint(error.message, error.hint)
             context.broker.journal.write(state.submission_id, "WARNING", f"It gave no reply in a battle. {cause}")

@@ -6,16 +6,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from modelyard.domain.chat.conversation import Conversation, Role
 from modelyard.domain.chat.formatter import PLACEHOLDERS, PRESETS, Formatter, parse_template
 from modelyard.domain.submissions.submission import GenerationParams, Submission
 from modelyard.domain.validation_messages import validation_messages_by_field
-from modelyard.parsing.submissions import SubmitRequest, read_value
+from modelyard.parsing.submissions import KWARGS, SubmitRequest, read_value
 
 Values = dict[str, str]
 CUSTOM = "custom"
 _PARAMS = tuple(GenerationParams.model_fields)
 _PLAIN = tuple(name for name in SubmitRequest.model_fields if name not in ("formatter", "generation_params"))
-_STRUCTURED = ("stopping_words", "reward_formatter", "engine_args")
+_STRUCTURED = ("stopping_words", "reward_formatter", "engine_args", KWARGS)
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _SAMPLE = (
     ("memory_template", "A cheerful guide to Lisbon."),
@@ -25,6 +26,10 @@ _SAMPLE = (
     ("user_template", "Is it far?"),
     ("response_template", ""),
 )
+_ROLES: dict[str, Role] = {"memory_template": "system", "user_template": "user", "bot_template": "assistant"}
+SAMPLE_CHAT = Conversation([{"role": _ROLES[name], "content": text} for name, text in _SAMPLE if name in _ROLES])
+LEFT_TO_PRESET = ("best_of", "max_input_tokens", "max_output_tokens")
+"""With a preset these start empty, because the usual defaults would not be the ones in effect."""
 
 
 class FormError(Exception):
@@ -54,10 +59,15 @@ DEFAULTS: Values = (
 )
 
 
+def _defaults(preset: str | None) -> Values:
+    return DEFAULTS | dict.fromkeys(LEFT_TO_PRESET if preset else (), "")
+
+
 def values_of(submission: Submission) -> Values:
     given = submission.as_given()
     given |= given.pop("generation_params", {})
-    values = DEFAULTS | {name: _text(value) for name, value in given.items()} | {"chosen": " ".join(given)}
+    values = _defaults(submission.preset) | {name: _text(value) for name, value in given.items()}
+    values["chosen"] = " ".join(given)
     if isinstance(submission.formatter, Formatter):
         return values | template_values(submission.formatter) | {"formatter": CUSTOM}
     return values | template_values(PRESETS.get(submission.formatter, Formatter()))
@@ -65,11 +75,11 @@ def values_of(submission: Submission) -> Values:
 
 def fields_of(values: Values) -> dict[str, Any]:
     """A default that was only left standing is no choice, and may still be fitted to the model."""
-    chosen, fields = values["chosen"].split(), {}
+    chosen, defaults, fields = values["chosen"].split(), _defaults(values["preset"]), {}
     for name in (*_PLAIN, *_PARAMS, "formatter"):
-        if (text := values[name].strip()) and (text != DEFAULTS[name] or name in chosen):
+        if (text := values[name].strip()) and (text != defaults[name] or name in chosen):
             try:
-                fields[name] = read_value(text) if name in _STRUCTURED and text[0] in "[{" else text
+                fields[name] = read_value(text, name == KWARGS) if name in _STRUCTURED and text[0] in "[{" else text
             except ValueError as error:
                 raise FormError({name: f"Cannot read it: {error}."}) from None
     if isinstance(words := fields.get("stopping_words"), str):
@@ -102,8 +112,14 @@ def formatter_of(values: Values) -> Formatter | None:
         raise _form_error(error) from None
 
 
-def preview_of(formatter: Formatter) -> list[tuple[str, bool]]:
-    """A sample chat's prompt in pieces, each with whether it is the chat's own text."""
+def pieces_of(prompt: str) -> list[tuple[str, bool]]:
+    """The prompt of the sample chat in pieces, each with whether it is the chat's own text."""
+    texts = [turn["content"] for turn in SAMPLE_CHAT.messages]
+    return [(piece, piece in texts) for piece in re.split(f"({'|'.join(map(re.escape, texts))})", prompt) if piece]
+
+
+def sketch_of(formatter: Formatter) -> list[tuple[str, bool]]:
+    """The same from the five templates alone, which is quick enough to follow someone's typing."""
     names = {"bot_name": "Bot", "user_name": "User"}
     return [
         (names.get(part.text, text) if part.is_placeholder else part.text, part.is_placeholder)

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from modelyard.broker.projection.database import SubmissionFilter
+from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.record import Record
@@ -41,6 +42,7 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
         record=record,
         fields=record.model_dump(mode="json", exclude_none=True),
         engine_facts=_engine_facts(record),
+        prompt_facts=_prompt_facts(record),
         is_own=visitor.key.owns(state),
         is_live=state.live,
         may_resubmit=state.get(Submitted) is not None,
@@ -61,6 +63,17 @@ def _engine_facts(record: Record) -> list[tuple[str, object]]:
     names = {"engine_id", "engine_state", "dedicated", "engine_seconds", "gpu_seconds"}
     facts = record.model_dump(include=names, exclude_none=True)
     return [(name, round(value, 1) if isinstance(value, float) else value) for name, value in facts.items()]
+
+
+def _prompt_facts(record: Record) -> list[tuple[str, object]]:
+    facts = record.model_dump(include={"prompt_format", "chat_template_kwargs"}, exclude_none=True)
+    if record.supports:
+        facts["supports"] = ", ".join(record.supports)
+    # With the model's own template, the five templates are only an approximation.
+    if record.prompt_format != "chat_template":
+        formatter = record.formatter
+        facts |= formatter.model_dump() if isinstance(formatter, Formatter) else {"formatter": formatter}
+    return list(facts.items())
 
 
 def _versions(visitor: Visitor, state: State) -> list[State]:

@@ -12,7 +12,7 @@ from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import QuantizationMode
 from modelyard.errors import ModelyardError, with_hint
-from modelyard.parsing.submissions import read_fields, validate
+from modelyard.parsing.submissions import KWARGS, read_fields, validate
 from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.submissions.inspect import inspect_model
 from modelyard_gateway.submissions.resubmit import resubmit_model, resubmit_request
@@ -61,10 +61,13 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
             if same_revision and replayed.require(Submitted).model_repo == changes["model_repo"]:
                 del changes["revision"], changes["base_revision"]
             asked = await resubmit_request(visitor, replayed, changes, same_revision)
+            if changes[KWARGS] is not None:
+                # The form has all the variables, and a merge would bring back one that was deleted.
+                asked = asked.model_copy(update={KWARGS: changes[KWARGS]})
         else:
             asked = form.request_of(values)
         if action == "inspect":
-            verdict = await inspect_model(visitor, asked)
+            verdict = await inspect_model(visitor, asked, preview=form.SAMPLE_CHAT)
             if verdict.plan and values["formatter"] == "auto":
                 # As a start for whoever wants to change one of them.
                 values |= form.template_values(verdict.plan.formatter)
@@ -90,12 +93,16 @@ def _with_pasted(values: form.Values) -> form.Values:
 
 
 def _preview(values: form.Values, verdict: Verdict | None) -> dict[str, object]:
+    if verdict and (exact := verdict.preview):
+        cut = f" {exact.dropped_input_tokens} more did not fit." if exact.dropped_input_tokens else ""
+        caption = f"The exact prompt, which has {len(exact.tokens)} tokens.{cut}"
+        return {"preview": form.pieces_of(exact.model_input), "caption": caption}
     try:
-        formatter = form.formatter_of(values) or (verdict.plan.formatter if verdict and verdict.plan else None)
+        formatter = form.formatter_of(values)
     except form.FormError as error:
-        return {"preview": None, "no_preview": " ".join(error.problems.values())}
-    why_not = "The model's own chat template is used, if it has one. Inspect it to see the prompt."
-    return {"preview": formatter and form.preview_of(formatter), "no_preview": why_not}
+        return {"preview": None, "caption": " ".join(error.problems.values())}
+    source = "This shows the templates alone." if formatter else "The model's own chat template is used, if it has one."
+    return {"preview": formatter and form.sketch_of(formatter), "caption": f"{source} Inspect it for the exact prompt."}
 
 
 def _form(
@@ -112,6 +119,7 @@ def _form(
         "submit.html",
         values=values,
         defaults=form.DEFAULTS,
+        left_to_preset={name: form.DEFAULTS[name] for name in form.LEFT_TO_PRESET},
         problems=problems or {},
         verdict=verdict,
         notice=notice,

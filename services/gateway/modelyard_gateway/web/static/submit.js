@@ -28,15 +28,27 @@ document.addEventListener("submit", async (event) => {
   }
 });
 
+// A preset has defaults of its own, so the usual ones make way for it. What the person has typed stays.
+function leaveToPreset(preset) {
+  const usual = JSON.parse(preset.closest("[data-left-to-preset]").dataset.leftToPreset);
+  for (const [name, value] of Object.entries(usual)) {
+    const input = form().elements[name];
+    if (input.value === (preset.value ? value : "")) input.value = preset.value ? "" : value;
+  }
+}
+
+// After a change to one of these, the exact prompt of an earlier inspection no longer holds.
+const IN_THE_PROMPT = ["model_repo", "revision", "base_repo", "base_revision", "chat_template_kwargs", "max_input_tokens", "max_context_tokens"];
 let typing;
 document.addEventListener("input", ({ target }) => {
-  const { formatter } = form().elements;
-  if (target === formatter) {
+  const { formatter, preset } = form().elements;
+  if (target === preset) leaveToPreset(preset);
+  else if (target === formatter) {
     const templates = JSON.parse(formatter.selectedOptions[0].dataset.templates ?? "{}");
     for (const [name, value] of Object.entries(templates)) form().elements[name].value = value;
     if (formatter.value === "custom") document.getElementById("templates").open = true;
   } else if (target.closest("#templates")) formatter.value = "custom";
-  else return;
+  else if (!IN_THE_PROMPT.includes(target.name)) return;
   clearTimeout(typing);
   const turn = (typing = setTimeout(async () => {
     try {
