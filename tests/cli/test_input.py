@@ -7,6 +7,7 @@ import pytest
 
 from modelyard.errors import OperatorError, SubmissionError
 from modelyard.settings import Settings
+from modelyard_cli.grid import grid_from
 from modelyard_cli.output import plain
 from modelyard_cli.sources import changes_from, submission_from
 from modelyard_cli.stack import programs
@@ -23,6 +24,14 @@ def test_flags_go_on_top_of_a_file_whose_folder_is_relative_to_it(tmp_path):
     assert fields["generation_params"] == {"top_k": 3, "best_of": 2, "stopping_words": ["\n", "You:"]}
     assert fields["formatter"]["bot_template"] == "{bot_name}: {message}\n"
     assert fields["formatter"]["response_template"] == "<|im_start|>assistant\n"
+
+
+def test_a_templates_variables_have_types_on_the_command_line():
+    sets = [f"chat_template_kwargs.{one}" for one in ("think=false", "budget=5", "name='5'", "my_template=true")]
+    fields = submission_from("a/b", changes_from(sets, preset="api"))
+    expected = {"think": False, "budget": 5, "name": "5", "my_template": True}
+    assert fields == {"model_repo": "a/b", "preset": "api", "chat_template_kwargs": expected}
+    assert list(grid_from(["chat_template_kwargs.think=true,false"], {}).values()) == [[True, False]]
 
 
 def test_a_base_in_a_relative_folder_is_resolved_wherever_it_is_named(tmp_path, monkeypatch):

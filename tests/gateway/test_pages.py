@@ -187,6 +187,23 @@ def test_a_submission_comes_back_from_the_form_as_it_went_in():
     )
 
 
+def test_with_a_preset_the_form_shows_no_default_that_is_not_in_effect_and_takes_any_that_is_typed():
+    given = {"model_repo": "a/b", "preset": "api", "chat_template_kwargs": {"think": False}}
+    values = form.values_of(validate(given))
+    assert (values["best_of"], form.request_of(values).as_given()) == ("", given)
+    typed = values | {"best_of": form.DEFAULTS["best_of"], "chat_template_kwargs": "{think: false}"}
+    assert form.request_of(typed).as_given() == given | {"generation_params": {"best_of": 8}}
+
+
+async def test_a_variable_that_is_deleted_in_the_form_stays_deleted(api, installation):
+    await installation.upload("a", asked={"chat_template_kwargs": {"think": False, "mood": "calm"}})
+    async with signed_in(api) as browser:
+        for typed, stored in (("{think: true}", {"think": True}), ("", None)):
+            await browser.post("/ui/models/a/resubmit", model_repo="owner/model", chat_template_kwargs=typed)
+            record = await api.ok("GET", browser.headers["Location"].removeprefix("/ui"))
+            assert record["chat_template_kwargs"] == stored
+
+
 def test_a_timeline_has_each_steps_time_and_where_it_ended():
     log = samples.log_of(samples.submitted(), samples.uploaded(), ev.Failed(), ev.TeardownRequested())
     log = [one._replace(timestamp=one.timestamp + timedelta(seconds=one.sequence**2)) for one in log]

@@ -198,3 +198,31 @@ def test_changes_merge_into_presets_and_null_brings_a_default_back():
     result = validate(merged(base, changes))
     assert (result.revision, result.generation_params.top_k, result.generation_params.best_of) == ("main", 1, 2)
     assert (result.formatter.response_template, result.formatter.user_template[:12]) == ("", "<|im_start|>")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n  think: false\n  budget: 512\n  day: 2026-03-01\n  words: [True, 'false', \"no\", 007, 1.5, ~]",
+        " {think: false, budget: 512, day: 2026-03-01, words: [true, 'false', 'no', 007, 1.5, null]}",
+        " {'think': False, 'budget': 512, 'day': '2026-03-01', 'words': [True, 'false', 'no', '007', 1.5, None]}",
+    ],
+)
+def test_a_templates_variables_keep_their_types_because_the_text_false_is_true_to_a_template(text):
+    fields = read(f"model_repo: a/b\nrevision: 1.50\nchat_template_kwargs:{text}")
+    expected = {"think": False, "budget": 512, "day": "2026-03-01", "words": [True, "false", "no", "007", 1.5, None]}
+    assert (json.dumps(fields["chat_template_kwargs"]), fields["revision"]) == (json.dumps(expected), "1.50")
+
+
+@pytest.mark.parametrize("text", ["\n  think: no", " {think: Off}"])
+def test_a_variable_that_could_be_a_word_or_a_switch_is_refused(text):
+    with pytest.raises(SubmissionError, match="write true or false, or put it in quotes"):
+        read(f"model_repo: a/b\nchat_template_kwargs:{text}")
+
+
+def test_a_copied_record_keeps_the_prompt_that_it_had():
+    own = {"prompt_format": "chat_template"}
+    assert "formatter" not in read(f"{RECORD}\nprompt_format: chat_template")
+    assert "formatter" not in read(json.dumps(FIELDS | own))
+    assert read(json.dumps(FIELDS | own | {"formatter": "gemma"}))["formatter"] == "gemma"
+    assert read(f"{RECORD}\nprompt_format: formatter")["formatter"] == FIELDS["formatter"]
