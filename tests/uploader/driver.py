@@ -36,6 +36,14 @@ class Driver:
         self.hub.add(repo, folder, **options)
         return repo
 
+    def watch_tasks(self, monkeypatch):
+        """The names of the tasks that children run from now on."""
+        tasks, run = [], self.fork_server.run
+        monkeypatch.setattr(
+            self.fork_server, "run", lambda task, *args: tasks.append(task.__name__) or run(task, *args)
+        )
+        return tasks
+
     async def submit(self, repo, token=None, **fields):
         submission_id = f"model_v{next(self._numbers)}"
         if token:
@@ -65,13 +73,17 @@ class Driver:
         assert outcome.hint
         return outcome
 
-    async def ask(self, repo, token=None, **fields):
-        request = InspectRequest(submission=ev.Submitted(model_repo=str(repo), **fields), hf_auth_token=token)
+    async def ask(self, repo, token=None, preview=None, **fields):
+        submission = ev.Submitted(model_repo=str(repo), **fields)
+        request = InspectRequest(submission=submission, hf_auth_token=token, preview=preview)
         body = request.model_dump_json(exclude_unset=True).encode()
         return await self.broker.client.request(INSPECT_SUBJECT, body, timeout=120)
 
+    async def verdict(self, repo, **fields):
+        return Verdict.model_validate_json((await self.ask(repo, **fields)).data)
+
     async def plan(self, repo, **fields):
-        verdict = Verdict.model_validate_json((await self.ask(repo, **fields)).data)
+        verdict = await self.verdict(repo, **fields)
         assert verdict.accepted, verdict
         return verdict.plan
 

@@ -87,10 +87,7 @@ async def test_a_further_adapter_moves_only_itself_and_a_further_recipe_needs_no
     first = await uploader.upload(uploader.publish(with_tokenizer(base, lora(base))))
     assert (first.quantization, first.reused) == ("fp8", False)
     further = uploader.publish(with_tokenizer(base, lora(base, "further", seed=1)), "owner/further")
-    tasks, run = [], uploader.fork_server.run
-    monkeypatch.setattr(
-        uploader.fork_server, "run", lambda task, *args: tasks.append(task.__name__) or run(task, *args)
-    )
+    tasks = uploader.watch_tasks(monkeypatch)
     second = await uploader.upload(further)
     assert tasks == ["read_pairs", "convert_adapter"]
     assert (await uploader.upload(further, formatter="llama3")).adapter == second.adapter != first.adapter
@@ -102,6 +99,16 @@ async def test_the_adapters_own_template_is_used_but_other_tokens_need_a_merge(u
     adapter = with_tokenizer(base, lora(base), OWN_TEMPLATE, pad_token="<pad>")
     plan = await uploader.plan(uploader.publish(adapter))
     assert (plan.served_as.mode, "user says" in plan.formatter.user_template) == ("attach", True)
+
+    uploads = [await uploader.upload("owner/model")]
+    (adapter / "chat_template.jinja").write_text(OWN_TEMPLATE.replace("<|im_end|>", "<|endoftext|>"))
+    uploads.append(await uploader.upload(uploader.publish(adapter)))
+    (adapter / "chat_template.jinja").unlink()
+    uploads.append(await uploader.upload(uploader.publish(adapter)))
+    merged = await uploader.upload("owner/model", adapter_mode="merge")
+    assert [one.artifacts for one in uploads] == [uploads[0].artifacts] * 3
+    assert [one.chat_template.end_tokens for one in uploads] == [[2], [0], [2]]
+    assert [one.chat_template.source for one in (*uploads[::2], merged)] == [OWN_TEMPLATE, CHATML, CHATML]
 
     async def reason():
         served_as = (await uploader.plan(uploader.publish(adapter))).served_as
@@ -195,7 +202,7 @@ async def test_beside_an_older_worker_auto_merges_and_attach_waits(uploader, bas
 
     await eventually(says_why)
     await workers.put("old", Presence(service="deployer", host="here", pid=1))
-    merged = await uploader.upload(repo)
+    merged = await uploader.upload(repo, formatter="chatml")
     assert (merged.adapter, merged.schema_version, "older release" in merged.served_as.reason) == (None, 1, True)
     await workers.delete("old")
     assert (await uploader.outcome(waiting)).adapter

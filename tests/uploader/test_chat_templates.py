@@ -6,8 +6,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from modelyard.domain.chat.formatter import PRESETS, parse_template
-from modelyard_uploader.findings import ChatTemplate
-from modelyard_uploader.inspection.chat_template import style_of
+from modelyard_uploader.inspection.chat_style import style_of
 from tests.support.models import CHATML, edit_json
 
 TOKENS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|end|>", "<|user|>", "<|assistant|>", "<|system|>", "<turn>"]
@@ -45,7 +44,7 @@ CHAT = [("user", "Hi"), ("assistant", "Hello"), ("user", "A {brace}"), ("assista
 
 
 def derive(source):
-    return style_of(ChatTemplate(source, VARIABLES, {token: number for number, token in enumerate(TOKENS)}))
+    return style_of(source, VARIABLES, {token: number for number, token in enumerate(TOKENS)})
 
 
 def by_template(source, chat):
@@ -101,7 +100,7 @@ def test_an_unusable_template_is_explained(source, cause):
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 2 s"),
         pytest.param(
             "{{ messages[0].role * 10**9 }}",
-            "MemoryError",
+            "out of memory",
             marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit"),
         ),
     ],

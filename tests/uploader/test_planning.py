@@ -8,9 +8,10 @@ from modelyard.domain.engines.sizing import GIB, Device, Hardware
 from modelyard.domain.submissions.submission import GenerationParams, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
-from modelyard_uploader.findings import Description, Layers, Matrices, Pair, Tensor
+from modelyard_uploader.findings import Description, Layers, Matrices, OwnChat, Pair, Tensor
 from modelyard_uploader.planning.attachment import lay_out
-from modelyard_uploader.planning.plan import fit_context, make_plan
+from modelyard_uploader.planning.lengths import fit_context
+from modelyard_uploader.planning.plan import make_plan
 from modelyard_uploader.sources.selection import weight_entry
 
 # 29,568 = 231 * 128 divides for one GPU, into groups of 64 for two and of 32 for four.
@@ -32,7 +33,9 @@ LARGE = Description(
 def plan(mode, gpus=1, memory=80, capability=9.0, model=LARGE, **settings):
     card = {"name": "Card", "memory": memory * GIB, "total_memory": memory * GIB, "compute_capability": capability}
     hardware = Hardware(engine="vllm", devices=[Device(id=f"GPU-{number}", **card) for number in range(gpus)])
-    return make_plan(model, Submission(model_repo="a/b", quantization_mode=mode), hardware, Settings(**settings))
+    return make_plan(
+        model, OwnChat(), Submission(model_repo="a/b", quantization_mode=mode), hardware, Settings(**settings)
+    )
 
 
 def test_shapes_are_judged_for_each_tensor_parallel_rank():

@@ -6,24 +6,26 @@ from tests.support.models import edit_json, load_weights, save_weights
 from tests.support.waiting import eventually
 
 
-async def test_a_resubmit_a_readme_commit_and_a_renamed_copy_need_neither_weights_nor_a_child(driver, llama):
+async def test_a_resubmit_a_readme_commit_and_a_renamed_copy_need_no_weights_and_no_examination(
+    driver, llama, monkeypatch
+):
     async with driver.running():
         first = await driver.upload(driver.publish(llama))
     (llama / "README.md").write_text("Now with a model card")
     driver.hub.requests.clear()
-    driver.fork_server = object()
+    tasks = driver.watch_tasks(monkeypatch)
     async with driver.running():
         again = [await driver.upload("owner/model")]
         again += [await driver.upload(driver.publish(llama, repo)) for repo in ("owner/model", "other/copy")]
     assert all(found == first.model_copy(update={"reused": True, "commit": found.commit}) for found in again)
     assert len({found.commit for found in again}) == 3
-    assert driver.hub.weight_bytes == 0
+    assert (driver.hub.weight_bytes, tasks) == (0, ["read_chat_template"])
     assert len((await Buckets(driver.broker).artifacts.get(first.artifact.address)).users) == 4
 
 
 async def test_whatever_changes_the_result_changes_the_address(uploader, llama):
     found = [await uploader.upload(uploader.publish(llama), quantization_mode=mode) for mode in ("none", "fp8")]
-    edit_json(llama / "tokenizer_config.json", chat_template=...)
+    edit_json(llama / "tokenizer_config.json", eos_token="<|endoftext|>")
     found.append(await uploader.upload(uploader.publish(llama)))
     save_weights(llama, {name: -value for name, value in load_weights(llama).items()}, 3)
     found.append(await uploader.upload(uploader.publish(llama)))

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions.events import ADAPTER_VERSION, Adapter, ArtifactRef
-from modelyard.errors import OutageError
 from modelyard.runtimes.kubernetes.nodes import cluster_hardware
 from modelyard_uploader.examiner import Examiner
-from modelyard_uploader.findings import OwnChat
+from modelyard_uploader.findings import TokenNames
 from modelyard_uploader.planning.attachment import (
     AdapterLayout,
     lay_out,
@@ -18,6 +17,9 @@ from modelyard_uploader.planning.attachment import (
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.checkpoint import Checkpoint
 from modelyard_uploader.sources.selection import ADAPTER_CONFIG, CONFIG, tokenizer_files
+from modelyard_uploader.sources.template_files import TemplateSource
+from modelyard_uploader.stored_artifacts import address_to_use
+from modelyard_uploader.upgrades import require_version
 
 
 @dataclass(frozen=True)
@@ -25,19 +27,14 @@ class Attachment:
     layout: AdapterLayout
     adapter: Adapter
     """With the first generation of its address, until the registry has been asked."""
-    chat: OwnChat | None
+    token_names: TokenNames | None
     """None if the adapter's small files are those of its base."""
-
-
-class UpgradeUnfinished(OutageError):
-    """Only this submission waits for the operator. An `OperatorError` would stop all other uploads too."""
+    addresses: tuple[str, str]
+    """The legacy one and the current one."""
 
 
 async def require_able_to_attach(resources: Resources) -> None:
-    workers = (await resources.buckets.workers.items()).values()
-    if older := sorted({worker.service for worker in workers if worker.schema_version < ADAPTER_VERSION}):
-        message = f"The adapter cannot be attached while some processes run an older release: {', '.join(older)}."
-        raise UpgradeUnfinished("upgrade_unfinished", message, "Finish the upgrade.")
+    await require_version(resources, ADAPTER_VERSION, "The adapter cannot be attached")
     settings, hardware = resources.settings, await resources.buckets.hardware.get(SINGLE_ROW)
     if hardware is None and settings.runtime != "process":
         hardware = cluster_hardware(settings)
@@ -52,22 +49,26 @@ async def attachment_of(
     """`checkpoint` is the adapter with its base, as they would be merged. `base` is what the engine would load."""
     assert checkpoint.adapter is not None
     weights, documents = checkpoint.adapter.weights, dict(checkpoint.documents)
+    saved = [file for name, file in checkpoint.saved_documents.items() if name != ADAPTER_CONFIG]
     # One child hashes all the files of a folder that are needed below.
-    await examiner.fingerprint([weights, *documents.values(), *base.documents.values()])
+    await examiner.fingerprint([weights, *saved, *documents.values(), *base.documents.values()])
     pairs = await examiner.pairs(checkpoint.adapter, documents.pop(ADAPTER_CONFIG))
     if isinstance(pairs, str):
         raise not_attachable(pairs)
     layers = await examiner.layers(base.documents[CONFIG])
     layout = lay_out(weights, pairs, layers)
 
-    chat, own_files = None, list(documents.values())
+    names, own_files = None, list(documents.values())
     if not tokenizer_files(base.documents):
         raise not_attachable("its base has no tokenizer")
     if await examiner.fingerprint(own_files) != await examiner.fingerprint(list(base.documents.values())):
-        tokens, chat = await examiner.tokens(documents)
-        require_same_tokens(tokens, (await examiner.tokens(base.documents))[0])
+        tokens, template = await examiner.tokens(documents), checkpoint.template
+        source = "".join(filter(None, template)) if isinstance(template, TemplateSource) else ""
+        require_same_tokens(tokens, await examiner.tokens(base.documents), source)
+        names = tokens.names
 
-    ref = ArtifactRef(address=layout.address(await examiner.fingerprint([weights, *own_files])), generation=1)
+    legacy, current = [layout.address(await examiner.fingerprint([weights, *files])) for files in (saved, own_files)]
+    ref = ArtifactRef(address=await address_to_use(resources, legacy, current), generation=1)
     adapter = Adapter(
         artifact=ref,
         uri=resources.store.uri(ref),
@@ -75,7 +76,7 @@ async def attachment_of(
         parameters=layout.parameters,
         parameters_per_rank=parameters_per_rank(layers),
     )
-    return Attachment(layout, adapter, chat)
+    return Attachment(layout, adapter, names, (legacy, current))
 
 
 def stored_at(resources: Resources, adapter: Adapter, ref: ArtifactRef) -> Adapter:

@@ -1,16 +1,21 @@
 """Learns facts about files in child processes, and remembers those that later submissions are likely to need."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache
 
+from modelyard.domain.submissions.recipe import ModelKind
+from modelyard.domain.submissions.submission import Submission
 from modelyard.errors import SubmissionError
-from modelyard_uploader.findings import ChatTemplate, Contents, Description, Layers, OwnChat, Pair, Tokens
+from modelyard_uploader.findings import Findings, Layers, OwnChat, Pair, TokenNames, Tokens
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint, fingerprint_of
 from modelyard_uploader.sources.files import File
 from modelyard_uploader.sources.folder import LocalFile, Stamp
+from modelyard_uploader.sources.template_files import FoundTemplate, TemplateSource
 from modelyard_uploader.subprocesses import tasks
 from modelyard_uploader.subprocesses.fork_client import OutOfTime
 
@@ -25,15 +30,30 @@ class Examiner:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self._digests: LRUCache[tuple[str, Stamp], str] = LRUCache(_REMEMBERED_DIGESTS)
-        # These are keyed by the fingerprint of the files that they were read from.
+        # These are keyed by a hash of what they were read from.
         self._pairs: LRUCache[str, list[Pair] | str] = LRUCache(_REMEMBERED_FACTS)
         self._layers: LRUCache[str, Layers] = LRUCache(_REMEMBERED_FACTS)
-        self._tokens: LRUCache[str, tuple[Tokens, OwnChat]] = LRUCache(_REMEMBERED_FACTS)
+        self._tokens: LRUCache[str, Tokens] = LRUCache(_REMEMBERED_FACTS)
+        self._chats: LRUCache[str, OwnChat] = LRUCache(_REMEMBERED_FACTS)
 
-    async def examine(self, checkpoint: Checkpoint) -> tuple[Description, Contents]:
+    async def examine(self, checkpoint: Checkpoint) -> Findings:
         async with self._resources.scratch() as scratch:
-            description, contents, template = await self._run(tasks.examine, checkpoint, scratch)
-        return description.with_chat(await self._chat_of(template)), contents
+            return await self._run(tasks.examine, checkpoint, scratch)
+
+    async def chat(
+        self, template: FoundTemplate, names: TokenNames, kind: ModelKind, submission: Submission
+    ) -> OwnChat:
+        if not isinstance(template, TemplateSource):
+            return OwnChat(unusable_because=template) if template else OwnChat()
+        kwargs = submission.chat_template_kwargs or {}
+        key = hashlib.sha256(json.dumps([template, dict(names), kwargs, kind]).encode()).hexdigest()
+        if (found := self._chats.get(key)) is None:
+            try:
+                found = await self._resources.fork_server.run(tasks.read_chat_template, template, names, kwargs, kind)
+            except OutOfTime:
+                return OwnChat(unusable_because=f"rendering it takes more than {tasks.TEMPLATE_SECONDS} s")
+            self._chats[key] = found
+        return found
 
     async def pairs(self, adapter: Adapter, config: File) -> list[Pair] | str:
         key = await self.fingerprint([adapter.weights, config])
@@ -47,15 +67,11 @@ class Examiner:
             found = self._layers[key] = await self._run(tasks.read_layers, config)
         return found
 
-    async def tokens(self, documents: dict[str, File]) -> tuple[Tokens, OwnChat]:
+    async def tokens(self, documents: dict[str, File]) -> Tokens:
         key = await self.fingerprint(list(documents.values()))
         if (found := self._tokens.get(key)) is None:
             async with self._resources.scratch() as scratch:
-                tokens, template = await self._run(tasks.read_tokens, documents, scratch)
-            own = await self._chat_of(template)
-            if own.chat and own.chat.end_token is not None:
-                tokens = tokens._replace(ends=tokens.ends | {own.chat.end_token})
-            found = self._tokens[key] = tokens, own
+                found = self._tokens[key] = await self._run(tasks.read_tokens, documents, scratch)
         return found
 
     async def fingerprint(self, files: Sequence[File]) -> str:
@@ -87,12 +103,3 @@ class Examiner:
                 f"Reading config.json, the tokenizer and the headers took over {tasks.EXAMINE_SECONDS} s of CPU time.",
                 "Look for a size in config.json that is far too large.",
             ) from None
-
-    async def _chat_of(self, template: ChatTemplate | None) -> OwnChat:
-        if template is None:
-            return OwnChat()
-        try:
-            style = await self._resources.fork_server.run(tasks.read_chat_template, template)
-        except OutOfTime:
-            style = f"rendering it takes more than {tasks.TEMPLATE_SECONDS} s"
-        return OwnChat(no_chat_because=style) if isinstance(style, str) else OwnChat(chat=style)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.chat.template import ChatTemplate
 from modelyard.domain.submissions.recipe import ModelKind
 from modelyard_uploader.sources.files import File
 
@@ -97,11 +98,12 @@ class Matrices(BaseModel, frozen=True):
     count: int
 
 
-class ChatTemplate(NamedTuple):
-    source: str
-    variables: dict[str, str]
-    """Special tokens that the template may use, such as `bos_token`."""
-    added_tokens: dict[str, int]
+class TokenNames(BaseModel, frozen=True):
+    """What a chat template needs to know of the tokenizer."""
+
+    special: dict[str, str] = {}
+    """The tokens that have a role, by names such as `bos_token`."""
+    added: dict[str, int] = {}
 
 
 class ChatStyle(BaseModel, frozen=True):
@@ -112,10 +114,14 @@ class ChatStyle(BaseModel, frozen=True):
 
 
 class OwnChat(BaseModel, frozen=True):
-    """The part of a description in which an attached adapter may differ from its base. It is stored with it."""
+    """What was learned from a model's chat template. None of it is stored with the weights."""
 
-    chat: ChatStyle | None = None
-    no_chat_because: str = "it has none"
+    template: ChatTemplate | None = None
+    unusable_because: str = "it has none"
+    style: ChatStyle | None = None
+    reasons: bool = False
+    """The model reasons even if a request does not ask for that."""
+    notes: list[str] = []
 
 
 class Tokens(NamedTuple):
@@ -126,8 +132,8 @@ class Tokens(NamedTuple):
     added: dict[str, tuple[int, ...]]
     """The id and the options of each added token."""
     padding: str | None
-    """The padding token, unless the chat template uses it."""
     ends: frozenset[int]
+    names: TokenNames
 
 
 class Quantized(BaseModel, frozen=True):
@@ -155,12 +161,8 @@ class Description(BaseModel, frozen=True):
     unquantizable: str | None = None
     """Why no scheme applies."""
     quantized: Quantized | None = None
-    chat: ChatStyle | None = None
-    no_chat_because: str = "it has none"
+    token_names: TokenNames = TokenNames()
     notes: list[str] = []
-
-    def with_chat(self, own: OwnChat) -> "Description":
-        return self.model_copy(update=dict(own))
 
 
 @dataclass(frozen=True)
@@ -180,4 +182,3 @@ class Contents:
 class Findings(NamedTuple):
     description: Description
     contents: Contents
-    template: ChatTemplate | None

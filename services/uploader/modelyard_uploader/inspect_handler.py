@@ -19,6 +19,7 @@ from modelyard.runtimes.kubernetes.manifests import preview
 from modelyard.runtimes.kubernetes.pod import Site
 from modelyard.system.retry import as_modelyard_error
 from modelyard_uploader.inspector import Inspection, Inspector
+from modelyard_uploader.previews import Previews
 from modelyard_uploader.resources import Resources
 
 FAULT_HEADER = "Modelyard-Fault"
@@ -32,6 +33,7 @@ class InspectHandler:
         self._resources = resources
         self._client = client
         self._inspector = inspector
+        self._previews = Previews(resources, inspector)
         self._slots = asyncio.Semaphore(slots)
         self._most = slots * (1 + _WAITING)
         self._answering: set[asyncio.Task[None]] = set()
@@ -45,6 +47,7 @@ class InspectHandler:
         for task in self._answering:
             task.cancel()
         await asyncio.gather(*self._answering, return_exceptions=True)
+        self._previews.close()
 
     async def _accept(self, message: Msg) -> None:
         if len(self._answering) >= self._most:
@@ -67,7 +70,12 @@ class InspectHandler:
     async def _inspect(self, request: InspectRequest) -> Verdict:
         found = await self._inspector.inspect(request.submission, request.hf_auth_token)
         manifest = await self._render(request.manifest_for, request.submission, found) if request.manifest_for else None
-        return Verdict(accepted=True, plan=await self._summarize(found), manifest=manifest)
+        prompt = await self._previews.build(found, request.preview) if request.preview else None
+        verdict = Verdict(accepted=True, plan=await self._summarize(found), manifest=manifest, preview=prompt)
+        if prompt and len(verdict.model_dump_json().encode()) > self._client.max_payload:
+            message = f"A prompt of {len(prompt.tokens)} tokens does not fit in one message of the broker."
+            raise SubmissionError("too_large", message, "Preview a shorter chat, or submit the model first.")
+        return verdict
 
     async def _render(self, submission_id: str, submitted: Submitted, found: Inspection) -> list[Object]:
         store, settings = self._resources.store, self._resources.settings
@@ -82,7 +90,7 @@ class InspectHandler:
         return preview(submission_id, submitted, found.as_event(ref, store.uri(ref), False, adapter), site)
 
     async def _summarize(self, found: Inspection) -> PlanSummary:
-        to_move = await self._inspector.bytes_to_move(found)
+        to_move, recipe = await self._inspector.bytes_to_move(found), found.plan.recipe
         return PlanSummary(
             commit=found.commit,
             architecture=found.description.architecture,
@@ -101,8 +109,10 @@ class InspectHandler:
             base_commit=found.base_commit,
             gpus=found.plan.gpus,
             hardware=found.plan.hardware,
-            formatter=found.plan.formatter,
-            generation_params=found.plan.generation_params,
+            formatter=recipe.formatter,
+            prompt_format=recipe.prompt_format,
+            supports=recipe.supports,
+            generation_params=recipe.generation_params,
             notes=found.notes,
         )
 

@@ -6,20 +6,30 @@ from dataclasses import dataclass, replace
 from pydantic import ValidationError
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
-from modelyard.domain.submissions.events import ADAPTER_VERSION, Adapter, ArtifactRef, ServedAs, Submitted, Uploaded
+from modelyard.domain.submissions.events import Adapter, ArtifactRef, ServedAs, Submitted, Uploaded
 from modelyard.domain.submissions.submission import AdapterMode, QuantizationMode
 from modelyard.errors import SubmissionError
-from modelyard_uploader.attaching import Attachment, UpgradeUnfinished, attachment_of, require_able_to_attach
-from modelyard_uploader.building.uploads import is_whole
+from modelyard_uploader.attaching import Attachment, attachment_of, require_able_to_attach
 from modelyard_uploader.examiner import Examiner
 from modelyard_uploader.findings import Contents, Description
 from modelyard_uploader.planning.attachment import not_attachable
 from modelyard_uploader.planning.engine_support import LORA_METHODS
-from modelyard_uploader.planning.layout import DESCRIPTION_NAME
-from modelyard_uploader.planning.plan import Plan, address_of, make_plan, possible_schemes, require_quota, require_size
+from modelyard_uploader.planning.plan import (
+    LEGACY_VERSION,
+    RECIPE_VERSION,
+    Plan,
+    address_of,
+    make_plan,
+    possible_schemes,
+    require_quota,
+    require_size,
+)
+from modelyard_uploader.planning.schemes import Scheme
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.access import Access
 from modelyard_uploader.sources.checkpoint import NAME_THE_BASE, Checkpoint, locate
+from modelyard_uploader.stored_artifacts import TOKENIZER, address_to_use, is_stored, read_description, ready_ref
+from modelyard_uploader.upgrades import UpgradeUnfinished
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Inspection:
     """None if the description came from a stored artifact."""
     plan: Plan
     private: bool
+    described_by: ArtifactRef | None = None
+    """The stored artifact that the description came from."""
     quantized_copy: str | None = None
     remarks: tuple[str, ...] = ()
     served_as: ServedAs | None = None
@@ -46,7 +58,6 @@ class Inspection:
 
     def as_event(self, artifact: ArtifactRef, uri: str, reused: bool, adapter: Adapter | None) -> Uploaded:
         return Uploaded(
-            schema_version=ADAPTER_VERSION if adapter else 1,
             commit=self.commit,
             artifact=artifact,
             artifact_uri=uri,
@@ -55,11 +66,8 @@ class Inspection:
             quantized_copy=self.quantized_copy,
             quantization=self.plan.quantization,
             architecture=self.description.architecture,
-            kind=self.description.kind,
+            **self.plan.recipe._asdict(),
             size=self.plan.size,
-            formatter=self.plan.formatter,
-            preamble=self.plan.preamble,
-            generation_params=self.plan.generation_params,
             context_limit=self.description.context_limit,
             adapter=adapter,
             served_as=self.served_as,
@@ -96,18 +104,31 @@ class Inspector:
         found = await self._inspect_adapter(access, checkpoint, submitted, mode or submitted.adapter_mode)
         return replace(found, base_repo=checkpoint.adapter.base.label, base_commit=checkpoint.adapter.base.commit)
 
+    async def addresses(self, inspection: Inspection) -> tuple[str, str]:
+        """The legacy address of the artifact, and the current one."""
+        checkpoint, scheme = inspection.checkpoint, inspection.plan.scheme
+        legacy = address_of(await self.examiner.fingerprint(checkpoint.saved_files), scheme, LEGACY_VERSION)
+        return legacy, address_of(await self.examiner.fingerprint(checkpoint.files), scheme)
+
     async def address(self, inspection: Inspection) -> str:
-        return address_of(await self.examiner.fingerprint(inspection.checkpoint.files), inspection.plan.scheme)
+        return await address_to_use(self._resources, *await self.addresses(inspection))
 
     async def bytes_to_move(self, inspection: Inspection) -> int:
         """A folder that has not been hashed yet counts in full."""
-        checkpoint, attachment = inspection.checkpoint, inspection.attachment
-        fingerprint = self.examiner.known_fingerprint(checkpoint.files)
-        is_stored = fingerprint and await self._is_stored(address_of(fingerprint, inspection.plan.scheme))
-        count = 0 if is_stored else checkpoint.download_bytes
-        if attachment and not await self._is_stored(attachment.adapter.artifact.address):
+        resources, checkpoint, attachment = self._resources, inspection.checkpoint, inspection.attachment
+        known = self._known_addresses(checkpoint, [inspection.plan.scheme])
+        count = 0 if any([await is_stored(resources, address) for address in known]) else checkpoint.download_bytes
+        if attachment and not await is_stored(resources, attachment.adapter.artifact.address):
             count += attachment.layout.source.size
         return count
+
+    async def tokenizer(self, inspection: Inspection) -> bytes:
+        """The tokenizer.json of the artifact, whether that is stored yet or not."""
+        resources, ref = self._resources, inspection.described_by
+        if ref and (body := await resources.in_thread(resources.store.get, ref, TOKENIZER)):
+            return body
+        contents = inspection.contents or (await self.examiner.examine(inspection.checkpoint)).contents
+        return contents.documents[TOKENIZER]
 
     async def _inspect_adapter(
         self, access: Access, checkpoint: Checkpoint, submitted: Submitted, mode: AdapterMode
@@ -142,7 +163,7 @@ class Inspector:
         alone = {"model_repo": base.label, "revision": checkpoint.adapter.base_revision}
         as_base = submitted.model_copy(update=alone | dict.fromkeys(("base_repo", "base_revision")))
         try:
-            found = await self._inspect_copy_or_original(access, base, as_base)
+            found = await self._inspect_copy_or_original(access, replace(base, template=checkpoint.template), as_base)
         except SubmissionError as error:
             if error.code == "unsupported_quantization":
                 raise not_attachable(f"its base's {error.message.removesuffix('.')}", NAME_THE_BASE) from None
@@ -151,9 +172,10 @@ class Inspector:
             raise not_attachable(f"its base is quantized with {quantized.method}", NAME_THE_BASE)
         if found.quantized_copy:
             attachment = await attachment_of(resources, self.examiner, checkpoint, found.checkpoint)
-        description = found.description.with_chat(attachment.chat) if attachment.chat else found.description
+        names = attachment.token_names or found.description.token_names
+        chat = await self.examiner.chat(found.checkpoint.template, names, found.description.kind, submitted)
         hardware = await resources.buckets.hardware.get(SINGLE_ROW)
-        plan = make_plan(description, submitted, hardware, resources.settings, attachment.adapter)
+        plan = make_plan(found.description, chat, submitted, hardware, resources.settings, attachment.adapter)
         return replace(found, commit=checkpoint.commit, private=checkpoint.private, plan=plan, attachment=attachment)
 
     async def _inspect_copy_or_original(
@@ -163,7 +185,10 @@ class Inspector:
         if copy is None:
             return await self._inspect_checkpoint(checkpoint, submitted)
         try:
-            found = await self._inspect_checkpoint(await self._resources.in_thread(locate, access, copy), submitted)
+            located = await self._resources.in_thread(locate, access, copy)
+            # A copy may be older than the last change of the template.
+            located = replace(located, template=checkpoint.template or located.template)
+            found = await self._inspect_checkpoint(located, submitted)
         except SubmissionError as error:
             why_not = error.message
         else:
@@ -178,32 +203,38 @@ class Inspector:
 
     async def _inspect_checkpoint(self, checkpoint: Checkpoint, submitted: Submitted) -> Inspection:
         require_size(checkpoint.download_bytes, self._resources.settings)
-        contents = None
-        if (description := await self._stored_description(checkpoint, submitted.quantization_mode)) is None:
+        contents, ref = None, None
+        if stored := await self._stored_description(checkpoint, submitted.quantization_mode):
+            description, ref = stored
+        else:
             description, contents = await self.examiner.examine(checkpoint)
         require_quota(description, submitted.max_parameters)
-        plan = make_plan(
-            description, submitted, await self._resources.buckets.hardware.get(SINGLE_ROW), self._resources.settings
-        )
-        return Inspection(checkpoint.commit, checkpoint, description, contents, plan, checkpoint.private)
+        chat = await self.examiner.chat(checkpoint.template, description.token_names, description.kind, submitted)
+        hardware = await self._resources.buckets.hardware.get(SINGLE_ROW)
+        plan = make_plan(description, chat, submitted, hardware, self._resources.settings)
+        return Inspection(checkpoint.commit, checkpoint, description, contents, plan, checkpoint.private, ref)
 
-    async def _stored_description(self, checkpoint: Checkpoint, mode: QuantizationMode) -> Description | None:
-        """The description that was stored with the same files, if any. With it, reuse needs no child process."""
-        fingerprint = self.examiner.known_fingerprint(checkpoint.files)
-        for scheme in possible_schemes(mode):
-            ref = await self._ready(address_of(fingerprint, scheme)) if fingerprint else None
-            if ref and (body := await self._resources.in_thread(self._resources.store.get, ref, DESCRIPTION_NAME)):
-                with suppress(ValidationError):
-                    return Description.model_validate_json(body)
+    async def _stored_description(
+        self, checkpoint: Checkpoint, mode: QuantizationMode
+    ) -> tuple[Description, ArtifactRef] | None:
+        """The description that was stored with the same files, if any. With it, they need not be examined again."""
+        resources = self._resources
+        for address in self._known_addresses(checkpoint, possible_schemes(mode)):
+            with suppress(ValidationError):
+                ref = await ready_ref(resources, address)
+                if ref and (description := await resources.in_thread(read_description, resources.store, ref)):
+                    return description, ref
         return None
 
-    async def _is_stored(self, address: str) -> bool:
-        ref = await self._ready(address)
-        return ref is not None and await self._resources.in_thread(is_whole, self._resources.store, ref)
-
-    async def _ready(self, address: str) -> ArtifactRef | None:
-        entry = await self._resources.buckets.artifacts.get(address)
-        return ArtifactRef(address=address, generation=entry.generation) if entry and entry.state == "ready" else None
+    def _known_addresses(self, checkpoint: Checkpoint, schemes: list[Scheme | None]) -> list[str]:
+        """Those that can be told without hashing a folder."""
+        versions = ((LEGACY_VERSION, checkpoint.saved_files), (RECIPE_VERSION, checkpoint.files))
+        return [
+            address_of(fingerprint, scheme, version)
+            for version, files in versions
+            if (fingerprint := self.examiner.known_fingerprint(files))
+            for scheme in schemes
+        ]
 
 
 def _remarks_on_whole_model(submitted: Submitted) -> list[str]:

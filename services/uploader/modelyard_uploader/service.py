@@ -1,10 +1,10 @@
 """The uploader service: on `submitted`, inspect the model, reuse or build its artifact, and publish `uploaded`."""
 
-from dataclasses import replace
 from functools import partial
 
 from modelyard.broker.streams.event_log import EventLog
-from modelyard.domain.submissions.events import Adapter, ArtifactRef, Submitted, Uploaded
+from modelyard.domain.submissions.events import Adapter, ArtifactRef, Submitted, Uploaded, version_for
+from modelyard.domain.submissions.recipe import Recipe
 from modelyard.domain.submissions.submission import AdapterMode
 from modelyard.errors import OutageError, SubmissionError, TransientError
 from modelyard.workers.service import Service
@@ -14,14 +14,14 @@ from modelyard_uploader.buckets import Buckets
 from modelyard_uploader.building.adapter_builder import build_adapter
 from modelyard_uploader.building.build_or_reuse import obtain
 from modelyard_uploader.building.builder import Build
-from modelyard_uploader.findings import OwnChat
 from modelyard_uploader.inspect_handler import InspectHandler
 from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.resources import Resources, store_connections
 from modelyard_uploader.reward_repo import scorer_for
 from modelyard_uploader.sources.hub import is_hub_down
-from modelyard_uploader.stored_weights import from_stored_weights, weights_gone
+from modelyard_uploader.stored_weights import as_before, from_stored_weights, weights_gone
 from modelyard_uploader.subprocesses.fork_client import ForkServer
+from modelyard_uploader.upgrades import require_version
 
 _SCRATCH_SWEEP = 60
 
@@ -63,10 +63,12 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     job.report("inspecting", submitted.model_repo)
     own = await resources.buckets.tokens.get(submitted.request_id) if submitted.request_id else None
     scorer_of = partial(scorer_for, events, resources.buckets.tokens, job, own)
-    earlier = (await events.state(submitted.artifact_of)).get(Uploaded) if submitted.artifact_of else None
+    past = await events.state(submitted.artifact_of) if submitted.artifact_of else None
+    earlier = past.get(Uploaded) if past else None
     if submitted.artifact_of and not earlier:
         raise SubmissionError("invalid_submission", "artifact_of names no submission that was uploaded.", "Omit it.")
-    if earlier and (stored := await from_stored_weights(resources, job, earlier)):
+    if past and (stored := await from_stored_weights(resources, inspector.examiner, job, past)):
+        await _require_able_to_serve(resources, stored.recipe)
         return stored.model_copy(update={"reward_model": await scorer_of(stored.kind, earlier)})
 
     mode: AdapterMode | None = None if earlier is None else "attach" if earlier.adapter else "merge"
@@ -74,8 +76,9 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
         found = await inspector.inspect(submitted, resources.cipher.token_of(own) if own else None, mode)
     except SubmissionError as error:
         raise weights_gone(submitted, f"they cannot be read again. {error.message}") if earlier else error from None
-    if earlier and earlier.served_as:
-        found = replace(found, served_as=earlier.served_as)
+    if earlier:
+        found = as_before(found, earlier, submitted)
+    await _require_able_to_serve(resources, found.plan.recipe)
     _announce(job, found)
     # Submit the scorer before building, so that both are prepared in parallel.
     scorer = await scorer_of(found.description.kind, earlier)
@@ -83,8 +86,8 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     if submitted.is_folder:
         job.report("inspecting", "hashing the folder's files")
     address = await inspector.address(found)
-    addresses = [address, *([found.attachment.adapter.artifact.address] if found.attachment else [])]
-    if earlier and addresses != [ref.address for ref in earlier.artifacts]:
+    addresses = {*await inspector.addresses(found), *(found.attachment.addresses if found.attachment else ())}
+    if earlier and not addresses.issuperset(ref.address for ref in earlier.artifacts):
         raise weights_gone(submitted, f"{submitted.model_repo} now gives other weights.")
     # The adapter comes first, so that a broken one is refused before its base is downloaded.
     adapter = await _obtain_adapter(resources, job, found)
@@ -96,11 +99,16 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     return found.as_event(ref, resources.store.uri(ref), reused, adapter).model_copy(update={"reward_model": scorer})
 
 
+async def _require_able_to_serve(resources: Resources, recipe: Recipe) -> None:
+    """A process from before version 2 does not leave a newer event alone, but would serve it with its formatter."""
+    hint = "Finish the upgrade, or choose a formatter."
+    await require_version(resources, version_for(recipe), "The model cannot be served as it is planned", hint)
+
+
 async def _obtain_adapter(resources: Resources, job: Job, found: Inspection) -> Adapter | None:
     if (attachment := found.attachment) is None:
         return None
-    chat = attachment.chat or OwnChat(chat=found.description.chat, no_chat_because=found.description.no_chat_because)
-    build = partial(build_adapter, resources, job, attachment.layout, chat)
+    build = partial(build_adapter, resources, job, attachment.layout)
     ref, reused = await obtain(resources, job, attachment.adapter.artifact.address, build)
     if reused:
         job.log.info("The adapter is stored already")
@@ -108,7 +116,7 @@ async def _obtain_adapter(resources: Resources, job: Job, found: Inspection) -> 
 
 
 async def _build(resources: Resources, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:
-    contents = found.contents or (await inspector.examiner.examine(found.checkpoint))[1]
+    contents = found.contents or (await inspector.examiner.examine(found.checkpoint)).contents
     adapter = found.checkpoint.adapter.weights if found.checkpoint.adapter else None
     await Build(resources, job, ref, found.plan.scheme, found.description, contents, adapter).run()
 

@@ -1,20 +1,28 @@
 """Serves a submission from the artifact of an earlier one, without reading that one's repo or folder again."""
 
+from dataclasses import replace
+
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
+from modelyard.domain.submissions.state import State
 from modelyard.errors import SubmissionError
 from modelyard.workers.stage import Job
 from modelyard_uploader.attaching import require_able_to_attach, stored_at
 from modelyard_uploader.building.uploads import is_whole
+from modelyard_uploader.examiner import Examiner
 from modelyard_uploader.findings import Description, OwnChat
-from modelyard_uploader.planning.layout import DESCRIPTION_NAME
+from modelyard_uploader.inspector import Inspection
 from modelyard_uploader.planning.plan import make_plan, require_quota
 from modelyard_uploader.resources import Resources
+from modelyard_uploader.sources.template_files import TemplateSource
+from modelyard_uploader.stored_artifacts import read_description, read_legacy_style
 
 
-async def from_stored_weights(resources: Resources, job: Job, earlier: Uploaded) -> Uploaded | None:
+async def from_stored_weights(
+    resources: Resources, examiner: Examiner, job: Job, earlier_state: State
+) -> Uploaded | None:
     """None if the artifact, or that of its attached adapter, is no longer stored."""
-    submitted, store = job.state.require(Submitted), resources.store
+    submitted, earlier, store = job.state.require(Submitted), earlier_state.require(Uploaded), resources.store
     if not submitted.rollback:
         _require_same_adapter(submitted, earlier)
     if earlier.adapter:
@@ -25,22 +33,47 @@ async def from_stored_weights(resources: Resources, job: Job, earlier: Uploaded)
         return None
     job.log.info(f"Using the stored weights of {submitted.artifact_of}")
     ref, adapter = refs[0], earlier.adapter and stored_at(resources, earlier.adapter, refs[1])
-    body = await resources.in_thread(store.get, ref, DESCRIPTION_NAME)
-    description = Description.model_validate_json(body or b"")
+    if (description := await resources.in_thread(read_description, store, ref)) is None:
+        return None
     places = {"artifact": ref, "artifact_uri": store.uri(ref), "adapter": adapter}
     stored = earlier.model_copy(update=places | {"reused": True, "context_limit": description.context_limit})
     if submitted.rollback:
         return stored
-    if adapter:
-        body = await resources.in_thread(store.get, adapter.artifact, DESCRIPTION_NAME)
-        description = description.with_chat(OwnChat.model_validate_json(body or b""))
     require_quota(description, submitted.max_parameters)
     # On other hardware `auto` could choose another scheme than the stored one.
     is_ours = not description.quantized
     fixed = submitted.model_copy(update={"quantization_mode": earlier.quantization}) if is_ours else submitted
-    plan = make_plan(description, fixed, await resources.buckets.hardware.get(SINGLE_ROW), resources.settings, adapter)
-    recipe = {"formatter": plan.formatter, "preamble": plan.preamble, "generation_params": plan.generation_params}
-    return stored.model_copy(update=recipe)
+    chat = await _chat_of(resources, examiner, submitted, earlier_state, stored, description)
+    hardware = await resources.buckets.hardware.get(SINGLE_ROW)
+    plan = make_plan(description, chat, fixed, hardware, resources.settings, adapter)
+    for note in plan.notes:
+        job.log.info(note)
+    return stored.model_copy(update=plan.recipe._asdict())
+
+
+async def _chat_of(
+    resources: Resources, examiner: Examiner, submitted: Submitted, earlier: State, stored: Uploaded, model: Description
+) -> OwnChat:
+    """The earlier submission's template, with the variables of this one."""
+    if (template := stored.chat_template) is None:
+        style = await resources.in_thread(read_legacy_style, resources.store, stored.artifacts[-1])
+        return OwnChat(style=style, unusable_because=f"none was kept for {earlier.submission_id}")
+    chosen = earlier.require(Submitted).chat_template_kwargs or {}
+    own = {role: str(token) for role, token in template.variables.items() if role not in chosen}
+    names = model.token_names.model_copy(update={"special": model.token_names.special | own})
+    return await examiner.chat(TemplateSource(template.source, template.tool_source), names, model.kind, submitted)
+
+
+def as_before(found: Inspection, earlier: Uploaded, submitted: Submitted) -> Inspection:
+    """For weights that have to be read again. Their address does not vouch for the chat template."""
+    recipe = found.plan.recipe
+    old, new = earlier.chat_template, recipe.chat_template
+    if submitted.rollback:
+        # A legacy artifact held the template's end token, which now comes with the template.
+        recipe = earlier.recipe._replace(chat_template=old or new)
+    elif old and (new is None or (new.source, new.tool_source) != (old.source, old.tool_source)):
+        raise weights_gone(submitted, f"{submitted.model_repo} now has another chat template.")
+    return replace(found, plan=replace(found.plan, recipe=recipe), served_as=earlier.served_as or found.served_as)
 
 
 async def _join(resources: Resources, job: Job, address: str) -> ArtifactRef | None:

@@ -9,15 +9,13 @@ from modelyard.system.metrics import BYTES
 from modelyard.workers.stage import Job
 from modelyard_uploader.building.shard_task import AdapterTask
 from modelyard_uploader.building.uploads import Uploads
-from modelyard_uploader.findings import OwnChat
 from modelyard_uploader.planning.attachment import AdapterLayout
-from modelyard_uploader.planning.layout import DESCRIPTION_NAME
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.selection import ADAPTER_CONFIG
 from modelyard_uploader.subprocesses import tasks
 
 
-async def build_adapter(resources: Resources, job: Job, layout: AdapterLayout, chat: OwnChat, ref: ArtifactRef) -> None:
+async def build_adapter(resources: Resources, job: Job, layout: AdapterLayout, ref: ArtifactRef) -> None:
     uploads, file = Uploads(resources.store, ref), layout.file
     job.report("uploading", "storing the adapter")
     finished = (await resources.in_store(uploads.resume, [file])).get(file.name)
@@ -34,6 +32,5 @@ async def build_adapter(resources: Resources, job: Job, layout: AdapterLayout, c
         with suppress(ModelyardError):
             await resources.in_store(uploads.abort)
     await resources.in_store(uploads.verify, file, None)
-    documents = {ADAPTER_CONFIG: layout.config, DESCRIPTION_NAME: chat.model_dump_json(indent=1).encode()}
-    await resources.in_store(uploads.seal, [finished.file], documents)
+    await resources.in_store(uploads.seal, [finished.file], {ADAPTER_CONFIG: layout.config})
     job.log.info(f"Stored the adapter alone: {format_bytes(file.size)}, of rank {layout.rank}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
-from modelyard_uploader.findings import ChatTemplate, Layers, Pair, Tokens
+from modelyard_uploader.findings import Layers, Pair, Tokens
 from modelyard_uploader.inspection import architecture, tokenizer
 from modelyard_uploader.inspection.adapter import Lora
 from modelyard_uploader.inspection.examine import token_ids
@@ -40,7 +40,7 @@ def layers_of(config_file: File) -> Layers:
     return Layers(config["architectures"][0], architecture.kind_of(config), linear)
 
 
-def tokens_of(documents: dict[str, File], scratch: Path) -> tuple[Tokens, ChatTemplate | None]:
+def tokens_of(documents: dict[str, File], scratch: Path) -> Tokens:
     model = architecture.build(architecture.settle(read_json(documents[CONFIG])))
     prepared = tokenizer.prepare(documents, scratch, model, is_chat=True)
     text = prepared.documents["tokenizer.json"].decode()
@@ -50,11 +50,10 @@ def tokens_of(documents: dict[str, File], scratch: Path) -> tuple[Tokens, ChatTe
         for number, token in backend.get_added_tokens_decoder().items()
     }
     padding = next((name for name, (number, *_) in added.items() if number == prepared.roles.get("pad_token")), None)
-    is_in_template = padding and prepared.template and padding in prepared.template.source
     ends = frozenset(token_ids(documents, model, prepared)["eos_token_id"])
     # Some tokenizers treat the text after a special token unlike that at the start.
     end = backend.id_to_token(prepared.roles["eos_token"]) if "eos_token" in prepared.roles else ""
     encoded = [backend.encode(f"{sample}{end}{sample}").ids for sample in _SAMPLES]
     facts = [*map(json.loads(text)["model"].get, ("type", "vocab", "merges")), encoded, backend.decode_batch(encoded)]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-    return Tokens(digest, added, None if is_in_template else padding, ends), prepared.template
+    return Tokens(digest, added, padding, ends, prepared.names)

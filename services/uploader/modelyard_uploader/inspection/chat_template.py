@@ -1,105 +1,158 @@
-"""Derives a formatter from a chat template: render chats of marker messages, and keep the text between the markers."""
+"""Tries a chat template on short chats, to learn whether it can be served and how its model writes replies."""
 
-import re
-from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import takewhile
-from typing import Any
+from functools import partial
 
-from pydantic import ValidationError
-from transformers.utils.chat_template_utils import render_jinja_template
+from pydantic import JsonValue
 
-from modelyard.domain.chat.formatter import MAX_TEMPLATE_LENGTH, Formatter, escape_template
-from modelyard_uploader.findings import ChatStyle, ChatTemplate
+from modelyard.domain.chat.conversation import Conversation, Role
+from modelyard.domain.chat.template import MAX_SOURCE_BYTES, ChatTemplate
+from modelyard.domain.submissions.recipe import ModelKind
+from modelyard.errors import SubmissionError
+from modelyard.inference.replies.formats import detect_formats
+from modelyard.inference.templates.rendering import render
+from modelyard_uploader.findings import ChatStyle, OwnChat, TokenNames
+from modelyard_uploader.inspection.chat_style import style_of
+from modelyard_uploader.sources.template_files import TemplateSource
 
-_MARKER = re.compile(r"Marker(\d)x")
-_SYSTEM, _USER, _BOT = "system", "user", "assistant"
-_MAX_RENDERED = 8 * MAX_TEMPLATE_LENGTH
-
-Gaps = Callable[[list[str], bool], list[str]]
-"""From roles, and whether a reply is asked for, to the text before, between and after their messages."""
+# With both sources at their limit, the `uploaded` event still has to fit the broker's payload limit of 1 MiB.
+_MAX_TEMPLATE_BYTES = 4 * MAX_SOURCE_BYTES
+_MAX_RENDERED = 64 * 1024
+_ANY_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "look_up",
+        "description": "Looks a word up.",
+        "parameters": {
+            "type": "object",
+            "properties": {"word": {"type": "string", "description": "The word."}},
+            "required": ["word"],
+        },
+    },
+}
 
 
 class _Unusable(Exception):
     pass
 
 
-def style_of(template: ChatTemplate) -> ChatStyle | str:
-    """The style, or why there is none."""
+def chat_of(source: TemplateSource, names: TokenNames, kwargs: dict[str, JsonValue], kind: ModelKind) -> OwnChat:
+    """Runs the template without limits, so it belongs in a process that has them."""
+    variables = {**names.special, **kwargs}
     try:
-        return _derive(_gaps_of(template, lambda text: text), template.added_tokens)
+        template = _in_the_form_it_takes(_storable(source, variables), kind)
     except _Unusable as error:
+        # A template that is too large to keep may still reduce to a formatter.
+        return OwnChat(style=_style(source, variables, names), unusable_because=str(error))
+    notes = _remarks(template, kind)
+    style = _style(source, variables, names)
+    if kind == "chat":
+        template = _with_formats(template, style, names)
+    reasons = template.reasoning_format is not None and not _is_thinking_off(template)
+    return OwnChat(template=template, style=style, reasons=reasons, notes=notes)
+
+
+def _storable(source: TemplateSource, variables: dict[str, JsonValue]) -> ChatTemplate:
+    try:
+        sizes = [len(text.encode()) for text in source if text]
+        template = ChatTemplate(source=source.default, tool_source=source.tool_use, variables=variables)
+        whole = len(template.model_dump_json().encode())
+    except ValueError:
+        raise _Unusable("it is not valid Unicode") from None
+    if max(sizes) > MAX_SOURCE_BYTES:
+        raise _Unusable(f"it has {max(sizes)} bytes, and the limit is {MAX_SOURCE_BYTES}")
+    if whole > _MAX_TEMPLATE_BYTES:
+        raise _Unusable(f"as JSON with its variables it has {whole} bytes, and the limit is {_MAX_TEMPLATE_BYTES}")
+    return template
+
+
+def _in_the_form_it_takes(template: ChatTemplate, kind: ModelKind) -> ChatTemplate:
+    try:
+        _require_ordinary_chats(template, kind)
+    except _Unusable:
         # Some multimodal templates take a message only as a list of parts.
         with suppress(_Unusable):
-            return _derive(_gaps_of(template, lambda text: [{"type": "text", "text": text}]), template.added_tokens)
-        return str(error)
+            as_parts = template.model_copy(update={"content_as_parts": True})
+            _require_ordinary_chats(as_parts, kind)
+            return as_parts
+        raise
+    return template
 
 
-def _gaps_of(template: ChatTemplate, content: Callable[[str], Any]) -> Gaps:
-    def gaps(roles: list[str], reply: bool) -> list[str]:
-        chat = [{"role": role, "content": content(f"Marker{number}x")} for number, role in enumerate(roles)]
-        try:
-            # In Jinja's immutable sandbox, with the functions that templates expect of transformers.
-            rendered, _ = render_jinja_template(
-                [chat], chat_template=template.source, add_generation_prompt=reply, **template.variables
-            )
-            length = len(rendered[0].encode())
-        except Exception as error:
-            cause = str(error)[:200].encode(errors="backslashreplace").decode()
-            raise _Unusable(f"rendering it fails with {type(error).__name__}: {cause}") from None
-        if length > _MAX_RENDERED:
-            raise _Unusable(f"it renders more than {_MAX_RENDERED} bytes for a short chat")
-        pieces: list[str] = _MARKER.split(rendered[0])
-        if pieces[1::2] != [str(number) for number in range(len(roles))]:
-            raise _Unusable("it does not render each message once and in order")
-        return pieces[::2]
-
-    return gaps
+def _require_ordinary_chats(template: ChatTemplate, kind: ModelKind) -> None:
+    chats: tuple[list[Role], ...] = (["user"], ["user", "assistant", "user"])
+    for roles in chats:
+        last = len(roles) - (kind == "chat")
+        if _marker(last) not in _rendered(template, roles, kind):
+            raise _Unusable("it leaves the newest message out of the prompt")
 
 
-def _derive(gaps: Gaps, added_tokens: dict[str, int]) -> ChatStyle:
-    opening, to_bot, to_user, *again, ending = gaps([_USER, _BOT, _USER, _BOT, _USER], True)
-    if again != [to_bot, to_user] or gaps([_USER], True) != [opening, ending]:
-        raise _Unusable("it renders a message differently according to its place in the chat")
-    after_user, after_bot = gaps([_USER], False)[-1], gaps([_USER, _BOT], False)[-1]
-    whole = [
-        token for token in added_tokens if token.strip() and token in opening + to_bot + to_user + ending + after_bot
-    ]
-    # Cut only between tokens: `<|end|>` and `<|user|>` share two characters, and nothing else.
-    atoms = re.compile(
-        "|".join([*map(re.escape, sorted(whole, key=len, reverse=True)), r"<[^<>\s]+>", "."]), re.S
-    ).findall
-
-    user_close = "".join(_shared(map(atoms, (after_user, to_bot, ending))))
-    after_close = to_user.removeprefix("".join(_shared(map(atoms, (after_bot, to_user)))))
-    user_open = "".join(reversed(_shared(atoms(text)[::-1] for text in (opening, after_close))))
-    preamble = opening.removesuffix(user_open)
-
-    system = None
-    with suppress(_Unusable):
-        before, between, *rest = gaps([_SYSTEM, _USER, _BOT, _USER], True)
-        if between.endswith(user_open) and rest == [to_bot, to_user, ending]:
-            system = _around(before, "memory", between.removesuffix(user_open))
+def _remarks(template: ChatTemplate, kind: ModelKind) -> list[str]:
+    notes = []
     try:
-        formatter = Formatter(
-            memory_template=system or _around(opening, "memory", user_close),
-            prompt_template=_around(user_open, "prompt", user_close),
-            user_template=_around(user_open, "message", user_close),
-            bot_template=_around(to_bot.removeprefix(user_close), "message", to_user.removesuffix(user_open)),
-            response_template=escape_template(ending.removeprefix(user_close)),
-            truncate_by_message=True,
-        )
-    except ValidationError:
-        raise _Unusable(f"one of its turns is longer than {MAX_TEMPLATE_LENGTH} characters") from None
-    # Where a reply has no closing token of its own, the model ends it by opening the user's turn.
-    end_token = next((added_tokens[atom] for atom in atoms(after_bot + to_user) if atom in whole), None)
-    return ChatStyle(formatter=formatter, preamble=preamble, end_token=end_token, has_system_turn=system is not None)
+        if _marker(0) not in _rendered(template, ["system", "user"], kind):
+            notes.append("The chat template leaves system messages out of the prompt, and so the memory too.")
+    except _Unusable as error:
+        notes.append(f"A chat with a system message or a memory will be refused: {error}.")
+    if template.tool_source and kind == "chat":
+        try:
+            _rendered(template, ["user"], kind, with_tools=True)
+        except _Unusable as error:
+            notes.append(f"The template named `tool_use` cannot be used: {error}.")
+    return notes
 
 
-def _shared(sequences: Iterable[list[str]]) -> list[str]:
-    """The start that all have in common."""
-    return [first for first, *_ in takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))]
+def _rendered(template: ChatTemplate, roles: list[Role], kind: ModelKind, *, with_tools: bool = False) -> str:
+    """A scorer reads a chat that has been answered, with no further turn opened."""
+    roles = roles if kind == "chat" else [*roles, "assistant"]
+    chat = Conversation(
+        [{"role": role, "content": _marker(number)} for number, role in enumerate(roles)], [_ANY_TOOL] * with_tools
+    )
+    try:
+        text = render(template, chat, generation_prompt=kind == "chat")
+        size = len(text.encode())
+    except SubmissionError as error:
+        raise _Unusable(f"it fails on a short chat ({error.message.partition(': ')[2]})") from None
+    except MemoryError:
+        raise _Unusable("it runs out of memory on a short chat") from None
+    except UnicodeError:
+        raise _Unusable("it renders text that is not valid Unicode") from None
+    if size > _MAX_RENDERED:
+        raise _Unusable(f"it renders more than {_MAX_RENDERED} bytes for a short chat")
+    return text
 
 
-def _around(before: str, placeholder: str, after: str) -> str:
-    return f"{escape_template(before)}{{{placeholder}}}{escape_template(after)}"
+def _marker(number: int) -> str:
+    return f"marker{number}x"
+
+
+def _style(source: TemplateSource, variables: dict[str, JsonValue], names: TokenNames) -> ChatStyle | None:
+    style = style_of(source.default, variables, names.added)
+    return None if isinstance(style, str) else style
+
+
+def _with_formats(template: ChatTemplate, style: ChatStyle | None, names: TokenNames) -> ChatTemplate:
+    formats = detect_formats(partial(_render_for_detection, template))
+    ends = [*map(names.added.get, formats.end_tokens), style.end_token if style else None]
+    found = {
+        "reasoning_format": formats.reasoning_format,
+        "tool_format": formats.tool_format,
+        "end_tokens": [end for end in dict.fromkeys(ends) if end is not None],
+    }
+    return template.model_copy(update=found)
+
+
+def _is_thinking_off(template: ChatTemplate) -> bool:
+    """The template has the usual switch, and its own default or the submission has turned that off."""
+    try:
+        usual, off, on = [
+            render(template, Conversation([{"role": "user", "content": _marker(0)}], template_kwargs=switch))
+            for switch in ({}, {"enable_thinking": False}, {"enable_thinking": True})
+        ]
+    except (SubmissionError, MemoryError):
+        return False
+    return usual == off != on
+
+
+def _render_for_detection(template: ChatTemplate, conversation: Conversation, generation_prompt: bool) -> str:
+    return render(template, conversation, generation_prompt=generation_prompt)

@@ -66,6 +66,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
         matrices=matrices,
         unquantizable=chosen.obstacle or (None if matrices else "it has no linear layer that the engines quantize"),
         quantized=quantized,
+        token_names=prepared.names,
         notes=dropped + prepared.notes,
     )
     passed_on = {name: read_json(files[name]) for name in selection.PASSED_ON if name in files}
@@ -78,7 +79,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
         documents=prepared.documents | {name: dump_json(architecture.without_code(d)) for name, d in passed_on.items()},
         left_alone=chosen.left_alone(every),
     )
-    return Findings(description, contents, prepared.template)
+    return Findings(description, contents)
 
 
 def _steps_of(checkpoint: Checkpoint, headers: list[Header]) -> list[list[Step]]:
@@ -143,7 +144,7 @@ def token_ids(documents: dict[str, File], model: Any, prepared: tokenizer.Prepar
         getattr(model.config, "eos_token_id", None),
         getattr(model.config.get_text_config(), "eos_token_id", None),
         prepared.roles.get("eos_token"),
-        *map(prepared.added_tokens.get, _END_OF_TURN),
+        *map(prepared.names.added.get, _END_OF_TURN),
     ]
     rows = model.get_input_embeddings().weight.shape[0]
     ends = [number for value in stated for number in (value if isinstance(value, list) else [value])]

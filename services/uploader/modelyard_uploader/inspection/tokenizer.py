@@ -9,9 +9,9 @@ import transformers
 from tokenizers import Tokenizer, processors
 
 from modelyard.errors import SubmissionError
-from modelyard_uploader.findings import ChatTemplate
+from modelyard_uploader.findings import TokenNames
 from modelyard_uploader.sources import selection
-from modelyard_uploader.sources.documents import MAX_CONFIG, dump_json, read_bytes, read_json, read_text
+from modelyard_uploader.sources.documents import dump_json, read_bytes, read_json, read_text
 from modelyard_uploader.sources.files import File
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -35,10 +35,9 @@ _SAMPLE = "Hello there"
 @dataclass(frozen=True)
 class Prepared:
     documents: dict[str, bytes]
-    template: ChatTemplate | None
+    names: TokenNames
     roles: dict[str, int]
     """The ids of the special tokens, such as `eos_token`."""
-    added_tokens: dict[str, int]
     max_length: int | None
     notes: list[str]
 
@@ -67,7 +66,6 @@ def prepare(files: dict[str, File], folder: Path, model: Any, *, is_chat: bool) 
         backend = _without(backend, unused)
     roles = {role: token for role, token in roles.items() if token not in unused}
     added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
-    source = _chat_template(files, settings) if is_chat else None
     length = settings.get("model_max_length")
     # The stored config has no chat template, so that no engine renders one.
     stored = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **roles}
@@ -75,9 +73,8 @@ def prepare(files: dict[str, File], folder: Path, model: Any, *, is_chat: bool) 
         stored["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     return Prepared(
         documents={"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": dump_json(stored)},
-        template=ChatTemplate(source, roles, added) if source else None,
+        names=TokenNames(special=roles, added=added),
         roles={role: backend.token_to_id(token) for role, token in roles.items()},
-        added_tokens=added,
         max_length=length if type(length) is int and 0 < length < 2**31 else None,
         notes=[f"Left out of the tokenizer, having no embedding: {selection.some(unused)}."] if unused else [],
     )
@@ -94,8 +91,6 @@ def _copy_for_loading(files: dict[str, File], settings: dict[str, Any], folder: 
             content = read_bytes(file)
         elif name == "merges.txt":
             content = _merges(file)
-        elif name in selection.CHAT_TEMPLATES:
-            continue
         else:
             content = read_text(file).encode()
         (folder / name).write_bytes(content)
@@ -185,16 +180,3 @@ def _without(backend: Any, tokens: list[str]) -> Any:
     document = json.loads(backend.to_str())
     document["added_tokens"] = [token for token in document["added_tokens"] if token["content"] not in tokens]
     return Tokenizer.from_str(json.dumps(document))
-
-
-def _chat_template(files: dict[str, File], settings: dict[str, Any]) -> str | None:
-    if "chat_template.jinja" in files:
-        return read_text(files["chat_template.jinja"], MAX_CONFIG)
-    template = settings.get("chat_template")
-    if not template and "chat_template.json" in files:
-        template = read_json(files["chat_template.json"]).get("chat_template")
-    if isinstance(template, list):
-        template = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}
-    if isinstance(template, dict):
-        template = template.get("default")
-    return template if isinstance(template, str) else None

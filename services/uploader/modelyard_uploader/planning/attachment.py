@@ -89,10 +89,11 @@ def parameters_per_rank(base: Layers) -> int:
     return sum(rows + columns for rows, columns in base.linear.values())
 
 
-def require_same_tokens(own: Tokens, base: Tokens) -> None:
+def require_same_tokens(own: Tokens, base: Tokens, template: str) -> None:
     """An attached adapter is served with the tokenizer and the end tokens of its base."""
     # A trainer often adds a padding token, which no chat uses.
-    names = (own.added.keys() | base.added.keys()) - {own.padding, base.padding}
+    unused = {token for token in (own.padding, base.padding) if token and token not in template}
+    names = (own.added.keys() | base.added.keys()) - unused
     if changed := sorted(name for name in names if own.added.get(name) != base.added.get(name)):
         raise not_attachable(f"its tokenizer adds, removes or changes the tokens {some(changed)}")
     if own.digest != base.digest:

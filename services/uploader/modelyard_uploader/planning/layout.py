@@ -62,8 +62,7 @@ def documents(
         DESCRIPTION_NAME: description.model_dump_json(indent=1).encode(),
     }
     if description.kind == "chat":
-        ends = [*contents.token_ids["eos_token_id"], description.chat and description.chat.end_token]
-        ids = contents.token_ids | {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None}
+        ids = contents.token_ids | {"eos_token_id": contents.token_ids["eos_token_id"] or None}
         files["generation_config.json"] = dump_json({key: value for key, value in ids.items() if value is not None})
     if len(layouts) > 1:
         total = sum(tensor.size for layout in layouts for tensor in layout.tensors)

@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass
 
-from modelyard.domain.chat.formatter import PRESETS, Formatter
 from modelyard.domain.engines.sizing import (
     EngineName,
     Fit,
@@ -17,16 +16,20 @@ from modelyard.domain.engines.sizing import (
 )
 from modelyard.domain.submissions.events import Adapter
 from modelyard.domain.submissions.model_size import ModelSize
+from modelyard.domain.submissions.recipe import Recipe
 from modelyard.domain.submissions.submission import GenerationParams, QuantizationMode, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
-from modelyard_uploader.findings import Description
+from modelyard_uploader.findings import Description, OwnChat
 from modelyard_uploader.planning import engine_support
 from modelyard_uploader.planning.attachment import not_attachable
+from modelyard_uploader.planning.recipe import recipe_for
 from modelyard_uploader.planning.schemes import METHOD, Scheme, SchemeName, variants
 
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 """Raise it with any change to what is stored for the same files and scheme, the description included."""
+LEGACY_VERSION = 1
+"""Its addresses depend on the chat template too. Its artifacts are still reused, but no more are built."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,7 @@ class Plan:
     """None leaves the weights as they are."""
     quantization: str
     size: ModelSize
-    formatter: Formatter
-    preamble: str | None
-    generation_params: GenerationParams
+    recipe: Recipe
     kv_cache_bytes: int
     adapter_bytes: int | None
     reserved_bytes: int | None
@@ -46,9 +47,9 @@ class Plan:
     notes: list[str]
 
 
-def address_of(fingerprint: str, scheme: Scheme | None) -> str:
+def address_of(fingerprint: str, scheme: Scheme | None, version: int = RECIPE_VERSION) -> str:
     recipe = f"{scheme.name}/{scheme.group}" if scheme else "none"
-    return hashlib.sha256(f"{RECIPE_VERSION} {recipe} {fingerprint}".encode()).hexdigest()[:40]
+    return hashlib.sha256(f"{version} {recipe} {fingerprint}".encode()).hexdigest()[:40]
 
 
 def possible_schemes(mode: QuantizationMode) -> list[Scheme | None]:
@@ -70,6 +71,7 @@ def require_quota(model: Description, max_parameters: int | None) -> None:
 
 def make_plan(
     model: Description,
+    chat: OwnChat,
     submission: Submission,
     hardware: Hardware | None,
     settings: Settings,
@@ -82,10 +84,8 @@ def make_plan(
         limit = f"MODELYARD_MAX_PARAMETERS is {settings.max_parameters:,}"
         raise _over_limit(f"The model has {model.parameters:,} parameters, and {limit}.")
     notes = list(model.notes)
-    formatter, preamble = _formatter(model, submission, notes)
-    params = fit_context(submission.generation_params, model.context_limit, notes)
-    if preamble is not None and "stopping_words" not in submission.generation_params.model_fields_set:
-        params = params.model_copy(update={"stopping_words": []})
+    recipe = recipe_for(model, chat, submission, notes)
+    params = recipe.generation_params
 
     scheme = _scheme(model, submission, params, engine, hardware, notes)
     size = _size(model, scheme)
@@ -96,9 +96,7 @@ def make_plan(
         scheme=scheme,
         quantization=_label(model, scheme),
         size=size,
-        formatter=formatter,
-        preamble=preamble,
-        generation_params=params,
+        recipe=recipe,
         kv_cache_bytes=fit.need.kv_cache * fit.need.devices if fit else kv_cache_for(size, params, 1),
         adapter_bytes=adapter_memory(adapter, fit.hardware) * fit.need.devices if fit and adapter else None,
         reserved_bytes=fit.need.memory * fit.need.devices if fit else None,
@@ -123,43 +121,6 @@ def _fit_with_slots(
     if scheme and (misfit := scheme.misfit(model.matrices, fit.need.devices, model.kv_heads)):
         raise not_attachable(f"the engine's slots for adapters need more GPUs, and then {misfit}")
     return fit
-
-
-def fit_context(params: GenerationParams, limit: int | None, notes: list[str]) -> GenerationParams:
-    """Lower default lengths to fit the model's context. A length that the submitter chose is never changed."""
-    if limit is None or params.context_length <= limit:
-        return params
-    lengths = {"max_input_tokens": params.max_input_tokens, "max_output_tokens": params.max_output_tokens}
-    free = lengths.keys() - params.model_fields_set
-    if "max_output_tokens" in free:
-        room = limit // 2 if "max_input_tokens" in free else limit - params.max_input_tokens
-        lengths["max_output_tokens"] = min(params.max_output_tokens, room)
-    if "max_input_tokens" in free:
-        lengths["max_input_tokens"] = limit - lengths["max_output_tokens"]
-    if min(lengths.values()) < 1 or sum(lengths.values()) > limit:
-        raise SubmissionError(
-            "context_too_short",
-            f"max_input_tokens ({params.max_input_tokens}) and max_output_tokens ({params.max_output_tokens}) "
-            f"come to {params.context_length}, but the model's context holds {limit} tokens.",
-            "Lower them, or leave them out to have them fitted.",
-        )
-    lowered = {name: value for name, value in lengths.items() if value != getattr(params, name)}
-    notes += [f"{name} is lowered to {value}, to fit a context of {limit}." for name, value in lowered.items()]
-    return params.model_copy(update=lowered)
-
-
-def _formatter(model: Description, submission: Submission, notes: list[str]) -> tuple[Formatter, str | None]:
-    if isinstance(submission.formatter, Formatter):
-        return submission.formatter, None
-    if submission.formatter != "auto":
-        return PRESETS[submission.formatter], None
-    if model.chat is None:
-        if model.kind == "chat":
-            notes.append(f"The formatter is `plain`, not the model's chat template: {model.no_chat_because}.")
-        return PRESETS["plain"], None
-    if not model.chat.has_system_turn:
-        notes.append("The chat template has no system turn of its own, so the memory is sent as a user's turn.")
-    return model.chat.formatter, model.chat.preamble
 
 
 def _scheme(

@@ -3,18 +3,19 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from modelyard.domain.submissions.submission import Submission
 from modelyard.errors import SubmissionError
-from modelyard_uploader.sources import selection
+from modelyard_uploader.sources import selection, template_files
 from modelyard_uploader.sources.access import Access, Source
 from modelyard_uploader.sources.documents import MAX_DOCUMENT, read_json
-from modelyard_uploader.sources.files import File, read_range
-from modelyard_uploader.sources.selection import ADAPTER_CONFIG, CONFIG, Listing
+from modelyard_uploader.sources.files import File, MemoryFile, read_range
+from modelyard_uploader.sources.selection import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG, Listing
+from modelyard_uploader.sources.template_files import FoundTemplate
 
 NAME_THE_BASE = "Set base_repo to the Hub repo or the folder of the unquantized model that the adapter was trained on."
 
@@ -33,12 +34,16 @@ class Checkpoint:
     label: str
     commit: str | None
     documents: dict[str, File]
+    """Without the chat template, so that nothing that is made from them depends on it."""
     weights: list[File]
     weight_map: dict[str, str]
     """From tensor to file, where there is an index."""
     adapter: Adapter | None = None
     notes: tuple[str, ...] = ()
     private: bool = False
+    template: FoundTemplate = None
+    saved_documents: dict[str, File] = field(default_factory=dict)
+    """The documents as the source has them, from which the legacy address is made."""
 
     @property
     def all_weights(self) -> list[File]:
@@ -47,6 +52,10 @@ class Checkpoint:
     @property
     def files(self) -> list[File]:
         return [*self.documents.values(), *self.all_weights]
+
+    @property
+    def saved_files(self) -> list[File]:
+        return [*self.saved_documents.values(), *self.all_weights]
 
     @property
     def download_bytes(self) -> int:
@@ -98,16 +107,37 @@ def _whole_model(source: Source, listing: Listing) -> Checkpoint:
     else:
         # Anyone can list a gated repo, and reuse needs only the listing. So read one byte to prove access.
         read_range(files[CONFIG], 0, 1)
-    unused = selection.left_behind(listing, names)
+    saved = {name: files[name] for name in documents if name in files}
+    template, settings = _template_apart(source, listing)
+    unused = selection.left_behind(listing, [*names, f"{template_files.FOLDER}/"])
     return Checkpoint(
         source.label,
         source.commit,
-        {name: files[name] for name in documents if name in files},
+        _without_template(saved, settings),
         [files[name] for name in names],
         weight_map,
         notes=(f"Not downloaded: {selection.some(unused, 8)}.",) if unused else (),
         private=source.private,
+        template=template,
+        saved_documents=saved,
     )
+
+
+def _template_apart(source: Source, listing: Listing) -> tuple[FoundTemplate, File | None]:
+    """The chat template, and tokenizer_config.json without it."""
+    files = listing.files
+    if template_files.FOLDER in listing.folders:
+        files = files | source.listing(template_files.FOLDER).files
+    if TOKENIZER_CONFIG not in files:
+        return template_files.read_template(files, None), None
+    settings = read_json(files[TOKENIZER_CONFIG])
+    template = template_files.read_template(files, settings.pop("chat_template", None))
+    return template, MemoryFile(TOKENIZER_CONFIG, json.dumps(settings).encode())
+
+
+def _without_template(saved: dict[str, File], settings: File | None) -> dict[str, File]:
+    documents = {name: file for name, file in saved.items() if name not in selection.CHAT_TEMPLATES}
+    return documents | {TOKENIZER_CONFIG: settings} if settings and TOKENIZER_CONFIG in saved else documents
 
 
 def _base_named_in(config: dict[str, Any], base_repo: str | None) -> tuple[str, str]:
@@ -133,22 +163,25 @@ def _with_base(
         base_source = access.open(name, revision)
         base = _whole_model(base_source, base_source.listing())
     except SubmissionError as error:
-        field = "base_repo" if base_repo else "base_model_name_or_path"
-        message = f"{source.label} is an adapter, and its {field} cannot be used. {error.message}"
+        key = "base_repo" if base_repo else "base_model_name_or_path"
+        message = f"{source.label} is an adapter, and its {key} cannot be used. {error.message}"
         hint = error.hint if base_repo else f"{error.hint} If the base is elsewhere, name it with base_repo."
         raise SubmissionError(error.code, message, hint) from None
 
-    documents = dict(base.documents)
+    documents = dict(base.saved_documents)
     if tokenizer := selection.tokenizer_files(listing.files):
         for replaced in selection.tokenizer_files(documents):
             del documents[replaced]
     for own in (ADAPTER_CONFIG, "generation_config.json", *selection.CHAT_TEMPLATES, *tokenizer):
         if own in listing.files:
             documents[own] = listing.files[own]
+    template, settings = _template_apart(source, listing)
     return replace(
         base,
         label=source.label,
         commit=source.commit,
-        documents=documents,
+        documents=_without_template(documents, settings if tokenizer else base.documents.get(TOKENIZER_CONFIG)),
+        template=template or base.template,
+        saved_documents=documents,
         adapter=Adapter(config, weights, base, revision),
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from modelyard.errors import TransientError
@@ -23,6 +24,23 @@ class File(Protocol):
 
     def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
         """With `patient`, a transient error is retried, and reading resumes where it stopped."""
+
+
+@dataclass(frozen=True)
+class MemoryFile:
+    name: str
+    content: bytes = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{hashlib.sha256(self.content).hexdigest()}"
+
+    def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
+        yield self.content[start:end]
 
 
 def read_range(file: File, start: int, end: int) -> bytes:

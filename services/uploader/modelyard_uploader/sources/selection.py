@@ -22,7 +22,8 @@ VOCABULARIES = (
     ("spm.model",),
     ("vocab.txt",),
 )
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 PASSED_ON = (
     "preprocessor_config.json",

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import psutil
 from botocore.exceptions import BotoCoreError
+from pydantic import JsonValue
 
 from modelyard.artifacts.s3 import S3Access
+from modelyard.domain.submissions.recipe import ModelKind
 from modelyard_uploader.building.shard_task import AdapterTask, FinishedShard, ShardTask
-from modelyard_uploader.findings import ChatStyle, ChatTemplate, Findings, Layers, Pair, Tokens
+from modelyard_uploader.findings import Findings, Layers, OwnChat, Pair, TokenNames, Tokens
 from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint
 from modelyard_uploader.sources.files import File, digest_of
+from modelyard_uploader.sources.template_files import TemplateSource
 from modelyard_uploader.subprocesses import channel
 
 EXAMINE_SECONDS = 120
@@ -61,20 +64,22 @@ def read_layers(config: File) -> Layers:
     return attachable.layers_of(config)
 
 
-def read_tokens(documents: dict[str, File], scratch: Path) -> tuple[Tokens, ChatTemplate | None]:
+def read_tokens(documents: dict[str, File], scratch: Path) -> Tokens:
     from modelyard_uploader.inspection import attachable
 
     _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
     return attachable.tokens_of(documents, scratch)
 
 
-def read_chat_template(template: ChatTemplate) -> ChatStyle | str:
+def read_chat_template(
+    source: TemplateSource, names: TokenNames, kwargs: dict[str, JsonValue], kind: ModelKind
+) -> OwnChat:
     """Needs its own child, because the limits cannot be undone. They count CPU time, so machine load has no effect."""
     from modelyard_uploader.inspection import chat_template
 
     _limit(resource.RLIMIT_CPU, TEMPLATE_SECONDS)
     _limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + TEMPLATE_MEMORY)
-    return chat_template.style_of(template)
+    return chat_template.chat_of(source, names, kwargs, kind)
 
 
 def hash_files(files: Sequence[File], threads: int) -> list[str]:

@@ -14,6 +14,7 @@ from modelyard.domain.submissions.submission import GenerationParams, Submission
 
 # Up to this length, vLLM runs a model as it would with any shorter one. Beyond it, some change their position encoding.
 _USUAL_CONTEXT = 4096
+_SIZED_BY = {"max_input_tokens", "max_output_tokens", "max_context_tokens", "best_of"}
 
 Phase = Literal["awake", "stopping", "asleep", "condemned"]
 """An engine is `stopping` on its way to sleep, and `condemned` once its last user leaves. Nobody joins it then."""
@@ -37,7 +38,7 @@ class Setup(BaseModel, frozen=True):
 
     @classmethod
     def exactly(cls, asked: Submission, uploaded: Uploaded) -> "Setup":
-        lengths = uploaded.generation_params.model_dump(include={"max_input_tokens", "max_output_tokens", "best_of"})
+        lengths = uploaded.generation_params.model_dump(include=_SIZED_BY)
         return cls(
             artifact=uploaded.artifact,
             kind=uploaded.kind,

@@ -130,8 +130,10 @@ def weights_in_memory(size: ModelSize, hardware: Hardware) -> int:
 
 
 def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
-    """A chat's candidates share its prompt."""
-    return size.kv_bytes_per_token * chats * (params.max_input_tokens + params.best_of * params.max_output_tokens)
+    """A chat's candidates share its prompt. In a shared context, they need the most when the replies are longest."""
+    output = params.output_limit(1)
+    prompt = min(params.max_input_tokens, params.context_length - output)
+    return size.kv_bytes_per_token * chats * (prompt + params.best_of * output)
 
 
 def rank_limit(adapter: Adapter) -> int:

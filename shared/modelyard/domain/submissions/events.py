@@ -22,6 +22,14 @@ _FIELD_VERSIONS = dict.fromkeys(
 ) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow"), 2)
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
+TEMPLATE_VERSION = 2
+"""That of an `uploaded` event whose chat template is in use. An older worker would serve the formatter in its place."""
+
+
+def version_for(recipe: Recipe) -> int:
+    """The lowest version whose workers serve the recipe as it is meant."""
+    params = [_FIELD_VERSIONS.get(name, 1) for name, value in recipe.generation_params if value is not None]
+    return max(*params, TEMPLATE_VERSION if recipe.template_in_use else 1)
 
 
 class Event(BaseModel):
@@ -173,6 +181,10 @@ class Uploaded(Event):
         return Recipe(
             self.kind, self.prompt_format, self.formatter, self.preamble, self.chat_template, self.generation_params
         )
+
+    def encode(self) -> bytes:
+        needed = max(self.schema_version, version_for(self.recipe), ADAPTER_VERSION if self.adapter else 1)
+        return self.model_copy(update={"schema_version": needed}).model_dump_json().encode()
 
     @property
     def artifacts(self) -> list[ArtifactRef]:

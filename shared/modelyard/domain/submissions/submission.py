@@ -105,6 +105,8 @@ TemplateKwargs = Annotated[dict[str, JsonValue], BeforeValidator(_checked_kwargs
 MAX_BYTES = 256 * 1024
 """The largest submission, as a file or as an event."""
 DEFAULT_REWARD = "default"
+MAX_CONTEXT_TOKENS = 1_048_576
+MAX_OUTPUT_TOKENS = 32_768
 ADMIN_FIELDS = ("hardware", "engine_image", "engine_args")
 
 
@@ -121,10 +123,10 @@ class GenerationParams(BaseModel):
     frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: Number = Field(default=1.0, gt=0, le=10)
     stopping_words: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default=["\n"], max_length=32)
-    max_input_tokens: Count = Field(default=1024, ge=1, le=1_048_576)
+    max_input_tokens: Count = Field(default=1024, ge=1, le=MAX_CONTEXT_TOKENS)
     best_of: Count = Field(default=8, ge=1, le=64)
-    max_output_tokens: Count = Field(default=64, ge=1, le=32_768)
-    max_context_tokens: Count | None = Field(default=None, ge=2, le=1_048_576, exclude_if=is_none)
+    max_output_tokens: Count = Field(default=64, ge=1, le=MAX_OUTPUT_TOKENS)
+    max_context_tokens: Count | None = Field(default=None, ge=2, le=MAX_CONTEXT_TOKENS, exclude_if=is_none)
     """A limit on input and output together, so that a short prompt leaves more room for the reply."""
     overflow: Overflow | None = Field(default=None, exclude_if=is_none)
     """What happens to a chat that does not fit. The default is `truncate`."""
