@@ -68,7 +68,7 @@ async def main():
         stall, whole = await measure(router, state, json.dumps(make(), ensure_ascii=False))
         with ExitStack() as plain:
             plain.enter_context(patch("modelyard.inference.prompt.clipped", lambda chat, *_: chat))
-            plain.enter_context(patch.multiple("modelyard.inference.engine_router", _SMALL_CHAT=1e9, _SHORT_TEXT=1e9))
+            plain.enter_context(patch.multiple("modelyard.inference.prompter", _SMALL_CHAT=1e9, _SHORT_TEXT=1e9))
             peer, _ = await measure(router, state, json.dumps(make(), ensure_ascii=False))
         print(f"{name:24}{stall:12.0f}{whole:12.0f}{peer:12.0f}")
 

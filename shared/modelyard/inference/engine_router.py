@@ -60,6 +60,9 @@ class EngineRouter:
             recipe = recipe._replace(prompt_format="formatter", formatter=formatter, preamble=None)
         return await self._prompter.build(await self.vocabulary(state), recipe, chat)
 
+    def close(self) -> None:
+        self._prompter.close()
+
     async def _load(self, ref: ArtifactRef) -> Vocabulary:
         # One at a time, or a burst of first requests would each parse the same tens of megabytes.
         async with self._loading:

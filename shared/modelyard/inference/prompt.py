@@ -2,13 +2,15 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from modelyard.domain.chat.formatter import Formatter, escape_template
 from modelyard.domain.chat.messages import Chat
+from modelyard.errors import SubmissionError
+from modelyard.inference.bisection import largest_fitting
 from modelyard.inference.clipping import clipped
 from modelyard.inference.vocabulary import Form, Piece, Section, Vocabulary, text_of
 
@@ -22,23 +24,8 @@ class Prompt(NamedTuple):
     """The tokens that end a reply, besides those that the engine knows from the checkpoint."""
 
 
-def _largest_fitting(limit: int, fits: Callable[[int], bool], guess: int = 0) -> int:
-    """The largest n up to the limit that fits, or 0. It takes two tries if the guess is right."""
-    guess, step = max(0, min(guess, limit)), 1
-    if guess == 0 or fits(guess):
-        low = guess
-        while low + step <= limit and fits(low + step):
-            low, step = low + step, 2 * step
-        high = min(low + step, limit + 1)
-    else:
-        high = guess
-        while high - step > 0 and not fits(high - step):
-            high, step = high - step, 2 * step
-        low = max(high - step, 0)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+def too_long(length: int, limit: int, hint: str = "Send less, or ask for `overflow: truncate`.") -> SubmissionError:
+    return SubmissionError("context_length_exceeded", f"The prompt has {length} tokens, and {limit} fit.", hint)
 
 
 @dataclass(frozen=True)
@@ -51,14 +38,16 @@ class PromptBuilder:
     """A scorer's input ends with the tokenizer's closing tokens; a prompt to be continued does not."""
 
     def build(self, chat: Chat) -> Prompt:
-        chat = clipped(chat, self.vocabulary, self.budget)
+        window = clipped(chat, self.vocabulary, self.budget)
+        unseen, chat = 0 if window is chat else chat.size - window.size, window
         # A scorer reads a finished conversation, with no turn opened for it.
         response = self._form("" if self.closed else self.formatter.response_template, chat), ""
         head, turns = self._head(chat, chat.memory, chat.prompt), self._turns(chat)
         sections = [*head, *turns, response]
         whole = self.vocabulary.encode_sections(sections)
         tokens = self._framed(whole.tokens)
-        length = len(tokens)
+        # What was never tokenized is taken to have as many tokens a character as the rest.
+        length = len(tokens) + (unseen and unseen * len(tokens) // chat.size)
         if len(tokens) > self.budget:
             sizes = [after - before for before, after in pairwise(whole.ends[len(head) - 1 : -1])]
             # Skip counting the head when it and the newest message are far below the limits, which is the usual case.
@@ -128,7 +117,7 @@ class PromptBuilder:
         length = max(len(chat.memory), len(chat.prompt))
         if fits(length):
             return head(length)
-        length = _largest_fitting(length, fits, self.budget)
+        length = largest_fitting(length, fits, self.budget)
         return head(length) if length or fits(0) else []
 
     def _short_history(
@@ -142,7 +131,7 @@ class PromptBuilder:
             return lengths[count] <= self.budget
 
         guess = bisect_right(list(accumulate(reversed(sizes))), self.budget - frame)
-        count = _largest_fitting(len(turns), fits, guess)
+        count = largest_fitting(len(turns), fits, guess)
         kept = turns[len(turns) - count :]
         if count == len(turns) or (count and self.formatter.truncate_by_message):
             return kept
@@ -156,5 +145,5 @@ class PromptBuilder:
         def end_fits(tokens: int) -> bool:
             return len(self._tokens([*head, *with_end(tokens), response])) <= self.budget
 
-        tokens = _largest_fitting(len(starts), end_fits, len(starts) - (lengths[count + 1] - self.budget))
+        tokens = largest_fitting(len(starts), end_fits, len(starts) - (lengths[count + 1] - self.budget))
         return with_end(tokens) if tokens else kept or [(form, message[-self.budget :])]

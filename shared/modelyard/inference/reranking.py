@@ -4,10 +4,10 @@ import asyncio
 from statistics import fmean
 from typing import NamedTuple
 
-from modelyard.domain.chat.conversation import with_answer
+from modelyard.domain.chat.conversation import Conversation, with_answer
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.chat.messages import Chat
-from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.scorers import reward_of, scorer_error, scorer_named_by
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, TransientError
@@ -41,7 +41,7 @@ class Reranker:
         self._router = router
         self._settings = settings
 
-    async def rank(self, state: State, chat: Chat, candidates: list[Candidate]) -> Ranking:
+    async def rank(self, state: State, chat: Chat | Conversation, candidates: list[Candidate]) -> Ranking:
         own, faults = scorer_named_by(state), []
         for name in filter(
             None, dict.fromkeys((own, self._settings.default_reward_model)) if len(candidates) > 1 else ()
@@ -57,7 +57,7 @@ class Reranker:
         return by_logprob(candidates, " ".join(faults) or None)
 
     async def _score(
-        self, name: str, scorer: State, user: State | None, chat: Chat, candidates: list[Candidate]
+        self, name: str, scorer: State, user: State | None, chat: Chat | Conversation, candidates: list[Candidate]
     ) -> list[float]:
         if objection := scorer_error(name, scorer):
             raise objection
@@ -65,10 +65,15 @@ class Reranker:
             raise TransientError("not_serving", "The scorer has not been checked yet.")
         chosen = user.require(Submitted).reward_formatter if user else "auto"
         formatter = PRESETS.get(chosen) if isinstance(chosen, str) else chosen
+        recipe = scorer.require(Uploaded).recipe
+        # Only the chat model's input can be refused for its length.
+        params = recipe.generation_params.model_copy(update={"overflow": "truncate"})
+        if isinstance(chat, Conversation):
+            chat = chat.for_scorer(takes_tools=bool(recipe.template_in_use and recipe.template_in_use.tool_format))
         texts = list(dict.fromkeys(one.text.strip() for one in candidates))
         inputs = []
         for text in texts:
-            inputs.append((await self._router.prepare(scorer, with_answer(chat, text), formatter=formatter)).tokens)
+            inputs.append((await self._router.prepare(scorer, with_answer(chat, text), params, formatter)).tokens)
             # Each input may take some milliseconds of the event loop.
             await asyncio.sleep(0)
         scores = await self._router.balancer.call(

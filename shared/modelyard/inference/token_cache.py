@@ -8,7 +8,7 @@ import re
 from array import array
 from collections.abc import Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from tokenizers import Tokenizer
 
@@ -38,23 +38,32 @@ _Key = tuple[int, str, str, tuple[str, ...]]
 _IMPOSSIBLE = _Join(array("i", [-1]), array("i"))
 
 
-class _JoinCache:
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+
+
+class Generations(Generic[_K, _V]):
     """Drops entries that are unused for two generations. Threads may share it: a race loses at most one entry."""
 
     def __init__(self) -> None:
-        self.young: dict[_Key, _Join] = {}
-        self.old: dict[_Key, _Join] = {}
+        self.young: dict[_K, _V] = {}
+        self.old: dict[_K, _V] = {}
         self._characters = 0
 
-    def put(self, key: _Key, join: _Join) -> None:
-        self._characters += len(key[2]) + _ENTRY_OVERHEAD
+    def put(self, key: _K, value: _V, characters: int) -> None:
+        self._characters += characters + _ENTRY_OVERHEAD
         if self._characters > _GENERATION_CHARACTERS:
             self.old, self.young, self._characters = self.young, {}, 0
-        self.young[key] = join
+        self.young[key] = value
 
 
-_JOINS = _JoinCache()
+_JOINS: Generations[_Key, _Join] = Generations()
 _SERIALS = count()
+
+
+def encode_each(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    batches = [texts] if len(texts) > _FEW_TEXTS else [[one] for one in texts]
+    return [one.ids for batch in batches for one in tokenizer.encode_batch_fast(batch, add_special_tokens=False)]
 
 
 class TokenCache:
@@ -89,15 +98,11 @@ class TokenCache:
         joins = {key: join for key in keys if (join := _JOINS.old.get(key))}
         new = [key for key in keys if key not in joins]
         asked = list({one: None for _, tail, text, _ in new for one in (tail, tail + text) if one})
-        batches = [asked] if len(asked) > _FEW_TEXTS else [[one] for one in asked]
-        encoded = [
-            one for batch in batches for one in self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
-        ]
         found: dict[str, list[int]] = {"": []}
-        found |= {text: one.ids for text, one in zip(asked, encoded, strict=True)}
+        found |= zip(asked, encode_each(self._tokenizer, asked), strict=True)
         joins |= {key: self._join(key, found[key[1]], found[key[1] + key[2]]) for key in new}
         for key, join in joins.items():
-            _JOINS.put(key, join)
+            _JOINS.put(key, join, len(key[2]))
         return joins
 
     def _join(self, key: _Key, alone: list[int], together: list[int]) -> _Join:

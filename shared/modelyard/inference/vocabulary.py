@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenizers import Encoding, Tokenizer
 
 from modelyard.domain.chat.formatter import parse_template
-from modelyard.inference.token_cache import CachedTokens, TokenCache
+from modelyard.inference.token_cache import CachedTokens, TokenCache, encode_each
 
 
 class Piece(NamedTuple):
@@ -53,6 +53,7 @@ class Vocabulary:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special: dict[str, int] = {token.content: number for number, token in added.items() if token.special}
+        self._added = [one.content for one in added.values()]
         self._dividers = {
             one.content for one in added.values() if not (one.lstrip or one.single_word or one.normalized)
         }
@@ -78,6 +79,15 @@ class Vocabulary:
 
     def count(self, text: str) -> int:
         return len(_encoded(self._tokenizer, text))
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Special-token strings become special tokens."""
+        return encode_each(self._tokenizer, texts)
+
+    def dividers_in(self, text: str) -> list[str]:
+        """The special tokens in the text before which any text can be split without a change to its tokens."""
+        found = sorted(self._dividers.intersection(self._special_text.findall(text)))
+        return [one for one in found if not any(one in other and one != other for other in self._added)]
 
     def encode_sections(self, sections: Sequence[Section]) -> CachedTokens:
         """The tokens that `encode` gives for their pieces, but quickly where they have been seen before."""

@@ -120,7 +120,8 @@ def test_what_is_kept_of_the_history_is_its_newest_whole_messages_and_no_more_wo
     history, chatml = chat.chat_history, PRESETS["chatml"]
     tails = [build(chat.model_copy(update={"chat_history": history[n:]}), chatml) for n in range(len(history))]
     if fitting := [tail for tail in tails if len(tail.tokens) <= budget]:
-        assert build(chat, chatml, budget) == fitting[0]
+        whole = len(build(chat, chatml).tokens)
+    assert build(chat, chatml, budget) == fitting[0]._replace(dropped=whole - len(fitting[0].tokens))
 
 
 @given(st.text("abc_.[0]!:r ", max_size=8).filter(lambda name: name != "message"))
@@ -183,7 +184,8 @@ long_texts = st.builds(lambda text, times: text * times, texts, st.sampled_from(
 def test_clipping_a_long_chat_does_not_change_its_prompt(chat, formatter, budget):
     with patch("modelyard.inference.prompt.clipped", lambda chat, *_: chat):
         unclipped = build(chat, formatter, budget)
-    assert build(chat, formatter, budget) == unclipped
+    prompt = build(chat, formatter, budget)
+    assert (prompt[:2], bool(prompt.dropped)) == (unclipped[:2], bool(unclipped.dropped))
 
 
 @pytest.mark.parametrize(

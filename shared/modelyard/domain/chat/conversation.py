@@ -59,6 +59,16 @@ class Conversation:
     def uses_tools(self) -> bool:
         return bool(self.tools) or any(turn["role"] == "tool" or "tool_calls" in turn for turn in self.messages)
 
+    def for_scorer(self, *, takes_tools: bool) -> "Conversation":
+        """Without reasoning and the chat model's template variables. Without tools, only what was said is left."""
+        turns = [turn.copy() for turn in self.messages]
+        for turn in turns:
+            turn.pop("reasoning_content", None)
+        if takes_tools:
+            return Conversation(turns, self.tools)
+        said = [turn for turn in turns if turn["role"] != "tool" and (turn["content"] or "tool_calls" not in turn)]
+        return Conversation([{"role": turn["role"], "content": turn["content"]} for turn in said])
+
     def as_chat(self) -> Chat:
         """For a formatter, which has one place for system text and none for tools or reasoning."""
         memory = "\n\n".join(turn["content"] for turn in self.messages if turn["role"] in SYSTEM_ROLES)

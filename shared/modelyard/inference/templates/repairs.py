@@ -100,8 +100,8 @@ _REPAIRS: list[Callable[[list[Turn]], list[Turn]]] = [
     _shorten_call_ids,
     _merge_neighbours,
     _late_system_as_user,
-    _system_as_user,
     _open_with_user,
+    _system_as_user,
     _drop_reasoning_of_calls,
     _split_parallel_calls,
 ]

@@ -29,6 +29,8 @@ READY, RENDERED, REFUSED, OUT_OF_MEMORY, TOO_LONG = range(5)
 # A template may add this much to four times its own size and that of the chat.
 _SPARE_BYTES = 64 * 1024
 _REASON_CHARACTERS = 500
+# Jinja imports these on first use, and by then no file can be opened.
+_IMPORTED_LATE = ("encodings.unicode_escape", "html", "jinja2.debug", "pprint", "textwrap", "unicodedata")
 
 
 class _Generation(Extension):
@@ -84,8 +86,7 @@ def longest_text(source: str, request: bytes) -> int:
 
 
 def _limit() -> None:
-    # Jinja imports these on first use, and by then no file can be opened.
-    for module in ("jinja2.constants", "jinja2.debug", "pprint", "encodings.unicode_escape", "unicodedata"):
+    for module in _IMPORTED_LATE:
         import_module(module)
     for limit in (resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC):
         resource.setrlimit(limit, (0, 0))
@@ -105,6 +106,7 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         started = time.process_time()
         outcome, text = _render(source, requests.read(size))
+        signal.setitimer(signal.ITIMER_PROF, 0)
         responses.write(RESPONSE.pack(len(text), outcome, time.process_time() - started) + text)
         responses.flush()
 
