@@ -26,6 +26,7 @@ from modelyard.artifacts.store import Store
 from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
 from modelyard.domain.chat.formatter import PRESETS
+from modelyard.domain.chat.template import ChatTemplate
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference.vocabulary import Piece, Vocabulary
@@ -37,6 +38,7 @@ from tests.support.servers import minio_server, nats_server
 from tests.support.waiting import eventually
 
 TOKENS, REQUESTS, AT_ONCE, SECONDS = 2048, 400, 32, 5
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY = "benchmark"
 WORDS = (Path(__file__).parents[1] / "LICENSE").read_text().split()
 RANDOM = random.Random(0)
@@ -124,17 +126,21 @@ async def measure(session, chat_url, engine_url, vocabulary, gateway):
 
 
 async def main(folder, nats, minio, engine_port):
-    tokenizer = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")).read_bytes()
+    tokenizer = Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes()
+    source = json.loads(Path(hf_hub_download(MODEL, "tokenizer_config.json")).read_bytes())["chat_template"]
+    formats = {
+        "template": {"prompt_format": "chat_template", "chat_template": ChatTemplate(source=source)},
+        "chatml": {"formatter": PRESETS["chatml"]},
+        "plain": {"formatter": PRESETS["plain"]},
+    }
     port, engine = free_port(), f"http://127.0.0.1:{engine_port}"
     settings = Settings(home=folder, **nats.settings, **minio.settings)
     async with connect(settings) as broker:
         store = Store(S3Access.of(settings), broker.installation)
         store.probe(write=True)
         store.put(samples.REF, "tokenizer.json", tokenizer)
-        for name in ("chatml", "plain"):
-            uploaded = samples.uploaded(
-                formatter=PRESETS[name], generation_params=GenerationParams(max_input_tokens=TOKENS)
-            )
+        for name, fields in formats.items():
+            uploaded = samples.uploaded(generation_params=GenerationParams(max_input_tokens=TOKENS), **fields)
             for event in (
                 samples.submitted(),
                 uploaded,
@@ -152,12 +158,10 @@ async def main(folder, nats, minio, engine_port):
         ) as gateway:
             try:
                 await eventually(Buckets(broker).workers.items)
-                print(
-                    "| Formatter | Tokens | Direct | Added, continuing | Added, unseen | Chats/s | Direct/s | Memory |"
-                )
+                print("| Format | Tokens | Direct | Added, continuing | Added, unseen | Chats/s | Direct/s | Memory |")
                 print("|---|---|---|---|---|---|---|---|")
                 async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {KEY}"}) as session:
-                    for name in ("chatml", "plain"):
+                    for name in formats:
                         urls = f"http://127.0.0.1:{port}/models/{name}/chat", f"{engine}/v1/completions"
                         row = await measure(session, *urls, Vocabulary(tokenizer.decode()), psutil.Process(gateway.pid))
                         print(f"| `{name}` | {row} |", flush=True)

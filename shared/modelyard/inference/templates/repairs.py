@@ -1,10 +1,12 @@
 """The changes that make a conversation acceptable to a template that refuses it, the smallest first. Pure."""
 
 import hashlib
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import takewhile
+from typing import Any, cast
 
 from modelyard.domain.chat.conversation import SYSTEM_ROLES, Turn
 
@@ -27,6 +29,17 @@ def _shorten_call_ids(messages: list[Turn]) -> list[Turn]:
             turn["tool_calls"] = [{**call, "id": _short_id(call["id"])} for call in turn["tool_calls"]]
         if "tool_call_id" in turn:
             turn["tool_call_id"] = _short_id(turn["tool_call_id"])
+    return repaired
+
+
+def _arguments_as_text(messages: list[Turn]) -> list[Turn]:
+    """DeepSeek's templates take a call's arguments as OpenAI's clients send them."""
+    repaired = [turn.copy() for turn in messages]
+    for turn in repaired:
+        for at, call in enumerate(calls := list(turn.get("tool_calls", ()))):
+            text = cast(Any, json.dumps(call["function"]["arguments"], ensure_ascii=False))
+            calls[at] = {**call, "function": {**call["function"], "arguments": text}}
+            turn["tool_calls"] = calls
     return repaired
 
 
@@ -86,6 +99,16 @@ def _open_with_user(messages: list[Turn]) -> list[Turn]:
     return messages if rest and rest[0]["role"] == "user" else [*head, {"role": "user", "content": ""}, *rest]
 
 
+def _answer_results(messages: list[Turn]) -> list[Turn]:
+    """For a user who speaks before the model has replied to a tool's result."""
+    repaired: list[Turn] = []
+    for turn in messages:
+        if repaired and repaired[-1]["role"] == "tool" and turn["role"] == "user":
+            repaired.append({"role": "assistant", "content": ""})
+        repaired.append(turn)
+    return repaired
+
+
 def _drop_reasoning_of_calls(messages: list[Turn]) -> list[Turn]:
     """gpt-oss has one place for what the model wrote before a call."""
     repaired = [turn.copy() for turn in messages]
@@ -98,10 +121,12 @@ def _drop_reasoning_of_calls(messages: list[Turn]) -> list[Turn]:
 # A repair does not create work for one that comes before it.
 _REPAIRS: list[Callable[[list[Turn]], list[Turn]]] = [
     _shorten_call_ids,
+    _arguments_as_text,
     _merge_neighbours,
     _late_system_as_user,
     _open_with_user,
     _system_as_user,
+    _answer_results,
     _drop_reasoning_of_calls,
     _split_parallel_calls,
 ]
