@@ -194,6 +194,10 @@ class Client:
         """The same, as OpenAI's chunks."""
         return self._transport.events("/v1/chat/completions", {**request, "stream": True})
 
+    def complete_text(self, request: Fields) -> results.TextCompletion:
+        """OpenAI's text completions."""
+        return self._send("POST", "/v1/completions", {**request, "stream": False})
+
     def models(self) -> list[results.ModelCard]:
         """Those that this key can chat with."""
         return self._send("GET", "/v1/models")["data"]

@@ -18,7 +18,9 @@ class ArtifactUse(TypedDict):
 
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: str | None
+    tool_calls: list[ToolCall] | None
 
 
 class BadRow(TypedDict):
@@ -52,6 +54,8 @@ class ChatCompletion(TypedDict):
     usage: dict[str, int]
     reward_model: str
     degraded: str | None
+    dropped_input_tokens: int
+    output_limit_lowered: bool
 
 
 class Checked(TypedDict):
@@ -68,7 +72,11 @@ class Choice(TypedDict):
     index: int
     message: AssistantMessage
     finish_reason: str
-    logprobs: None
+    logprobs: ChoiceLogprobs | None
+
+
+class ChoiceLogprobs(TypedDict):
+    content: list[TokenLogprob]
 
 
 class Chore(TypedDict):
@@ -183,6 +191,11 @@ class Formatter(TypedDict):
     user_template: str
     response_template: str
     truncate_by_message: bool
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str
 
 
 class GenerationParams(TypedDict):
@@ -509,6 +522,50 @@ class SweepReport(TypedDict):
     chores: list[Chore]
     unknown: list[Chore]
     problems: list[str]
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    finish_reason: str
+    logprobs: TextLogprobs | None
+
+
+class TextCompletion(TypedDict):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[TextChoice]
+    usage: dict[str, int]
+    dropped_input_tokens: int
+    output_limit_lowered: bool
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int] | None
+    top_logprobs: list[TopLogprob]
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int] | None
 
 
 class Verdict(TypedDict):

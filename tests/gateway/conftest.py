@@ -22,7 +22,7 @@ class Api:
 
     async def refused(self, method, path, body=None, **options):
         status, answer = await self.call(method, path, body, **options)
-        assert set(answer["error"]) == {"code", "message", "hint"}
+        assert set(answer["error"]) == {"code", "message", "hint", *(("type", "param") if "/v1/" in path else ())}
         return status, answer["error"]["code"]
 
     async def submit(self, **fields):

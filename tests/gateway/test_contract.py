@@ -54,6 +54,7 @@ def use_everything(client):
     assert client.preview("a", asked["messages"])["model_input"] == client.chat("a", HI)["model_input"]
     assert client.chat("a", HI)["model_output"] == client.complete(asked)["choices"][0]["message"]["content"]
     assert "".join(one["choices"][0]["delta"]["content"] for one in client.stream(asked | {"best_of": 1})) == "one two"
+    assert client.complete_text({"model": "a", "prompt": "Once upon"})["choices"][0]["text"] == " reply 0"
 
     assert client.vote(client.battle(HI)["battle_id"], "tie")["counted"]
     assert client.import_battles([{"battle_id": "1", "left": "a", "right": "b", "winner": "left"}])["imported"] == 1

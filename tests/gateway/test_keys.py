@@ -19,6 +19,7 @@ MODEL = {"model_repo": "owner/model"}
 AUDIENCES = {
     "nobody admin developer app": "GET /healthz, GET /readyz",
     "admin developer app": "POST /models/{}/chat, POST /v1/chat/completions, GET /v1/models, GET /v1/models/{}, "
+    "POST /v1/completions, "
     "POST /arena/chat, POST /arena/battles/{}/vote, GET /leaderboard, GET /keys/me, POST /keys/me/link",
     "admin app": "POST /arena/battles",
     "admin developer": "POST /models/submit, POST /models/inspect, POST /models/{}/resubmit, POST /models/{}/scale, "
@@ -122,6 +123,8 @@ async def test_a_private_model_is_its_owners_and_shows_only_figures_on_the_leade
                 assert await api.refused(method, f"/models/{name}{rest}", **stranger) == (404, "not_found")
         completion = {"model": "hidden", "messages": [{"role": "user", "content": "hi"}]}
         assert await api.refused("POST", "/v1/chat/completions", completion, **stranger) == (404, "not_found")
+        text = {"model": "hidden", "prompt": "hi"}
+        assert await api.refused("POST", "/v1/completions", text, **stranger) == (404, "not_found")
     judged = MODEL | {"reward_model": "judge"}
     assert await api.refused("POST", "/models/submit", judged, **stranger) == (422, "scorer_not_found")
     await api.ok("POST", "/models/submit", judged | {"hf_auth_token": "hf_secret"}, **owner)

@@ -7,6 +7,7 @@ say: the text of every candidate.  scores: the JSON list that /classify gives, p
 takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
 busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
 unmetered: have no /metrics.
+write: JSON with the tokens of every candidate, as [id, text], under `free` and, for a request with a schema, `grammar`.
 An adapter behaves as `scripted` in its config says: works, ignored, refused, crashes, or crashes in chats.
 """
 
@@ -18,6 +19,7 @@ import shlex
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -140,6 +142,8 @@ def main():
                 time.sleep(0.05)
             if is_chat and order("takes").exists():
                 time.sleep(float(order("takes").read_text()))
+            if is_chat and order("write").exists() and "prompt_logprobs" not in request:
+                return self.write(request, json.loads(order("write").read_text()))
             if request.get("stream") and not order("broken").exists():
                 return self.stream()
             if is_chat and not self.outlasts_hanging():
@@ -173,6 +177,28 @@ def main():
             scores = json.loads(order("scores").read_text()) if order("scores").exists() else [0.5]
             data = [{"probs": [score + n for score in scores]} for n in range(len(request.get("input", [])))]
             return self.answer(200, {"choices": choices, "data": data})
+
+        def write(self, request, script):
+            tokens = script["grammar" if "structured_outputs" in request else "free"]
+            reason = "length" if len(tokens) > request["max_tokens"] else "stop"
+            tokens = tokens[: request["max_tokens"]]
+
+            def choice(index, part, reason):
+                names = [f"token_id:{token}" for token, _ in part]
+                top = [{name: -1, "token_id:40": -0.5} for name in names]
+                logprobs = {"token_logprobs": [-1] * len(part), "tokens": names, "top_logprobs": top}
+                text = "".join(text for _, text in part)
+                return {"index": index, "text": text, "finish_reason": reason, "logprobs": logprobs}
+
+            if not request.get("stream"):
+                return self.answer(200, {"choices": [choice(n, tokens, reason) for n in range(request["n"])]})
+            self.send_response(200)
+            self.end_headers()
+            with suppress(ConnectionError):
+                for number, token in enumerate(tokens, 1):
+                    chunk = {"choices": [choice(0, [token], reason if number == len(tokens) else None)]}
+                    self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            return None
 
         def stream(self):
             self.send_response(200)

@@ -1,112 +1,60 @@
-"""OpenAI's chat completions, to and from our own types. Pure."""
+"""The answers of OpenAI's chat completions and its list of models, from our own types. Pure."""
 
 import time
 import uuid
-from typing import Annotated, Any, Literal
+from collections import Counter
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel
 
-from modelyard.domain.chat.messages import MAX_MESSAGES, Chat, Message
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import GenerationParams
-from modelyard.domain.validation_messages import validation_message
-from modelyard.inference.engine_client import Candidate
 from modelyard.inference.models import Answer
 from modelyard.inference.prompt import Prompt
-from modelyard.inference.reranking import Ranking
-from modelyard_gateway.http.errors import Refusal
-
-_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
+from modelyard.inference.replies.assembly import Token, Written
+from modelyard.inference.replies.calls import Call
+from modelyard.inference.replies.spelling import PART_OF_A_CHARACTER, Spelling
+from modelyard_gateway.chat.openai_request import CompletionRequest
 
 
-class OpenAiMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-
-    @property
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool = False
-
-
-class CompletionRequest(BaseModel, extra="forbid"):
-    """What would change the answer and cannot be honoured, such as `tools`, is refused by name."""
-
-    model: str
-    messages: list[OpenAiMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop: str | list[str] = []
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    n: int = Field(default=1, ge=1)
-    best_of: Annotated[int, Field(ge=1)] | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    logprobs: Literal[False] = False
-    response_format: dict[Literal["type"], Literal["text"]] = {}
-    user: str | None = None
-    store: bool = False
-    metadata: dict[str, str] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nothing_is_the_default(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value not in (None, [], {}) or key == "messages"}
-
-    def chat(self) -> Chat:
-        memory = "\n\n".join(one.text for one in self.messages if one.role in ("system", "developer"))
-        turns = (one for one in self.messages if one.role in ("user", "assistant"))
-        return Chat(memory=memory, chat_history=[Message(sender=one.role, message=one.text) for one in turns])
-
-    def params(self, own: GenerationParams) -> GenerationParams:
-        """Never more work than the engine was sized and checked for."""
-        best_of = max(self.best_of or own.best_of, self.n)
-        if best_of > own.best_of:
-            message = f"n and best_of may be at most the submission's best_of, which is {own.best_of}."
-            raise Refusal("invalid_request", message, "Ask for fewer, or resubmit with more.")
-        wanted = self.max_completion_tokens or self.max_tokens or own.max_output_tokens
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        changes = self.model_dump(include=_SAMPLING, exclude_none=True) | {
-            "best_of": best_of,
-            "max_output_tokens": min(wanted, own.max_output_tokens),
-            "stopping_words": list(dict.fromkeys([*own.stopping_words, *stops])),
-        }
-        try:
-            return GenerationParams(**own.model_dump() | changes)
-        except ValidationError as error:
-            raise Refusal(
-                "invalid_request", validation_message(error, GenerationParams), "See docs/how-to/chat.md."
-            ) from None
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
 
 
 class AssistantMessage(BaseModel):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: str | None
+    tool_calls: list[ToolCall] | None
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int] | None
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChoiceLogprobs(BaseModel):
+    content: list[TokenLogprob]
 
 
 class Choice(BaseModel):
     index: int
     message: AssistantMessage
     finish_reason: str
-    logprobs: None
+    logprobs: ChoiceLogprobs | None
 
 
 class ChatCompletion(BaseModel):
@@ -118,48 +66,104 @@ class ChatCompletion(BaseModel):
     usage: dict[str, int]
     reward_model: str
     degraded: str | None
+    dropped_input_tokens: int
+    output_limit_lowered: bool
+
+
+class Envelope:
+    """What a response and each of its chunks have besides their choices."""
+
+    def __init__(self, id_prefix: str, submission_id: str, params: GenerationParams, wanted_tokens: int | None) -> None:
+        self._params, self._wanted_tokens = params, wanted_tokens or 0
+        self._head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": submission_id}
+        self._read = self._dropped = 0
+        self._is_lowered = False
+        self.written = 0
+
+    def count(self, prompt: Prompt) -> None:
+        self._read += len(prompt.tokens)
+        self._dropped += prompt.dropped
+        self._is_lowered |= self._wanted_tokens > self._params.output_limit(len(prompt.tokens))
+
+    def around(self, kind: str, choices: list[dict[str, Any]], *, with_usage: bool = False) -> dict[str, Any]:
+        cuts = {"dropped_input_tokens": self._dropped, "output_limit_lowered": self._is_lowered}
+        body = self._head | {"object": kind, "choices": choices} | cuts
+        if not with_usage:
+            return body
+        total = self._read + self.written
+        return body | {"usage": {"prompt_tokens": self._read, "completion_tokens": self.written, "total_tokens": total}}
 
 
 class Completion:
     """One response, whole or in chunks."""
 
-    def __init__(self, submission_id: str) -> None:
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": submission_id}
-        self._begun: set[int] = set()
-        self._read = self._written = 0
+    def __init__(
+        self, submission_id: str, asked: CompletionRequest, params: GenerationParams, spelling: Spelling | None
+    ) -> None:
+        """`spelling` is for log-probabilities, if they were asked for."""
+        self._envelope = Envelope("chatcmpl", submission_id, params, asked.wanted_tokens)
+        self._asked, self._spelling = asked, spelling
+        self._calls: Counter[int] = Counter()
+        """How many each choice that has begun has made."""
 
-    def whole(self, answer: Answer, n: int) -> dict[str, Any]:
-        chosen = [candidate for candidate, _ in answer.ranking.candidates[:n]]
-        self._read, self._written = len(answer.prompt.tokens), sum(len(one.token_logprobs) for one in chosen)
-        choices = [
-            _choice(index, one, message={"role": "assistant", "content": one.text.strip()})
-            for index, one in enumerate(chosen)
-        ]
-        body = {"object": "chat.completion", "choices": choices, "usage": self._usage()}
-        return self._head | body | self.judged(answer.ranking)
+    def whole(self, answer: Answer) -> dict[str, Any]:
+        self._envelope.count(answer.prompt)
+        choices = []
+        for index, (written, _) in enumerate(answer.candidates[: self._asked.n]):
+            message = {
+                "role": "assistant",
+                "content": written.text or (None if written.calls else ""),
+                "reasoning_content": written.reasoning or None,
+                "tool_calls": [_call(call) for call in written.calls] or None,
+            }
+            choices.append(self._choice(index, written, message=message))
+        return self._envelope.around("chat.completion", choices, with_usage=True) | _judged(answer)
 
-    def chunk(self, prompt: Prompt, index: int, part: Candidate) -> dict[str, Any]:
-        delta = {"content": part.text} | ({} if index in self._begun else {"role": "assistant"})
-        self._begun.add(index)
-        self._read, self._written = len(prompt.tokens), self._written + len(part.token_logprobs)
-        return self._head | {"object": "chat.completion.chunk", "choices": [_choice(index, part, delta=delta)]}
+    def ranked_chunks(self, answer: Answer) -> list[dict[str, Any]]:
+        chosen = enumerate(answer.candidates[: self._asked.n])
+        return [self.chunk(answer.prompt, index, written) | _judged(answer) for index, (written, _) in chosen]
+
+    def chunk(self, prompt: Prompt, index: int, part: Written) -> dict[str, Any]:
+        if not self._calls:
+            self._envelope.count(prompt)
+        delta: dict[str, Any] = {"content": part.text} | ({} if index in self._calls else {"role": "assistant"})
+        if part.reasoning:
+            delta["reasoning_content"] = part.reasoning
+        if part.calls:
+            numbered = enumerate(part.calls, self._calls[index])
+            delta["tool_calls"] = [{"index": number} | _call(call) for number, call in numbered]
+        self._calls[index] += len(part.calls)
+        return self._envelope.around("chat.completion.chunk", [self._choice(index, part, delta=delta)])
 
     def usage_chunk(self) -> dict[str, Any]:
-        return self._head | {"object": "chat.completion.chunk", "choices": [], "usage": self._usage()}
+        return self._envelope.around("chat.completion.chunk", [], with_usage=True)
 
-    def judged(self, ranking: Ranking) -> dict[str, Any]:
-        return {"reward_model": ranking.reward_model, "degraded": ranking.degraded}
+    def _choice(self, index: int, written: Written, **text: object) -> dict[str, Any]:
+        self._envelope.written += len(written.token_logprobs)
+        count, spelling = self._asked.top_logprobs or 0, self._spelling
+        logprobs = spelling and {"content": [_token(token, count, spelling) for token in written.tokens]}
+        return {"index": index, **text, "finish_reason": written.finish_reason, "logprobs": logprobs}
 
-    def _usage(self) -> dict[str, int]:
+
+def _judged(answer: Answer) -> dict[str, Any]:
+    return {"reward_model": answer.reward_model, "degraded": answer.degraded}
+
+
+def _call(call: Call) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _token(token: Token, top_count: int, spelling: Spelling) -> dict[str, Any]:
+    def entry(number: int, logprob: float) -> dict[str, Any]:
+        text = spelling.of(number)
         return {
-            "prompt_tokens": self._read,
-            "completion_tokens": self._written,
-            "total_tokens": self._read + self._written,
+            "token": text,
+            "logprob": logprob,
+            "bytes": None if PART_OF_A_CHARACTER in text else list(text.encode()),
         }
 
-
-def _choice(index: int, candidate: Candidate, **text: object) -> dict[str, Any]:
-    return {"index": index, **text, "finish_reason": candidate.finish_reason, "logprobs": None}
+    likeliest = sorted(token.top.items(), key=lambda one: -one[1])[:top_count]
+    return entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in likeliest]}
 
 
 class ModelCard(BaseModel):

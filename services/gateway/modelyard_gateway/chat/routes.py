@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from modelyard.domain.chat.messages import Chat, Reply
@@ -16,15 +16,22 @@ from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError
+from modelyard.inference.vocabulary import Vocabulary
 from modelyard_gateway.auth.roles import Anyone, Caller, Chatter
+from modelyard_gateway.chat.chat_completion import ChatJob
 from modelyard_gateway.chat.guards import chat_model, while_connected, with_chat_model
-from modelyard_gateway.chat.openai_format import ChatCompletion, Completion, CompletionRequest, ModelCard, ModelList
+from modelyard_gateway.chat.openai_format import ChatCompletion, ModelCard, ModelList
+from modelyard_gateway.chat.openai_request import CompletionRequest
+from modelyard_gateway.chat.openai_sampling import SamplingFields
+from modelyard_gateway.chat.text_completion import TextJob
+from modelyard_gateway.chat.text_format import TextCompletion, TextRequest
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.chat_slots import Slot
 
 router = APIRouter(tags=["Chat"], route_class=Route)
 Chunk = dict[str, Any]
+Asked = TypeVar("Asked", bound=SamplingFields)
 _WRITE_TIMEOUT = 30
 # Tools that read OpenAPI 3.1 apply a stream's schema to each of its events.
 _EVENT = {"type": "object", "properties": {"data": {"type": "string"}}, "required": ["data"]}
@@ -68,39 +75,35 @@ async def read_model(caller: Anyone, submission_id: str) -> ModelCard:
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=_STREAMED)
 async def complete(caller: Chatter, request: Request, asked: JsonBody[CompletionRequest]) -> Response:
     """OpenAI's chat completions, whole or streamed."""
-    return await while_connected(request, with_chat_model(caller, asked.model, partial(_complete, caller, asked)))
+    return await _answer(caller, request, asked, ChatJob)
 
 
-async def _complete(caller: Caller, asked: CompletionRequest, state: State) -> Response:
-    context, completion = caller.context, Completion(state.submission_id)
-    async with AsyncExitStack() as held:
-        slot = held.enter_context(context.chats.take(caller.key.key_id, state.submission_id))
-        if not asked.stream:
-            params, timeout = asked.params(state.require(Uploaded).generation_params), context.settings.chat_timeout
-            answer = await slot.run(context.models.answer(state, asked.chat(), params, timeout, asked.seed))
-            return JSONResponse(completion.whole(answer, asked.n))
-        chunks = await held.enter_async_context(aclosing(_chunks(context, state, asked, completion)))
-        # Until the first chunk an error can still have its status.
-        first = await slot.run(anext(chunks))
-        return _EventStream(_events(first, chunks, slot), held.pop_all())
+@router.post("/v1/completions", response_model=TextCompletion, responses=_STREAMED)
+async def complete_text(caller: Chatter, request: Request, asked: JsonBody[TextRequest]) -> Response:
+    """OpenAI's text completions, whole or streamed. The prompt is continued as it is."""
+    return await _answer(caller, request, asked, TextJob)
 
 
-async def _chunks(
-    context: Context, state: State, asked: CompletionRequest, completion: Completion
-) -> AsyncGenerator[Chunk]:
-    params, timeout = asked.params(state.require(Uploaded).generation_params), context.settings.chat_timeout
-    if params.best_of > 1:
-        # Which candidate wins is known only when all are written.
-        answer = await context.models.answer(state, asked.chat(), params, timeout, asked.seed)
-        for index, (candidate, _) in enumerate(answer.ranking.candidates[: asked.n]):
-            text = candidate._replace(text=candidate.text.strip())
-            yield completion.chunk(answer.prompt, index, text) | completion.judged(answer.ranking)
-    else:
-        async with aclosing(context.models.stream(state, asked.chat(), params, timeout, asked.seed)) as parts:
-            async for prompt, part in parts:
-                yield completion.chunk(prompt, 0, part)
-    if asked.stream_options.include_usage:
-        yield completion.usage_chunk()
+async def _answer(
+    caller: Caller,
+    request: Request,
+    asked: Asked,
+    job_of: Callable[[Context, State, Asked, Vocabulary], ChatJob | TextJob],
+) -> Response:
+    context = caller.context
+
+    async def respond(state: State) -> Response:
+        async with AsyncExitStack() as held:
+            slot = held.enter_context(context.chats.take(caller.key.key_id, state.submission_id))
+            job = job_of(context, state, asked, await context.models.vocabulary(state))
+            if not asked.stream:
+                return Response(msgspec.json.encode(await slot.run(job.whole())), media_type="application/json")
+            chunks = await held.enter_async_context(aclosing(job.chunks()))
+            # Until the first chunk an error can still have its status.
+            first = await slot.run(anext(chunks))
+            return _EventStream(_events(first, chunks, slot), held.pop_all())
+
+    return await while_connected(request, with_chat_model(caller, asked.model, respond))
 
 
 async def _events(first: Chunk, rest: AsyncIterator[Chunk], slot: Slot) -> AsyncIterator[str]:
@@ -109,6 +112,7 @@ async def _events(first: Chunk, rest: AsyncIterator[Chunk], slot: Slot) -> Async
         while chunk := await slot.run(anext(rest, None)):
             yield f"data: {json.dumps(chunk)}\n\n"
     except ModelyardError as error:
+        # Released clients take exactly these three fields here.
         yield f"data: {json.dumps({'error': Problem.of(error).model_dump()})}\n\n"
     yield "data: [DONE]\n\n"
 

@@ -1,4 +1,4 @@
-"""Every error leaves as `{error: {code, message, hint}}`, or as a page."""
+"""Every error leaves as `{error: {code, message, hint}}`, with two more fields under /v1, or as a page."""
 
 import sqlite3
 from collections.abc import Callable
@@ -22,9 +22,15 @@ class Refusal(ModelyardError):
     """An error in the request itself."""
 
     retry_after = 1
+    param: str | None = None
+    """The field at fault, for OpenAI's clients."""
 
 
 _STATUS = {
+    "context_length_exceeded": 400,
+    "not_supported": 400,
+    "option_refused": 400,
+    "template_failed": 400,
     "unauthorized": 401,
     "forbidden": 403,
     "quota_exceeded": 403,
@@ -58,12 +64,26 @@ def _status_of(error: ModelyardError) -> int:
     return _STATUS.get(error.code, 422 if isinstance(error, Refusal | SubmissionError) else 503)
 
 
-def _response(error: ModelyardError) -> JSONResponse:
+def _as_openai_error(error: ModelyardError) -> dict[str, str | None]:
+    """Our fields, and the two more that OpenAI's errors have."""
+    status = _status_of(error)
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return Problem.of(error).model_dump() | {"type": kind, "param": error.param if isinstance(error, Refusal) else None}
+
+
+def _response(request: Request, error: ModelyardError) -> JSONResponse:
     status = _status_of(error)
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     if status == 429 or error.code == "engine_waking":
         headers = {"Retry-After": str(error.retry_after if isinstance(error, Refusal | EngineError) else 1)}
-    return JSONResponse({"error": Problem.of(error).model_dump()}, status, headers)
+    body = _as_openai_error(error) if request.url.path.startswith("/v1/") else Problem.of(error).model_dump()
+    return JSONResponse({"error": body}, status, headers)
+
+
+def not_supported(what: str, hint: str = "Leave it out.", *, by: str = "", param: str | None = None) -> Refusal:
+    refusal = Refusal("not_supported", f"{what[:100]} is not supported{by and f' by {by}'}.", hint)
+    refusal.param = param or what[:100]
+    return refusal
 
 
 def no_such_submission(name: str) -> Refusal:
@@ -104,7 +124,7 @@ def _explained(request: Request, error: Exception) -> ModelyardError:
 def install(app: FastAPI, as_page: ErrorPage) -> None:
     async def handle(request: Request, failure: Exception) -> Response:
         error = _explained(request, failure)
-        response = as_page(request, error, _status_of(error)) or _response(error)
+        response = as_page(request, error, _status_of(error)) or _response(request, error)
         if isinstance(failure, HTTPException):
             response.headers.update(failure.headers or {})
         return response
