@@ -30,6 +30,8 @@ class ToolMarks(NamedTuple):
     end: Field
     arguments: Field | None = None
     """How to read arguments that are not JSON."""
+    body: str | None = None
+    """Matches the text of whole arguments, in a format that would otherwise be read even if it was cut off."""
     opening: str = ""
     """What is written for the model before calls that a grammar enforces."""
     arguments_key: str = "arguments"
@@ -64,13 +66,15 @@ TOOL_MARKS = {
         start=rf"<tool_call>\s{{0,8}}<function={_NAME}>",
         end={"close": "</tool_call>"},
         arguments=_tags(r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)\n?(?:</parameter>|</function>\s*\Z|\Z)"),
+        body=r".*</function>\s*",
         opening="<tool_call>\n",
     ),
     "glm": ToolMarks(
         signature=r"<tool_call>probe\s*<arg_key>",
-        start=f"<tool_call>{_NAME}",
+        start=rf"<tool_call>{_NAME}(?=[\s<])",
         end={"close": "</tool_call>"},
         arguments=_tags(r"<arg_key>(?P<key>[^<>]+)</arg_key>\s*<arg_value>(?P<value>.*?)(?:</arg_value>|\Z)"),
+        body=r".*</arg_value>\s*|\s*",
         end_tokens=("<|observation|>",),
     ),
     "mistral": ToolMarks(

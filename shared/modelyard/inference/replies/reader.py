@@ -1,6 +1,7 @@
 """Takes a model's text apart into reasoning, answer and tool calls, whole or as it is written."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -95,12 +96,15 @@ class ReplyReader:
         if name is None:
             calls, rest = calls_in_json(start + body if start.startswith("{") else body)
             return calls, rest if calls else start + body
+        marks = TOOL_MARKS[self._tool_format]
+        if not re.fullmatch(marks.body or ".+", body, re.DOTALL):
+            return [], start + body
         # The tool's schema says which of the values that were written as text are numbers, lists and so on.
-        tools = [self._tools.get(name, {}) | {"name": "tool"}]
-        is_untyped = (TOOL_MARKS[self._tool_format].arguments or {}).get("content") == "xml-inline"
+        is_untyped = (marks.arguments or {}).get("content") == "xml-inline"
+        tools = [self._tools.get(name, {}) | {"name": "tool"}] if is_untyped else None
         try:
             template = _arguments_template(self._tool_format)
-            read = chat_parsing().parse_response(body, template, prefix="", tools=tools if is_untyped else None)
+            read = chat_parsing().parse_response(body, template, prefix="", tools=tools)
             return [Call.of(name, read["call"]["function"]["arguments"] if read else {})], ""
         except (ValueError, RecursionError):
             return [], start + body
