@@ -11,6 +11,8 @@ from modelyard.domain.submissions.submission import GenerationParams
 from tests.support.installation import KEY
 from tests.support.models import CHATML
 
+# The openai package calls text completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 HI = [{"role": "user", "content": "hi"}]
 PLACE = {"type": "object", "properties": {"city": {"$ref": "#/$defs/name"}}, "$defs": {"name": {"type": "string"}}}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": PLACE}}

@@ -46,6 +46,7 @@ class ServedModels:
         self.engine = router.client
         self.vocabulary = router.vocabulary
         self.prepare = router.prepare
+        self.close = router.close
         self.has_tokenizer = router.has_tokenizer
         self.balancer = router.balancer
         self.waking = router.balancer.waking
