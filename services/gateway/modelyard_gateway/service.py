@@ -94,6 +94,7 @@ async def setup(service: Service) -> None:
     key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
     models = await open_models(broker, service.open_store(write=False), await service.open_http(), settings)
+    service.cleanups.callback(models.close)
     buckets, rate_limiter = Buckets(service), await RateLimiter.open(broker.client)
     cipher, chats = TokenCipher(settings.token_key), ChatSlots(settings.max_chats)
     context = Context(settings, broker, buckets, projection, models, rate_limiter, key, cipher, chats, service.health)
