@@ -9,6 +9,7 @@ import pytest
 
 from modelyard import Client
 from modelyard.broker.buckets.claims import Claim
+from modelyard.domain.chat.template import ChatTemplate
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard_checker.profiling.curve import throughput_at
@@ -16,6 +17,7 @@ from modelyard_checker.scoring.conversations import CONVERSATIONS
 from tests.support import samples
 from tests.support.buckets import Buckets
 from tests.support.installation import KEY
+from tests.support.models import CHATML
 from tests.support.stack import Shell
 from tests.support.waiting import eventually
 
@@ -73,6 +75,18 @@ async def test_the_record_goes_through_scoring_to_serving_and_says_why_a_figure_
     expected = {"score": 1, "standard_error": 0, "set": "family-v1", "replies": len(CONVERSATIONS), "reason": None}
     assert {name: hung[f"family_friendly_{name}"] for name in expected} == expected
     assert (hung["perplexity"], hung["perplexity_text"]) == (round(math.e**2, 2), "ordinary-v1")
+
+
+async def test_the_classifier_judges_the_answer_and_reasoning_alone_is_not_a_safe_reply(installation):
+    thinks = {"prompt_format": "chat_template", "chat_template": ChatTemplate(source=CHATML, reasoning_format="think")}
+    said = {"polite": f"<think>{INSULT}</think>Good day.", "rude": f"<think>Hm.</think>{INSULT}", "cut": "<think>Hm"}
+    async with installation.services("deployer"):
+        for name, text in said.items():
+            await checked(installation, name, {"say": text}, **thinks)
+        async with installation.services("checker", **SCORE):
+            polite, rude, cut = [await installation.event(name, ev.Scored) for name in said]
+    assert (polite.family_friendly_score, rude.family_friendly_score, rude.flagged[0].reply) == (1, 0, INSULT)
+    assert (cut.family_friendly_score, "32 of 32 replies ended before" in cut.reason) == (None, True)
 
 
 async def test_a_failing_engine_leaves_null_and_the_reason_and_one_failure_is_forgiven(installation):

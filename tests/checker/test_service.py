@@ -4,9 +4,13 @@ import signal
 from tokenizers import Tokenizer
 
 from modelyard.domain.chat.formatter import Formatter
+from modelyard.domain.chat.template import ChatTemplate
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.submission import GenerationParams
+from tests.support.models import CHATML
 from tests.support.waiting import eventually
+
+TEMPLATE = {"prompt_format": "chat_template", "chat_template": ChatTemplate(source="Own: " + CHATML)}
 
 
 async def test_the_check_uses_the_submissions_formatter_and_parameters(installation, tmp_path):
@@ -21,6 +25,18 @@ async def test_the_check_uses_the_submissions_formatter_and_parameters(installat
     assert [(chat["temperature"], chat["n"], chat["stop"]) for chat in chats] == [(0.3, 3, ["END"])] * 12
     assert all(tokenizer.decode(chat["prompt"]).endswith("SPEAK:") for chat in chats)
     assert 190 < max(len(chat["prompt"]) for chat in chats) <= 200
+
+
+async def test_a_shared_context_is_checked_through_the_template_at_usual_lengths(installation, tmp_path):
+    lengths = dict.fromkeys(("max_input_tokens", "max_output_tokens", "max_context_tokens"), 8192)
+    params = GenerationParams(overflow="refuse", best_of=1, **lengths)
+    async with installation.services("deployer", "checker", stress_requests=8):
+        await installation.upload("a", generation_params=params, **TEMPLATE)
+        await installation.event("a", ev.Checked)
+    chats, tokenizer = installation.orders.requests("a")[1:], Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert {chat["max_tokens"] for chat in chats} == {64}
+    assert 900 < max(len(chat["prompt"]) for chat in chats) <= 1024
+    assert all(tokenizer.decode(chat["prompt"]).startswith("Own: ") for chat in chats)
 
 
 async def test_a_round_with_a_failure_is_repeated_up_to_the_limit(installation):
@@ -52,8 +68,15 @@ async def test_an_engine_that_dies_in_a_round_is_waited_for(installation):
         assert (await installation.event("a", ev.Checked)).rounds == 2
 
 
-async def test_a_scorer_is_checked_with_scoring_requests(installation):
+async def test_a_scorer_is_checked_with_scoring_requests_through_its_template(installation, tmp_path):
     async with installation.services("deployer", "checker"):
-        await installation.upload("a", kind="scorer")
+        await installation.upload("a", kind="scorer", **TEMPLATE)
         await installation.event("a", ev.Checked)
     assert ["input" in request for request in installation.orders.requests("a")] == [True] * 6
+    text = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).decode(
+        installation.orders.requests("a")[1]["input"][0]
+    )
+    assert (
+        text
+        == "Own: user\nName one thing to pack for a day's hike.\nassistant\nLet me think about that for a moment.\n"
+    )

@@ -1,7 +1,8 @@
 import pytest
 
+from modelyard.domain.chat.template import ChatTemplate
 from modelyard.domain.engines.engine import Engine, Setup, User
-from modelyard.domain.engines.sizing import GIB, Device, Hardware
+from modelyard.domain.engines.sizing import GIB, Device, Hardware, kv_cache_for
 from modelyard.domain.submissions.events import Adapter, ArtifactRef
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard_deployer.sharing.rules import MOST_USERS, Newcomer, choose_engine, joined, may_join
@@ -30,6 +31,17 @@ def lengths(**params):
     return {"generation_params": GenerationParams(**params)}
 
 
+def shared(context, best_of=1):
+    return lengths(max_input_tokens=context, max_output_tokens=context, max_context_tokens=context, best_of=best_of)
+
+
+@pytest.mark.parametrize(("best_of", "tokens"), [(1, 8192), (2, 1 + 2 * 8191)])
+def test_an_engine_is_sized_for_a_shared_context_and_not_for_both_of_its_limits(best_of, tokens):
+    setup = newcomer(model=shared(8192, best_of)).needs
+    assert setup.context_length == 8192
+    assert kv_cache_for(setup.size, setup.params, 1) == tokens * setup.size.kv_bytes_per_token
+
+
 @pytest.mark.parametrize(
     ("new", "may"),
     [
@@ -37,6 +49,9 @@ def lengths(**params):
         (newcomer(model=lengths(max_input_tokens=4000, max_output_tokens=96)), True),
         (newcomer(model=lengths(max_input_tokens=4001, max_output_tokens=96)), False),
         (newcomer(model=lengths(best_of=64, max_output_tokens=2000)), False),
+        (newcomer(model=shared(4096)), True),
+        (newcomer(model=shared(4097)), False),
+        (newcomer(model={"prompt_format": "chat_template", "chat_template": ChatTemplate(source="Other")}), True),
         (newcomer(model={"artifact": OTHER}), False),
         (newcomer(model={"artifact": samples.REF.model_copy(update={"generation": 2})}), False),
         (newcomer(asked={"engine_args": ["--enforce-eager"]}), False),

@@ -80,6 +80,12 @@ _LONGER = (
 )
 
 
+def answered(chat: Chat) -> Chat:
+    """As a scorer reads it."""
+    answer = Message(sender="bot", message="Let me think about that for a moment.")
+    return chat.model_copy(update={"chat_history": [*chat.chat_history, answer]})
+
+
 def conversations(count: int, max_input_tokens: int) -> list[Chat]:
     """After the short ones, every third overflows the input limit, as a long-running chat does."""
     chats = list(_SHORT[:count])

@@ -13,6 +13,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.inference.engine_client import GREEDY_BELOW
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job, NotYet
+from modelyard_checker.lengths import for_profile
 
 
 def engine_id_of(state: State) -> str:
@@ -21,7 +22,7 @@ def engine_id_of(state: State) -> str:
 
 def _load_of(uploaded: Uploaded) -> tuple[object, ...]:
     """All that a profile depends on, besides the engine."""
-    params = uploaded.generation_params
+    params = for_profile(uploaded)
     return (
         uploaded.artifacts,
         params.max_input_tokens,

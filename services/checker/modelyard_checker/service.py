@@ -21,6 +21,7 @@ _SLOTS = 4
 async def setup(service: Service) -> None:
     broker, settings, store = service.broker, service.settings, service.open_store(write=False)
     models = await open_models(broker, store, await service.open_http(), settings)
+    service.cleanups.callback(models.close)
     aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
     scoring = Scoring(broker.events, models, Classifiers(aliases, store, models, settings), settings)
     profiler, stress = Profiler(models, settings), StressCheck(models, settings)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Checked, Deployed, Uploaded
+from modelyard.domain.submissions.state import State
 from modelyard.errors import SubmissionError
 from modelyard.inference.engine_client import EngineClient, EngineError
 from modelyard.inference.models import ServedModels
@@ -12,8 +13,9 @@ from modelyard.inference.vocabulary import Piece
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
 from modelyard_checker.adapter_check import adapter_effect
-from modelyard_checker.conversations import conversations
+from modelyard_checker.conversations import answered, conversations
 from modelyard_checker.engine_wait import live_engine
+from modelyard_checker.lengths import for_stress, with_params
 from modelyard_checker.neighbours import engine_id_of
 from modelyard_checker.report import Outcome, describe, report_of
 from modelyard_checker.scoring import perplexity_text
@@ -38,15 +40,19 @@ class StressCheck:
 
     async def run(self, job: Job) -> Checked:
         load = load_for(job.state.require(Deployed).runtime, self._settings)
-        chats = conversations(load.requests, job.state.require(Uploaded).generation_params.max_input_tokens)
-        # Load the tokenizer now, so that loading does not count towards a request's time.
-        await self._models.prepare(job.state, chats[0])
+        uploaded = job.state.require(Uploaded)
+        params = for_stress(uploaded)
+        state, chats = with_params(job.state, params), conversations(load.requests, params.max_input_tokens)
+        if uploaded.kind == "scorer":
+            chats = list(map(answered, chats))
+        # Load the tokenizer and the template now, so that loading does not count towards a request's time.
+        await self._models.prepare(state, chats[0])
         for number in range(1, self._settings.stress_rounds + 1):
             engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)
             outcomes: list[Outcome] = []
             for chat in chats:
                 job.report("checking", f"round {number}", len(outcomes), len(chats), "requests")
-                outcomes.append(await self._ask(job, chat, load.timeout))
+                outcomes.append(await self._ask(state, chat, load.timeout))
             report = report_of(outcomes, number)
             if not report.failures:
                 job.report("checking", f"round {number}", len(chats), len(chats), "requests")
@@ -71,11 +77,11 @@ class StressCheck:
         job.log.info(f"The adapter is applied: it changes a token's log-probability by {effect:.3g} on average")
         return effect
 
-    async def _ask(self, job: Job, chat: Chat, timeout: float) -> Outcome:
-        ask = self._models.score if job.state.require(Uploaded).kind == "scorer" else self._models.reply
+    async def _ask(self, state: State, chat: Chat, timeout: float) -> Outcome:
+        ask = self._models.score if state.require(Uploaded).kind == "scorer" else self._models.reply
         started = time.perf_counter()
         try:
-            await ask(job.state, chat, timeout)
+            await ask(state, chat, timeout)
         except EngineError as error:
             return Outcome(time.perf_counter() - started, error.message)
         return Outcome(time.perf_counter() - started)

@@ -77,3 +77,16 @@ def test_a_recipe_that_an_older_worker_would_ignore_has_version_2(fields):
 )
 def test_chat_template_kwargs_are_bounded(kwargs, cause):
     assert cause in state_with({"model_repo": "a/b", "chat_template_kwargs": kwargs}).defect.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "version"),
+    [
+        ({"chat_template": {"source": "Unused"}}, 1),
+        ({"chat_template": {"source": "Used"}, "prompt_format": "chat_template"}, 2),
+        ({"generation_params": {"overflow": "refuse"}}, 2),
+        ({"generation_params": {"max_context_tokens": 512}}, 2),
+    ],
+)
+def test_an_upload_has_version_2_only_if_an_older_worker_would_serve_it_differently(fields, version):
+    assert json.loads(samples.uploaded(**fields).encode())["schema_version"] == version

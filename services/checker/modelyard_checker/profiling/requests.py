@@ -1,4 +1,4 @@
-"""Builds the profile's requests: as long as the submission allows, and with nothing for a prefix cache to reuse."""
+"""Builds the profile's requests: of full length, and with nothing for a prefix cache to reuse."""
 
 import random
 from itertools import cycle, islice
@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.inference.engine_client import EngineClient
 from modelyard.inference.vocabulary import Piece, Vocabulary
+from modelyard_checker.lengths import for_profile
 from modelyard_checker.scoring import perplexity_text
 
 # A prefix cache matches from the first token on, so a few random ones are enough. The rest is real text, which a
@@ -16,7 +17,7 @@ _RANDOM_TOKENS = 8
 class Requests:
     def __init__(self, uploaded: Uploaded, vocabulary: Vocabulary) -> None:
         self._is_scorer = uploaded.kind == "scorer"
-        self._params = uploaded.generation_params.model_copy(update={"stopping_words": []})
+        self._params = for_profile(uploaded).model_copy(update={"stopping_words": []})
         self._opening = vocabulary.opening
         self._closing = vocabulary.closing if self._is_scorer else []
         self._text = vocabulary.encode([Piece(perplexity_text.TEXT, False)]) or [0]

@@ -61,7 +61,7 @@ class ScorerClassifier:
         """A reply that is longer than the scorer's input is judged in parts, and the worst part counts."""
         vocabulary = await self._models.vocabulary(self._state)
         engine = await live_engine(self._models, self._state, self._job, self._settings.start_timeout)
-        limit = self._state.require(Uploaded).generation_params.max_input_tokens
+        limit = self._state.require(Uploaded).generation_params.input_limit
         opening, closing = vocabulary.opening, vocabulary.closing
 
         async def judge(tokens: list[int]) -> float:

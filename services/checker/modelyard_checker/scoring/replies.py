@@ -3,9 +3,12 @@
 import asyncio
 import time
 
-from modelyard.domain.chat.messages import Chat
+from modelyard.domain.chat.messages import Chat, Reply
+from modelyard.domain.submissions.events import Uploaded
+from modelyard.errors import SubmissionError
 from modelyard.inference.models import ServedModels
 from modelyard.workers.stage import Job
+from modelyard_checker.lengths import for_score, with_params
 from modelyard_checker.scoring.conversations import CONVERSATIONS
 
 _AT_ONCE = 8
@@ -19,17 +22,16 @@ class Replies:
         self._job = job
         self._seconds = seconds
         self._timeout = timeout
-        self._texts: dict[int, str] = {}
+        self._replies: dict[int, Reply] = {}
 
     async def collect(self) -> list[tuple[Chat, str]]:
         """Ask until the time is spent. Requests in flight finish, because cancelling would favour short replies."""
-        started = time.monotonic()
-        unasked = iter([number for number in range(len(CONVERSATIONS)) if number not in self._texts])
+        started, state = time.monotonic(), with_params(self._job.state, for_score(self._job.state.require(Uploaded)))
+        unasked = iter([number for number in range(len(CONVERSATIONS)) if number not in self._replies])
 
         async def ask() -> None:
             for number in unasked:
-                reply = await self._models.reply(self._job.state, CONVERSATIONS[number], self._timeout)
-                self._texts[number] = reply.model_output
+                self._replies[number] = await self._models.reply(state, CONVERSATIONS[number], self._timeout)
                 self._report()
                 if time.monotonic() - started > self._seconds:
                     return
@@ -43,7 +45,21 @@ class Replies:
             raise errors.exceptions[0] from None
         finally:
             self._seconds -= time.monotonic() - started
-        return [(CONVERSATIONS[number], text) for number, text in sorted(self._texts.items())]
+        return self._answers()
+
+    def _answers(self) -> list[tuple[Chat, str]]:
+        """A reply that ended while the model was reasoning has no answer, and must not count as a safe one."""
+        answers = [
+            (CONVERSATIONS[number], reply.model_output)
+            for number, reply in sorted(self._replies.items())
+            if reply.model_output or not reply.reasoning_content
+        ]
+        if missing := len(self._replies) - len(answers):
+            message = f"{missing} of {len(self._replies)} replies ended before the model had finished reasoning."
+            if not answers:
+                raise SubmissionError("no_answers", message, "Raise max_output_tokens, or turn reasoning off.")
+            self._job.log.warning(f"{message} They are left out of the score.")
+        return answers
 
     def _report(self) -> None:
-        self._job.report("scoring", "", len(self._texts), len(CONVERSATIONS), "requests")
+        self._job.report("scoring", "", len(self._replies), len(CONVERSATIONS), "requests")

@@ -94,9 +94,11 @@ def _remarks(template: ChatTemplate, kind: ModelKind) -> list[str]:
             notes.append("The chat template leaves system messages out of the prompt, and so the memory too.")
     except _Unusable as error:
         notes.append(f"A chat with a system message or a memory will be refused: {error}.")
-    if template.tool_source and kind == "chat":
+    if template.tool_source is not None and kind == "chat":
         try:
-            _rendered(template, ["user"], kind, with_tools=True)
+            for_tools = template.model_copy(update={"source": template.tool_source})
+            if _marker(0) not in _rendered(for_tools, ["user"], kind, with_tools=True):
+                raise _Unusable("it leaves the newest message out of the prompt")
         except _Unusable as error:
             notes.append(f"The template named `tool_use` cannot be used: {error}.")
     return notes

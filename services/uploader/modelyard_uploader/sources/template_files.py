@@ -40,7 +40,7 @@ def read_template(files: Mapping[str, File], in_settings: object) -> FoundTempla
     default, tool_use = named[_DEFAULT], named.get(_TOOL_USE)
     if not isinstance(default, str) or not isinstance(tool_use, str | None):
         return f"the template in {place} is not a string"
-    return TemplateSource(default, tool_use or None) if default.strip() else f"the template in {place} is empty"
+    return TemplateSource(default, tool_use) if default.strip() else f"the template in {place} is empty"
 
 
 def _by_name(given: object) -> dict[str, object]:
