@@ -91,9 +91,8 @@ class Assembly:
 
     def take(self, part: Candidate) -> Written:
         reason = part.finish_reason
-        self._unplaced += self._tokens(part)
         found = self.reader.feed(part.text, reason is not None) if self.reader else [Found("answer", part.text)]
-        written = self._sorted(found)
+        written = self._sorted(found, self._tokens(part))
         if self._is_complete:
             reason = "stop"
         elif reason == "stop" and "answer" in self.pauses_at and not self._has_called:
@@ -110,7 +109,8 @@ class Assembly:
     def _is_complete(self) -> bool:
         return self._answer.has_stopped or (self._has_called and not self._parallel_calls)
 
-    def _sorted(self, found: Iterable[Found]) -> Written:
+    def _sorted(self, found: Iterable[Found], newest: list[Token]) -> Written:
+        held, self._unplaced = self._unplaced, self._unplaced + newest
         reasoning, answer, calls, tokens = "", "", list[Call](), list[Token]()
         for one in found:
             text = self._without_special_tokens(one.text) if self.reader else one.text
@@ -126,8 +126,9 @@ class Assembly:
             elif one.kind == "answer" and (self.answer or text.strip() or not self.reader):
                 self.answer += text
                 answer += self._answer.feed(text)
-                tokens += self._unplaced
-            self._unplaced = []
+                tokens, newest = tokens + held + newest, []
+            # A mark may be recognised only by the token after it, which can be the first of the answer.
+            held, self._unplaced = [], []
             if self.paused_at or self._is_complete:
                 break
         return Written(answer, [], None, reasoning, calls, tokens)
