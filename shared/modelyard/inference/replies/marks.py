@@ -18,7 +18,7 @@ class ReasoningMarks(NamedTuple):
     """For a format that is more than one pair of marks at the start of the reply."""
 
     def template_fields(self) -> dict[str, Field]:
-        opening = rf"\A\s*{re.escape(self.opening.strip())}"
+        opening = rf"\A\s{{0,16}}{re.escape(self.opening.strip())}"
         return self.fields or {"reasoning": {"open_pattern": opening, "close": self.closing.strip()}}
 
 
