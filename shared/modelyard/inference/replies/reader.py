@@ -106,7 +106,8 @@ class ReplyReader:
             template = _arguments_template(self._tool_format)
             read = chat_parsing().parse_response(body, template, prefix="", tools=tools)
             return [Call.of(name, read["call"]["function"]["arguments"] if read else {})], ""
-        except (ValueError, RecursionError):
+        except (ValueError, TypeError, RecursionError):
+            # A TypeError comes from a schema that is not valid.
             return [], start + body
 
 

@@ -139,6 +139,12 @@ def test_a_call_that_is_malformed_or_cut_off_is_text_and_never_a_call(tools, tex
     assert read(ChatTemplate(source="", tool_format=tools), "", [text]) == ("", text, [])
 
 
+def test_a_call_to_a_tool_with_an_invalid_schema_is_text():
+    tools = [{"function": {"name": "now", "parameters": {"properties": {"a": {"anyOf": 1}}}}}]
+    text = "<tool_call><function=now><parameter=a>1</parameter></function>"
+    assert read(ChatTemplate(source="", tool_format="qwen_xml"), "", [text], tools) == ("", text, [])
+
+
 def test_a_template_that_refuses_every_probe_has_no_formats():
     refusing = ChatTemplate(source="{{ raise_exception('no') }}")
     assert detect_formats(lambda conversation, _: render(refusing, conversation)) == (None, None, [])
