@@ -121,7 +121,7 @@ def test_what_is_kept_of_the_history_is_its_newest_whole_messages_and_no_more_wo
     tails = [build(chat.model_copy(update={"chat_history": history[n:]}), chatml) for n in range(len(history))]
     if fitting := [tail for tail in tails if len(tail.tokens) <= budget]:
         whole = len(build(chat, chatml).tokens)
-    assert build(chat, chatml, budget) == fitting[0]._replace(dropped=whole - len(fitting[0].tokens))
+        assert build(chat, chatml, budget) == fitting[0]._replace(dropped=whole - len(fitting[0].tokens))
 
 
 @given(st.text("abc_.[0]!:r ", max_size=8).filter(lambda name: name != "message"))

@@ -2,11 +2,10 @@
 
 import asyncio
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import accumulate
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from modelyard.domain.chat.conversation import Conversation
@@ -14,12 +13,12 @@ from modelyard.inference.bisection import largest_fitting_async
 from modelyard.inference.prompt import Prompt, too_long
 from modelyard.inference.templates.rendering import failure
 from modelyard.inference.templates.tokens import TemplateTokens, unmarked
-from modelyard.inference.templates.truncation import History, size_of
+from modelyard.inference.templates.truncation import History
 from modelyard.inference.vocabulary import Vocabulary
 
 # Below these sizes in characters, the work is faster than handing it to a thread.
 _LITTLE_TO_TOKENIZE = 16_000
-_LITTLE_TO_MARK = 100_000
+_LITTLE_TO_MARK = 64_000
 # A first guess at the characters that are sure to fill the prompt. What lies beyond is neither rendered nor tokenized.
 _CHARACTERS_A_TOKEN = 16
 _SMALLEST_WINDOW = 64_000
@@ -44,16 +43,20 @@ class TemplateBuilder:
             return Prompt(unmarked(first.text), first.tokens.tolist())
         if not may_drop:
             raise too_long(length, self.budget)
-        density = len(first.tokens) / size_of(history.turns)
+        density = len(first.tokens) / history.size
         best = await self._drop_spans(history, len(first.tokens), density) or await self._cut_texts(history, density)
         return Prompt(unmarked(best.text), best.tokens.tolist(), length - len(best.tokens))
 
+    @cached_property
+    def _needs_marks(self) -> bool:
+        return self.tokens.needs_marks(self.conversation)
+
     async def _try(self, history: History) -> _Try:
-        conversation = replace(self.conversation, messages=history.turns)
-        if size_of(history.turns) < _LITTLE_TO_MARK:
-            text = await self.render(self.tokens.marked(conversation))
-        else:
-            text = await self.render(await asyncio.to_thread(self.tokens.marked, conversation))
+        conversation = Conversation(history.turns, self.conversation.tools, self.conversation.template_kwargs)
+        if self._needs_marks:
+            is_small, mark = history.size + len(str(conversation.tools)) < _LITTLE_TO_MARK, self.tokens.marked
+            conversation = mark(conversation) if is_small else await asyncio.to_thread(mark, conversation)
+        text = await self.render(conversation)
         segments = self.tokens.segments(text)
         if len(text) < _LITTLE_TO_TOKENIZE or self.tokens.unknown(segments) < _LITTLE_TO_TOKENIZE:
             tokens = self.tokens.encode(segments)
@@ -65,12 +68,12 @@ class TemplateBuilder:
 
     async def _window(self, history: History) -> tuple[History, _Try, int]:
         """The whole history or a part that overfills the prompt, its try, and the tokens of the whole by estimate."""
-        size, width = size_of(history.turns), max(_CHARACTERS_A_TOKEN * self.budget, _SMALLEST_WINDOW)
+        size, width = history.size, max(_CHARACTERS_A_TOKEN * self.budget, _SMALLEST_WINDOW)
         while width < size:
-            window = history.newest(min(bisect_left(list(accumulate(history.sizes)), width) + 1, len(history.spans)))
+            window = history.newest(history.spans_for(width, newest_first=True))
             window = window.cut(lambda text: text[:width], lambda text: text[-width:])  # noqa: B023
             if len((first := await self._try(window)).tokens) > self.budget:
-                unseen = (size - size_of(window.turns)) * len(first.tokens) // len(unmarked(first.text))
+                unseen = (size - window.size) * len(first.tokens) // len(unmarked(first.text))
                 return window, first, len(first.tokens) + unseen
             width *= 4
         first = await self._try(history)
@@ -91,7 +94,7 @@ class TemplateBuilder:
         """`length` is that of the whole history, which does not fit. It and `density` only guide the search."""
         if not history.spans:
             return None
-        too_many = bisect_left(list(accumulate(reversed(history.sizes))), (length - self.budget) / density) + 1
+        too_many = history.spans_for((length - self.budget) / density, newest_first=False)
         return await self._largest(len(history.spans) - 1, len(history.spans) - too_many, history.newest)
 
     async def _cut_texts(self, history: History, density: float) -> _Try:

@@ -6,8 +6,8 @@ from typing import Any
 from modelyard.domain.chat.conversation import Conversation, Turn
 from modelyard.domain.chat.template import ChatTemplate
 from modelyard.errors import SubmissionError
+from modelyard.inference.templates.dialect import compiled, reason
 from modelyard.inference.templates.repairs import attempts
-from modelyard.inference.templates.sandbox import compiled, reason
 
 _PREVIEW = "`modelyard preview` shows the prompt for a chat. An explicit `formatter` does without the template."
 

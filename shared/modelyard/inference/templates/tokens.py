@@ -8,7 +8,7 @@ import re
 import secrets
 from array import array
 from collections.abc import Iterable
-from itertools import count
+from itertools import chain, count, repeat
 from typing import Any, cast
 
 from modelyard.domain.chat.conversation import Conversation, Turn
@@ -19,8 +19,10 @@ from modelyard.inference.vocabulary import Piece, Vocabulary
 # Digits pass unchanged through `tojson`, `upper` and the like.
 _MARK = str(10**23 + secrets.randbelow(9 * 10**23))
 _SPLIT_AT = re.compile(r"""split\(\s*(['"])(.+?)\1""")
-_SAMPLE = 2048
-_SEGMENTS: Generations[tuple[int, str], "array[int]"] = Generations()
+_SAMPLE = 512
+Segment = tuple[int, str, str]
+"""Whose it is, the special token that it starts with, and its text."""
+_SEGMENTS: Generations[Segment, bytes] = Generations()
 _SERIALS = count()
 
 
@@ -68,48 +70,50 @@ class TemplateTokens:
         self._reply_marker = _Marker(set(vocabulary.special) - delimiters) if delimiters else self._marker
         self._dividers = vocabulary.dividers_in(f"{source}{template.variables}")
 
+    def needs_marks(self, conversation: Conversation) -> bool:
+        """A quick look that may say yes without need."""
+        texts = [turn["content"] for turn in conversation.messages if len(turn) == 2]
+        if len(texts) < len(conversation.messages) or conversation.tools or conversation.template_kwargs:
+            return True
+        text = "".join(texts)
+        return any(first in text for first in self._marker.first_characters)
+
     def marked(self, conversation: Conversation) -> Conversation:
-        messages, marker = conversation.messages, self._marker
-        contents = "".join([turn["content"] for turn in messages])
-        is_plain = not any(first in contents for first in marker.first_characters)
-        return Conversation(
-            [turn if is_plain and len(turn) == 2 else self._marked_turn(turn) for turn in messages],
-            marker.marked(conversation.tools),
-            marker.marked(conversation.template_kwargs),
-        )
+        marked = self._marker.marked
+        turns = list(map(self._marked_turn, conversation.messages))
+        return Conversation(turns, marked(conversation.tools), marked(conversation.template_kwargs))
 
     def _marked_turn(self, turn: Turn) -> Turn:
-        marked = self._marker.marked(turn)
-        if turn["role"] == "assistant" and self._reply_marker is not self._marker:
-            marked["content"] = self._reply_marker.marked(turn["content"])
-        return cast(Turn, marked)
+        marker = self._reply_marker if turn["role"] == "assistant" else self._marker
+        others = turn if len(turn) == 2 else self._marker.marked(turn | {"content": ""})
+        return cast(Turn, others | {"content": marker.marked(turn["content"])})
 
-    def segments(self, text: str) -> list[tuple[int, str]]:
+    def segments(self, text: str) -> list[Segment]:
         """Parts that are tokenized alike wherever they stand, so that a continued chat costs only its new turns."""
         if not self._dividers:
-            return [(self._serial, text)]
-        divider, serial = max(self._dividers, key=text[-_SAMPLE:].count), self._serial
-        first, *others = text.split(divider)
-        return [(serial, first), *[(serial, divider + one) for one in others]]
+            return [(self._serial, "", text)]
+        divider = max(self._dividers, key=text[-_SAMPLE:].count)
+        return list(zip(repeat(self._serial), chain([""], repeat(divider)), text.split(divider)))
 
-    def unknown(self, segments: list[tuple[int, str]]) -> int:
+    def unknown(self, segments: list[Segment]) -> int:
         """How many characters `encode` will have to tokenize."""
-        return sum([len(key[1]) for key in segments if key not in _SEGMENTS.young])
+        return sum([len(one[2]) for one in segments if one not in _SEGMENTS.young])
 
-    def encode(self, segments: list[tuple[int, str]]) -> "array[int]":
+    def encode(self, segments: list[Segment]) -> "array[int]":
         parts = list(map(_SEGMENTS.young.get, segments))
         if None in parts:
-            learned = self._learn({key for key, part in zip(segments, parts, strict=True) if part is None})
-            parts = [learned[key] if part is None else part for key, part in zip(segments, parts, strict=True)]
+            learned = self._learn({one for one, part in zip(segments, parts, strict=True) if part is None})
+            parts = list(map(learned.get, segments, parts))
         return array("i", b"".join(cast(list[bytes], parts)))
 
-    def _learn(self, keys: set[tuple[int, str]]) -> dict[tuple[int, str], "array[int]"]:
-        learned = {key: part for key in keys if (part := _SEGMENTS.old.get(key)) is not None}
-        plain = [key for key in keys if key not in learned and _MARK not in key[1]]
-        for key, tokens in zip(plain, self._vocabulary.encode_each([text for _, text in plain]), strict=True):
-            learned[key] = array("i", tokens)
-        for key in keys - set(learned):
-            learned[key] = array("i", self._vocabulary.encode([Piece(one, True) for one in key[1].split(_MARK)]))
-        for key, part in learned.items():
-            _SEGMENTS.put(key, part, len(key[1]))
-        return learned
+    def _learn(self, segments: set[Segment]) -> dict[Segment, bytes]:
+        learned = {one: _SEGMENTS.old.get(one) for one in segments}
+        texts = {one: one[1] + one[2] for one, part in learned.items() if part is None}
+        plain = {one: text for one, text in texts.items() if _MARK not in text}
+        tokens = dict(zip(plain, self._vocabulary.encode_each(list(plain.values())), strict=True))
+        for one in texts.keys() - plain.keys():
+            tokens[one] = self._vocabulary.encode([Piece(part, True) for part in texts[one].split(_MARK)])
+        parts = {one: part or array("i", tokens.get(one, ())).tobytes() for one, part in learned.items()}
+        for one, part in parts.items():
+            _SEGMENTS.put(one, part, len(one[2]))
+        return parts

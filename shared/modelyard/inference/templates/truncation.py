@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Self
 
 from modelyard.domain.chat.conversation import SYSTEM_ROLES, Turn
 
 # A guess at the characters that a template adds to each turn.
 _FRAME = 20
-
-
-def size_of(turns: list[Turn]) -> int:
-    """Roughly, in characters."""
-    return sum([len(turn["content"]) + _FRAME if len(turn) == 2 else len(str(turn)) for turn in turns])
 
 
 @dataclass(frozen=True)
@@ -43,9 +38,23 @@ class History:
         return [(start, end) for start, end in (*pairwise([head, *starts]), *pairwise(rounds)) if start < end]
 
     @cached_property
-    def sizes(self) -> list[int]:
-        """Of the spans, newest first."""
-        return [size_of(self.turns[start:end]) for start, end in reversed(self.spans)]
+    def _offsets(self) -> list[int]:
+        sizes = [len(turn["content"]) + _FRAME if len(turn) == 2 else len(str(turn)) for turn in self.turns]
+        return list(accumulate(sizes, initial=0))
+
+    @property
+    def size(self) -> int:
+        """Roughly, in characters."""
+        return self._offsets[-1]
+
+    def spans_for(self, size: float, *, newest_first: bool) -> int:
+        """How many spans it takes to reach that size, or all of them."""
+        offsets, count = self._offsets, 0
+        for start, end in reversed(self.spans) if newest_first else self.spans:
+            count += 1
+            if (size := size - offsets[end] + offsets[start]) <= 0:
+                break
+        return count
 
     def newest(self, count: int) -> "History":
         """With only that many of the spans."""

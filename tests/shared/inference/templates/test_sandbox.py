@@ -27,7 +27,7 @@ def prompter():
 def processes():
     def is_renderer(child):
         try:
-            return sandbox.__file__ in child.cmdline()
+            return sandbox.__name__ in " ".join(child.cmdline())
         except psutil.NoSuchProcess:
             return False
 
