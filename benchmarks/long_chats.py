@@ -17,6 +17,7 @@ from huggingface_hub import hf_hub_download
 
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.chat.messages import Chat
+from modelyard.domain.chat.template import ChatTemplate
 from modelyard.inference.engine_router import EngineRouter
 from tests.support import samples
 
@@ -62,15 +63,21 @@ async def main():
     tokenizer = Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes()
     router = EngineRouter(None, SimpleNamespace(read=lambda *_: tokenizer))
     state = samples.state_of(samples.submitted(), samples.uploaded(formatter=PRESETS["chatml"]))
+    source = json.loads(Path(hf_hub_download(MODEL, "tokenizer_config.json")).read_bytes())["chat_template"]
+    own = samples.uploaded(prompt_format="chat_template", chat_template=ChatTemplate(source=source))
+    templated = samples.state_of(samples.submitted(), own)
     print(f"Loading the tokenizer: a stall of {(await measure(router, state, '{}'))[0]:.0f} ms")
-    print(f"{'Chat':24}{'Stall, ms':>12}{'Time, ms':>12}{'Peer, ms':>12}")
+    columns = "Stall", "Time", "Peer", "Template stall", "Template time"
+    print(f"{'Milliseconds':24}" + "".join(f"{one:>16}" for one in columns))
     for name, make in CHATS.items():
         stall, whole = await measure(router, state, json.dumps(make(), ensure_ascii=False))
         with ExitStack() as plain:
             plain.enter_context(patch("modelyard.inference.prompt.clipped", lambda chat, *_: chat))
             plain.enter_context(patch.multiple("modelyard.inference.prompter", _SMALL_CHAT=1e9, _SHORT_TEXT=1e9))
             peer, _ = await measure(router, state, json.dumps(make(), ensure_ascii=False))
-        print(f"{name:24}{stall:12.0f}{whole:12.0f}{peer:12.0f}")
+        by_template = await measure(router, templated, json.dumps(make(), ensure_ascii=False))
+        print(f"{name:24}" + "".join(f"{one:16.0f}" for one in (stall, whole, peer, *by_template)))
+    router.close()
 
 
 if __name__ == "__main__":
