@@ -69,6 +69,10 @@ class Orders:
         return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 
+def one_token(logprob):
+    return {"token_logprobs": [logprob], "tokens": ["token_id:40"], "top_logprobs": [{"token_id:40": logprob}]}
+
+
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for flag in ("--orders", "--served-model-name", "--host", "--port"):
@@ -170,7 +174,7 @@ def main():
                     "index": n,
                     "text": order("say").read_text() if order("say").exists() else f" reply {n}{suffix}",
                     "finish_reason": "stop",
-                    "logprobs": {"token_logprobs": [-abs(n - 1)]},
+                    "logprobs": one_token(-abs(n - 1)),
                 }
                 for n in range(request.get("n", 0))
             ]
@@ -206,7 +210,7 @@ def main():
             for text, reason in ((" ", None), (" one ", None), ("two", None), (" \n", "stop")):
                 if text == "two" and (not self.outlasts_hanging() or order("fail").exists()):
                     return
-                choice = {"index": 0, "text": text, "finish_reason": reason, "logprobs": {"token_logprobs": [-1]}}
+                choice = {"index": 0, "text": text, "finish_reason": reason, "logprobs": one_token(-1)}
                 self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
 
         def outlasts_hanging(self):
