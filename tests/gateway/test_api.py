@@ -142,6 +142,9 @@ async def test_chat_is_for_deployed_models_only(api, installation):
             "submission_id": "a",
             "reward_model": "logprob",
             "degraded": None,
+            "reasoning_content": None,
+            "dropped_input_tokens": 0,
+            "output_limit_lowered": False,
         }
         assert await api.refused("POST", "/models/scorer/chat", HI) == (409, "not_a_chat_model")
         assert await api.refused("POST", "/models/a/chat", {"history": []}) == (422, "invalid_request")

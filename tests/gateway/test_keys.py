@@ -19,7 +19,7 @@ MODEL = {"model_repo": "owner/model"}
 AUDIENCES = {
     "nobody admin developer app": "GET /healthz, GET /readyz",
     "admin developer app": "POST /models/{}/chat, POST /v1/chat/completions, GET /v1/models, GET /v1/models/{}, "
-    "POST /v1/completions, "
+    "POST /v1/completions, POST /models/preview, "
     "POST /arena/chat, POST /arena/battles/{}/vote, GET /leaderboard, GET /keys/me, POST /keys/me/link",
     "admin app": "POST /arena/battles",
     "admin developer": "POST /models/submit, POST /models/inspect, POST /models/{}/resubmit, POST /models/{}/scale, "
