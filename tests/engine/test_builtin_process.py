@@ -92,9 +92,10 @@ async def test_logprobs_come_with_the_likeliest_alternatives(post, reference):
 @pytest.mark.parametrize(
     ("request_", "status", "cause"),
     [
-        ({"logit_bias": {"1": 2}}, 400, "logit_bias: the built-in engine has no such field"),
+        ({"min_tokens": 2}, 400, "min_tokens: the built-in engine has no such field"),
+        ({"structured_outputs": {"grammar": 'start: "w"'}}, 400, "not supported with this model's tokenizer"),
         ({"stream": True, "n": 2}, 400, "stream"),
-        ({"prompt_logprobs": 1}, 400, "prompt_logprobs"),
+        ({"prompt_logprobs": 1, "stream": True}, 400, "prompt_logprobs"),
         ({"n": 65}, 400, "n: "),
         ({"n": 2, "temperature": 0}, 400, "n should be 1"),
         ({"stop_token_ids": [512]}, 400, "stop_token_ids"),
@@ -103,7 +104,7 @@ async def test_logprobs_come_with_the_likeliest_alternatives(post, reference):
         ({"body": b"[" * 100_000}, 400, "Invalid JSON"),
         ({"body": b"[]"}, 400, "request"),
     ],
-    ids=["unknown", "stream", "prompt logprobs", "n", "greedy n", "stop id", "long text", "nan", "nested", "no object"],
+    ids=["unknown", "grammar", "stream", "read", "n", "greedy n", "stop id", "long text", "nan", "nested", "no object"],
 )
 async def test_what_it_cannot_honour_is_refused_by_name(post, request_, status, cause):
     answered, answer = await post(**request_)

@@ -2,21 +2,28 @@
 
 import asyncio
 import contextlib
+import json
+import re
 import shutil
 from collections import Counter
 from types import SimpleNamespace
 
+import jsonschema_rs
 import pytest
 import torch
 import transformers
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+from tokenizers import Tokenizer
 
 from modelyard.domain.engines.sizing import ADAPTER_SLOTS
 from modelyard.domain.submissions.submission import GenerationParams
-from modelyard.inference.engine_client import EngineClient, EngineError
+from modelyard.inference.engine_client import Decoding, EngineClient, EngineError
+from modelyard.inference.engine_options import MAX_NESTING, MAX_REFERENCE_DEPTH
 from tests.engine.checkpoints import ENDING_PROMPT, PROMPT, Reference, end_tokens_of, quantize, text_of, tokens_of
 from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
 from tests.support.adapters import save_adapter
-from tests.support.models import tiny_llama, tiny_scorer
+from tests.support.models import save_tokenizer, tiny_llama, tiny_scorer
 from tests.support.vllm import vllm_command
 from tests.support.waiting import eventually
 
@@ -26,6 +33,18 @@ PLAIN = {"top_k": 0, "stopping_words": [], "best_of": 1, "max_output_tokens": 12
 # Longer than a block of vLLM's prefix cache.
 LONG_PROMPT = [3 + step * 7 % 500 for step in range(150)]
 GREEDY = GenerationParams(**PLAIN, temperature=0)
+LONG_CONTEXT = 8192
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"enum": ["Oslo", "Zürich", "東京"]},
+        "days": {"type": "integer", "minimum": 10, "maximum": 90, "multipleOf": 7},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "minItems": 1, "maxItems": 2},
+    },
+    "required": ["city", "days", "stops"],
+    "additionalProperties": False,
+    "$defs": {"stop": {"anyOf": [{"type": "string", "pattern": "^[a-f]{3}$"}, {"type": "null"}]}},
+}
 ADAPTER_KINDS = [
     {},
     {"target_modules": ["q_proj", "v_proj"], "r": 32, "lora_alpha": 64},
@@ -52,7 +71,10 @@ def engines(request, tmp_path_factory, words, scorer_folder):
             return stack.enter_context(Engine(spec, folder, home / f"{name}.log", command))
 
         chat, scorer = start("chat", words, adapter_rank=32), start("scorer", scorer_folder, kind="scorer")
-        fp8 = start("fp8", quantize(words, home / "fp8", "FP8_DYNAMIC"), quantization="fp8")
+        # No JSON can be made of the words, so this one has a byte-level tokenizer.
+        save_tokenizer(quantize(words, home / "fp8", "FP8_DYNAMIC"))
+        fp8 = start("fp8", home / "fp8", quantization="fp8", adapter_rank=32, context_length=LONG_CONTEXT)
+        fp8.tokenizer = Tokenizer.from_file(str(home / "fp8" / "tokenizer.json"))
         yield SimpleNamespace(chat=chat.ready(), scorer=scorer.ready(), fp8=fp8.ready())
 
 
@@ -78,7 +100,15 @@ async def chat(engines, session):
 @pytest.fixture
 def complete(engines, session):
     async def complete(
-        prompt=PROMPT, *, engine=engines.chat, model=NAME, seed=1, stop_token_ids=(), ignore_eos=False, **params
+        prompt=PROMPT,
+        *,
+        engine=engines.chat,
+        model=NAME,
+        seed=1,
+        stop_token_ids=(),
+        ignore_eos=False,
+        top=None,
+        **params,
     ):
         return await EngineClient(session, engine.url, model).complete(
             prompt,
@@ -87,6 +117,7 @@ def complete(engines, session):
             seed=seed,
             stop_token_ids=stop_token_ids,
             ignore_eos=ignore_eos,
+            decoding=Decoding(top_logprobs=top),
         )
 
     return complete
@@ -345,13 +376,11 @@ async def test_a_bad_value_is_refused_by_name(engines, session, field, value):
 
 
 async def test_an_fp8_checkpoint_stays_close_to_its_source(complete, engines, reference):
-    candidates = await complete(engine=engines.fp8, best_of=4, top_k=3, max_output_tokens=6)
+    candidates = await complete(engine=engines.fp8, best_of=4, top_k=3, max_output_tokens=6, top=0)
     errors = [
         abs(given - exact)
         for candidate in candidates
-        for given, exact in zip(
-            candidate.token_logprobs, reference.logprobs(PROMPT, tokens_of(candidate.text)), strict=False
-        )
+        for given, exact in zip(candidate.token_logprobs, reference.logprobs(PROMPT, candidate.token_ids), strict=True)
     ]
     assert len(errors) > 12
     # Rounding shows; with a scale misapplied, its likeliest tokens would be ordinary ones to the source.
@@ -511,3 +540,181 @@ async def test_a_bad_adapter_is_refused_while_the_others_serve_on(engines, chat,
     await chat.load_adapter("lora-1", adapters["lora-1"].folder, timeout=TIMEOUT)
     await assert_answers_like(chat.serving("lora-1"), adapters["lora-1"].peft)
     await assert_answers_like(chat, reference)
+
+
+@pytest.fixture(params=["base", "adapter"])
+def model(request, adapters, reference):
+    """`of` gives a client of an engine for this model."""
+    adapter = adapters["lora-0"]
+
+    async def of(client):
+        if request.param == "base":
+            return client
+        await client.load_adapter("lora-0", adapter.folder, timeout=TIMEOUT)
+        return client.serving("lora-0")
+
+    return SimpleNamespace(of=of, reference=reference if request.param == "base" else adapter.peft)
+
+
+@pytest.fixture
+async def speller(engines, session):
+    """The engine that can write any text."""
+    client = EngineClient(session, engines.fp8.url, NAME)
+    yield client
+    for name in set(await client.models(timeout=TIMEOUT)) - {NAME}:
+        await client.unload_adapter(name, timeout=TIMEOUT)
+
+
+async def whole_and_streamed(client, decoding, params=GREEDY, **options):
+    """The stream's parts are joined into one candidate."""
+    [whole] = await client.complete(PROMPT, params, timeout=TIMEOUT, decoding=decoding, **options)
+    parts = [part async for part in client.stream(PROMPT, params, timeout=TIMEOUT, decoding=decoding, **options)]
+    lists = ("token_logprobs", "token_ids", "top_logprobs")
+    joined = {field: [one for part in parts for one in getattr(part, field)] for field in lists}
+    return whole, parts[-1]._replace(text="".join(part.text for part in parts), **joined)
+
+
+def top_rows(reference, prompt, following, count):
+    rows = reference.logits(prompt + following)[len(prompt) - 1 :].log_softmax(-1)
+    return [
+        pytest.approx({one: float(row[one]) for one in [token, *row.topk(count).indices.tolist()]}, abs=2e-3)
+        for row, token in zip(rows, following, strict=False)
+    ]
+
+
+@pytest.mark.parametrize("count", [0, 20])
+async def test_biases_change_the_reply_and_not_its_top_logprobs(chat, model, count):
+    biases = {model.reference.greedy(PROMPT, 1)[0]: -100, 300: 4.5}
+
+    def biased(logits, _):
+        return logits.index_add(0, torch.tensor(list(biases)), torch.tensor(list(biases.values())))
+
+    expected = model.reference.greedy(PROMPT, 12, biased)
+    assert 0 < expected.count(300) < 12
+    for reply in await whole_and_streamed(await model.of(chat), Decoding(logit_bias=biases, top_logprobs=count)):
+        assert (reply.token_ids, reply.text) == (expected, text_of(expected))
+        assert reply.top_logprobs == top_rows(model.reference, PROMPT, expected, count)
+
+
+async def test_a_prompt_is_read_with_the_likeliest_tokens_in_each_place(chat, model):
+    read = await (await model.of(chat)).read(LONG_PROMPT, top_logprobs=5, timeout=TIMEOUT)
+    assert read.token_ids == LONG_PROMPT[1:]
+    assert read.top_logprobs == top_rows(model.reference, LONG_PROMPT[:1], LONG_PROMPT[1:], 5)
+
+
+async def test_a_context_of_8192_tokens_is_read_and_continued(speller):
+    prompt = [3 + step * 7 % 390 for step in range(LONG_CONTEXT - 3)]
+    [reply] = await speller.complete(
+        prompt, GREEDY, timeout=TIMEOUT, ignore_eos=True, decoding=Decoding(top_logprobs=0)
+    )
+    read = await speller.read(prompt + reply.token_ids[:2], top_logprobs=1, timeout=TIMEOUT)
+    assert (len(reply.token_ids), len(read.token_logprobs)) == (3, LONG_CONTEXT - 2)
+    # In 16 bits or fewer, a step rounds otherwise than a prompt.
+    assert read.token_logprobs[-2:] == pytest.approx(reply.token_logprobs[:2], abs=0.3)
+
+
+@pytest.mark.parametrize(("kept", "text"), [(False, ""), (True, "<|im_start|>" * 12)])
+async def test_special_tokens_are_in_the_text_only_when_asked_for(speller, kept, text):
+    for reply in await whole_and_streamed(speller, Decoding(logit_bias={1: 100}, special_tokens=kept)):
+        assert (reply.text, reply.finish_reason) == (text, "length")
+
+
+async def test_a_special_token_that_stops_the_reply_is_named_but_not_in_its_text(speller):
+    decoding = Decoding(logit_bias={1: 100}, top_logprobs=0, special_tokens=True)
+    for reply in await whole_and_streamed(speller, decoding, stop_token_ids=[1]):
+        assert (reply.text, reply.token_ids, reply.finish_reason) == ("", [1], "stop")
+
+
+def long_reply(**params):
+    return GenerationParams(**PLAIN | {"max_output_tokens": 100} | params)
+
+
+async def test_every_candidate_of_a_random_model_fits_the_schema_and_its_neighbour_is_free(speller, model):
+    client = await model.of(speller)
+    # The bias is for the end token and another special one, neither of which may cut into the JSON.
+    decoding = Decoding(json_schema=SCHEMA, logit_bias={1: 100, 2: 100})
+    candidates, [free] = await asyncio.gather(
+        client.complete(
+            PROMPT, long_reply(best_of=4, repetition_penalty=1.2), timeout=TIMEOUT, decoding=decoding, seed=1
+        ),
+        client.complete(PROMPT, GREEDY, timeout=TIMEOUT),
+    )
+    assert not free.text.startswith("{")
+    assert len({candidate.text for candidate in candidates}) > 1
+    for reply in (*candidates, *await whole_and_streamed(client, decoding, long_reply(temperature=0))):
+        assert reply.finish_reason == "stop"
+        jsonschema_rs.validate(SCHEMA, json.loads(reply.text))
+
+
+async def test_each_request_has_its_own_schema_with_logprobs_among_what_it_allows(engines, speller):
+    # vLLM's default library takes the first schema, and would ignore `multipleOf` in the second.
+    cases = [({"const": 5}, "5"), ({"type": "integer", "minimum": 1, "maximum": 9, "multipleOf": 7}, "7")]
+    for schema, text in cases:
+        [reply] = await speller.complete(PROMPT, GREEDY, timeout=TIMEOUT, decoding=Decoding(schema, top_logprobs=2))
+        assert (reply.text, reply.token_ids[0]) == (text, engines.fp8.tokenizer.token_to_id(text))
+        assert sorted(reply.top_logprobs[0].values()) == pytest.approx([-9999, 0], abs=1e-4)
+
+
+async def test_json_that_is_cut_short_says_why(speller):
+    for params, reason in ((long_reply(max_output_tokens=3), "length"), (long_reply(stopping_words=["days"]), "stop")):
+        for reply in await whole_and_streamed(speller, Decoding(SCHEMA), params):
+            assert (reply.text[0], reply.finish_reason) == ("{", reason)
+
+
+@pytest.mark.parametrize(
+    ("decoding", "cause"),
+    [
+        (Decoding({"type": "strng"}), "JSON schema: Invalid type: strng$"),
+        (Decoding({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (Decoding({"type": "integer", "minimum": 3, "maximum": 1}), "Unsatisfiable"),
+        (Decoding({"type": "string", "pattern": "("}), "regex"),
+        (Decoding({"$ref": "#/$defs/missing"}), "missing"),
+        (Decoding({"$ref": "#"}), "follow"),
+        (Decoding({"type": "string", "pattern": "a?" * 25_000}), "follow"),
+        (Decoding(logit_bias={512: 1}), "512.*logit_bias"),
+        (Decoding(top_logprobs=21), "20"),
+    ],
+    ids=["type", "keyword", "unsatisfiable", "pattern", "reference", "endless", "too complex", "bias", "top"],
+)
+async def test_a_bad_option_is_the_requests_fault_and_spoils_no_other(speller, decoding, cause):
+    async def streamed():
+        return [part async for part in speller.stream(PROMPT, GREEDY, timeout=TIMEOUT, decoding=decoding)]
+
+    *refusals, [sound] = await asyncio.gather(
+        speller.complete(PROMPT, GREEDY, timeout=TIMEOUT, decoding=decoding),
+        streamed(),
+        speller.complete(PROMPT, GREEDY, timeout=TIMEOUT, decoding=Decoding({"const": True})),
+        return_exceptions=True,
+    )
+    assert sound.text == "true"
+    for refusal in refusals:
+        assert (refusal.code, refusal.status) == ("option_refused", 400), refusal.message
+        assert re.search(cause, refusal.message)
+
+
+async def test_the_deepest_schema_that_the_client_sends_does_not_end_the_engine(speller):
+    def link(number):
+        schema = {"$ref": f"#/$defs/{number + 1}", "minimum": 1}
+        for _ in range(MAX_NESTING - 3):
+            schema = {"items": schema}
+        return schema
+
+    count = MAX_REFERENCE_DEPTH // MAX_NESTING
+    schema = {"$ref": "#/$defs/0", "$defs": {str(number): link(number) for number in range(count)} | {str(count): {}}}
+    assert await speller.complete(PROMPT, long_reply(max_output_tokens=1), timeout=TIMEOUT, decoding=Decoding(schema))
+
+
+async def test_a_schema_cannot_make_the_engine_fetch_another(speller, tmp_path):
+    asked, app = [], web.Application()
+
+    async def serve(request):
+        asked.append(request.path)
+        return web.json_response({"const": 1})
+
+    app.router.add_get("/schema.json", serve)
+    (tmp_path / "schema.json").write_text('{"const": 1}')
+    async with Server(app, host="127.0.0.1") as server:
+        for address in (str(server.make_url("/schema.json")), (tmp_path / "schema.json").as_uri()):
+            call = speller.complete(PROMPT, GREEDY, timeout=TIMEOUT, decoding=Decoding({"$ref": address}))
+            assert await status_of(call) == 400
+    assert not asked

@@ -1,11 +1,13 @@
 """The requests that the engine takes: vLLM's fields, defaults and ranges. Any other field is refused, not ignored."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_CANDIDATES = 64
 GREEDY_BELOW = 1e-5
+
+_TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 
 
 class RequestError(Exception):
@@ -43,6 +45,11 @@ class ClassifyRequest(Request):
     use_activation: bool = True
 
 
+class StructuredOutputs(Body):
+    grammar: str = Field(min_length=1, max_length=2**17)
+    """In llguidance's Lark syntax, which can embed a JSON schema."""
+
+
 class CompletionRequest(Request):
     prompt: list[int] | str
     n: int = Field(default=1, ge=1, le=MAX_CANDIDATES)
@@ -59,7 +66,11 @@ class CompletionRequest(Request):
     ignore_eos: bool = False
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     logprobs: int | None = Field(default=None, ge=0, le=20)
-    prompt_logprobs: Literal[0] | None = None
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
+    return_tokens_as_token_ids: bool = False
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=1024)
+    structured_outputs: StructuredOutputs | None = None
+    skip_special_tokens: bool = True
     stream: bool = False
 
     @property
@@ -72,9 +83,11 @@ class CompletionRequest(Request):
         return [stop] if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
-    def _one_greedy_candidate(self) -> "CompletionRequest":
+    def _fields_agree(self) -> "CompletionRequest":
         if self.greedy and self.n > 1:
             raise ValueError("n should be 1 at temperature 0, where all candidates are alike")
         if self.stream and self.n > 1:
             raise ValueError("n should be 1 in a stream")
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("a stream has no prompt_logprobs")
         return self

@@ -144,7 +144,8 @@ async def _stream(request: web.Request, head: _Fields, chunks: AsyncGenerator[_F
             # Before the first chunk, an error can still be sent as an HTTP status.
             if not response.prepared:
                 raise
-            await response.write(f"data: {json.dumps({'error': {'message': str(error)[:2000]}})}\n\n".encode())
+            cause = {"message": str(error)[:2000], "code": error.status if isinstance(error, RequestError) else 500}
+            await response.write(f"data: {json.dumps({'error': cause})}\n\n".encode())
     await response.write(b"data: [DONE]\n\n")
     return response
 
@@ -155,6 +156,8 @@ def _parse(body: bytes, shape: type[_Body]) -> _Body:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         field = first["loc"][0] if first["loc"] else "request"
+        if field == "structured_outputs":
+            field = ".".join(map(str, first["loc"]))
         fault = "the built-in engine has no such field" if first["type"] == "extra_forbidden" else first["msg"]
         raise RequestError(f"{field}: {fault.removeprefix('Value error, ')}") from None
 

@@ -2,14 +2,21 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from modelyard_engine.model.loading import Model
 
 State = TypeVar("State")
+
+PREFILL_CHUNK = 512
+"""Bounds the activations of a long prompt."""
+READ_CHUNK = 128
+"""The chunk is smaller when every token needs its row of logits."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +49,21 @@ class Decoder(Protocol[State]):
         """For each feed, a row of logits per candidate."""
 
     def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
-        """A row of logits for each token, in one part or several."""
+        """A row of logits for each token, in parts of at most `READ_CHUNK` rows."""
 
 
 def last_logits_only(model: Model) -> dict[str, int]:
     return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+
+
+def positions_depend_on_length(config: Any, context_length: int) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        # Past this length, these kinds rotate every token by the longest position in the batch.
+        limit = parameters.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
+        if parameters.get("rope_type") in ("dynamic", "longrope") and context_length > limit:
+            return True
+    return False
 
 
 @dataclass
@@ -84,7 +101,26 @@ class _OwnBatch:
         return self._token_bytes * size.candidates * (size.prompt + size.max_tokens)
 
     def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
-        yield self._model(input_ids=torch.tensor([tokens], device=self._model.device), use_cache=False).logits[0]
+        """One pass finds the head's input for every token, and the head then takes that in parts.
+
+        Many models scale or cap what their head returns, so each part replaces the head's input in a pass of one token.
+        """
+        ids, inputs = torch.tensor([tokens], device=self._model.device), list[torch.Tensor]()
+
+        def hold_back(_: object, given: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            inputs.append(given[0])
+            return given[0][:, -1:]
+
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(hold_back) if head else nullcontext():
+            logits = self._model(input_ids=ids, use_cache=False).logits[0]
+        if not inputs:
+            yield from logits.split(READ_CHUNK)
+            return
+        for part in inputs[0].split(READ_CHUNK, dim=1):
+            with head.register_forward_pre_hook(lambda *_, part=part: part):
+                logits = self._model(input_ids=ids[:, :1], use_cache=False).logits[0]
+            yield logits
 
     def _rows(self, prompt: list[int], size: Size) -> _Rows:
         return _Rows(torch.tensor([prompt], device=self._model.device), dict.fromkeys(range(size.candidates), 0))
@@ -100,25 +136,44 @@ class CacheDecoder(_OwnBatch):
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache_params" if "cache_params" in parameters else "past_key_values"
         self._takes_positions = "position_ids" in parameters
+        self._advance(probe := self._rows([0], Size(1, 1, 1)), slice(0, 1))
+        self._holds_only_attention = type(probe.cache) is DynamicCache and all(
+            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in probe.cache.layers
+        )
 
     def prefill(self, prompt: list[int], size: Size) -> tuple[_Rows, torch.Tensor]:
         rows = self._rows(prompt, size)
-        return rows, self._advance(rows, len(prompt))
+        chunk = PREFILL_CHUNK if self._takes_parts(prompt) else len(prompt)
+        for start in range(0, len(prompt), chunk):
+            logits = self._advance(rows, slice(start, start + chunk), **self._last_only)
+        return rows, logits[:, -1]
+
+    def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
+        if not self._takes_parts(tokens):
+            return super().read(tokens)
+        rows = self._rows(tokens, Size(len(tokens), 1, 1))
+        starts = range(0, len(tokens), READ_CHUNK)
+        return (self._advance(rows, slice(start, start + READ_CHUNK))[0] for start in starts)
 
     def step(self, feeds: Sequence[Feed[_Rows]]) -> list[torch.Tensor]:
         for feed in feeds:
             if (order := feed.state.extend(feed)) is not None:
                 feed.state.cache.reorder_cache(order)
-        return [self._advance(feed.state, 1) for feed in feeds]
+        return [self._advance(feed.state, slice(-1, None), **self._last_only)[:, -1] for feed in feeds]
 
-    def _advance(self, rows: _Rows, new: int) -> torch.Tensor:
+    def _takes_parts(self, prompt: list[int]) -> bool:
+        """Attention over a whole prompt can take gigabytes, but a recurrent state may resume by single tokens only."""
+        config = self._model.config.get_text_config()
+        return self._holds_only_attention and not positions_depend_on_length(config, len(prompt))
+
+    def _advance(self, rows: _Rows, new: slice, **options: int) -> torch.Tensor:
         count, length = rows.tokens.shape
-        inputs = {self._cache_name: rows.cache, **self._last_only}
+        inputs = {self._cache_name: rows.cache, **options}
         if self._takes_positions:
-            inputs["position_ids"] = torch.arange(length - new, length, device=rows.tokens.device).expand(count, -1)
-        output = self._model(input_ids=rows.tokens[:, -new:], use_cache=True, **inputs)
+            inputs["position_ids"] = torch.arange(length, device=rows.tokens.device)[new].expand(count, -1)
+        output = self._model(input_ids=rows.tokens[:, new], use_cache=True, **inputs)
         rows.cache = output[self._cache_name]
-        logits: torch.Tensor = output.logits[:, -1]
+        logits: torch.Tensor = output.logits
         return logits
 
 

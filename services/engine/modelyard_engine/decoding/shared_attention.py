@@ -13,15 +13,18 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from modelyard_engine.decoding.decoders import Feed, Size, last_logits_only
+from modelyard_engine.decoding.decoders import (
+    PREFILL_CHUNK,
+    READ_CHUNK,
+    Feed,
+    Size,
+    last_logits_only,
+    positions_depend_on_length,
+)
 from modelyard_engine.model.loading import Model
 
 _NAME = "modelyard_shared"
 _PROMPT = -1
-# Bounds the activations of a long prompt.
-_PREFILL_CHUNK = 512
-# The chunk is smaller when every token needs its row of logits.
-_READ_CHUNK = 128
 _FEW_TOKENS = 64
 
 
@@ -160,13 +163,13 @@ class SharedDecoder:
 
     def prefill(self, prompt: list[int], size: Size) -> tuple[_Cache, torch.Tensor]:
         cache = _Cache(size, self._device)
-        for segment in _prompt_segments(cache, prompt, _PREFILL_CHUNK):
+        for segment in _prompt_segments(cache, prompt, PREFILL_CHUNK):
             logits = self._forward([segment], **self._last_only)
         return cache, logits[-1:]
 
     def read(self, tokens: list[int]) -> Iterator[torch.Tensor]:
         cache = _Cache(Size(len(tokens), 1, 1), self._device)
-        return (self._forward([segment]) for segment in _prompt_segments(cache, tokens, _READ_CHUNK))
+        return (self._forward([segment]) for segment in _prompt_segments(cache, tokens, READ_CHUNK))
 
     def step(self, feeds: Sequence[Feed[_Cache]]) -> list[torch.Tensor]:
         segments = [
@@ -199,12 +202,8 @@ def _prompt_segments(cache: _Cache, prompt: list[int], chunk: int) -> Iterator[_
 def _check_config(config: Any, context_length: int) -> None:
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise UnsuitedError(f"it has layers of the type {min(others)}")
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        # Past this length, these kinds rotate every token by the longest position in the batch.
-        limit = parameters.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
-        if parameters.get("rope_type") in ("dynamic", "longrope") and context_length > limit:
-            raise UnsuitedError("its position encoding changes with the length of the text")
+    if positions_depend_on_length(config, context_length):
+        raise UnsuitedError("its position encoding changes with the length of the text")
 
 
 def _slots(size: Size) -> int:

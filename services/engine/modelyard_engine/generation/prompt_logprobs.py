@@ -5,18 +5,18 @@ from typing import Any
 import torch
 
 from modelyard_engine.decoding.decoders import Decoder
-
-MAX_PROMPT = 1024
-"""Some decoders hold a row of logits for every token at once, and no memory is reserved for that."""
+from modelyard_engine.generation.sampling import top_logprobs
 
 
-def read_logprobs(decoder: Decoder[Any], prompt: list[int]) -> list[float]:
-    """The log-probability of each token except the first."""
-    logprobs: list[float] = []
-    for logits in decoder.read(prompt[:-1]) if prompt[1:] else ():
-        following = torch.tensor(prompt[len(logprobs) + 1 :][: len(logits)], device=logits.device)
-        chosen = logits.float().log_softmax(dim=-1).gather(1, following[:, None])[:, 0]
+def read_logprobs(decoder: Decoder[Any], prompt: list[int], top: int) -> tuple[list[dict[int, float]], torch.Tensor]:
+    """A row for each token but the first, with the `top` likeliest in its place. Also the logits of the next token."""
+    rows: list[dict[int, float]] = []
+    for logits in decoder.read(prompt):
+        following = prompt[len(rows) + 1 :][: len(logits)]
+        logprobs = logits[: len(following)].float().log_softmax(dim=-1)
+        chosen = logprobs[range(len(following)), following]
         if chosen.isnan().any():
             raise FloatingPointError("the model's output is not finite")
-        logprobs += chosen.tolist()
-    return logprobs
+        found = zip(following, chosen.tolist(), top_logprobs(logprobs, top), strict=True)
+        rows += [{token: logprob} | others for token, logprob, others in found]
+    return rows, logits[-1:]

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 
 from modelyard_engine.api import CompletionRequest
+from modelyard_engine.generation.grammars import Constraint
 
 Decode = Callable[[list[int]], str]
 
@@ -16,7 +17,7 @@ class Reply:
     def __init__(
         self, index: int, request: CompletionRequest, stop_tokens: frozenset[int], decode: Decode, context: list[int]
     ) -> None:
-        """`context` is the prompt without its special tokens."""
+        """`context` is the prompt without the tokens that `decode` skips."""
         self.index = index
         self.random = random.Random(None if request.seed is None else f"{request.seed}/{index}")
         self.tokens: list[int] = []
@@ -26,6 +27,7 @@ class Reply:
         self.text = ""
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
+        self.constraint: Constraint | None = None
         self.on_token: Callable[[], object] = lambda: None
         """Called on the model's thread."""
         self._request = request

@@ -1,4 +1,4 @@
-"""Samples tokens from logits, in vLLM's order: penalties, temperature, min_p, top_k, top_p."""
+"""Samples tokens from logits, in vLLM's order: logit_bias, penalties, temperature, min_p, top_k, top_p."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,22 @@ from modelyard_engine.api import CompletionRequest
 _LOWEST_TEMPERATURE = 0.01
 # top_p nearly always ends within this many tokens, and sorting the whole vocabulary takes as long as a step.
 _LIKELY = 1024
+
+
+def top_logprobs(logprobs: torch.Tensor, count: int) -> list[dict[int, float]]:
+    """The likeliest tokens of each row, best first."""
+    values, tokens = logprobs.topk(min(count, logprobs.shape[-1]))
+    return [dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]
+
+
+def bias(logits: torch.Tensor, request: CompletionRequest) -> torch.Tensor:
+    # Some models read tokens that their head cannot write.
+    biases = {int(token): value for token, value in request.logit_bias.items() if int(token) < logits.shape[-1]}
+    if not biases:
+        return logits
+    row = logits.new_zeros(logits.shape[-1])
+    row[list(biases)] = logits.new_tensor(list(biases.values()))
+    return logits + row
 
 
 def penalize(

@@ -15,11 +15,11 @@ import torch
 
 from modelyard_engine.adapters.files import Adapter
 from modelyard_engine.adapters.slots import Slots
-from modelyard_engine.api import MAX_CANDIDATES, CompletionRequest
+from modelyard_engine.api import MAX_CANDIDATES, CompletionRequest, RequestError
 from modelyard_engine.decoding.decoders import Decoder, Feed, Size
 from modelyard_engine.generation.prompt_logprobs import read_logprobs
 from modelyard_engine.generation.replies import Reply
-from modelyard_engine.generation.sampling import penalize, sample
+from modelyard_engine.generation.sampling import bias, penalize, sample, top_logprobs
 from modelyard_engine.generation.threads import Threads
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Job:
     replies: list[Reply]
     adapter: Adapter | None = None
     done: Future[None] = field(default_factory=Future)
-    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, float]] = field(default_factory=list)
     """Filled in the request's first job, if the request asks for them."""
 
     @property
@@ -55,18 +55,21 @@ class _Running:
     def take(self, logits: torch.Tensor) -> None:
         request, replies = self.job.request, [self.job.replies[candidate] for candidate in self.live]
         logits = logits.float().expand(len(replies), -1)
-        logprobs = logits.log_softmax(dim=-1)
+        try:
+            forbidden = _forbidden(replies, logits)
+        except RequestError as error:
+            _settle(self.job, error.with_traceback(None))
+            return
+        # As in vLLM, log-probabilities are among the tokens that the grammar allows.
+        logprobs = _without(forbidden, logits).log_softmax(dim=-1)
         # One NaN or infinity makes the whole row NaN.
         if logprobs[:, 0].isnan().any():
             _settle(self.job, FloatingPointError("the model's output is not finite"))
             return
-        penalized = penalize(logits, request, self._prompt, [reply.tokens for reply in replies])
-        tokens = sample(penalized, request, [reply.random.random() for reply in replies])
+        penalized = penalize(bias(logits, request), request, self._prompt, [reply.tokens for reply in replies])
+        tokens = sample(_without(forbidden, penalized), request, [reply.random.random() for reply in replies])
         chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-        others: list[dict[int, float]] = [{} for _ in replies]
-        if request.logprobs:
-            values, ids = logprobs.topk(min(request.logprobs, logprobs.shape[-1]))
-            others = [dict(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
+        others = top_logprobs(logprobs, request.logprobs) if request.logprobs else [{} for _ in replies]
         for reply, token, logprob, alternatives in zip(replies, tokens.tolist(), chosen, others, strict=True):
             reply.add(token, logprob, alternatives)
         self.live = [candidate for candidate in self.live if self.job.replies[candidate].finish_reason is None]
@@ -161,9 +164,12 @@ class Scheduler:
     def _start(self, job: Job) -> None:
         self._slots.bring(job.adapter, self._adapters_in_use())
         with self._slots.applying([job.adapter]):
-            if job.request.prompt_logprobs is not None and job.replies[0].index == 0:
-                job.prompt_logprobs = read_logprobs(self._decoder, job.prompt)
-            state, logits = self._decoder.prefill(job.prompt, job.size)
+            state = logits = None
+            if (top := job.request.prompt_logprobs) is not None and job.replies[0].index == 0:
+                job.prompt_logprobs, logits = read_logprobs(self._decoder, job.prompt, top)
+            # A single token takes no step, so the prompt need not be read again for its state.
+            if logits is None or job.request.max_tokens > 1:
+                state, logits = self._decoder.prefill(job.prompt, job.size)
         self._running.append(_Running(job, state, logits.device))
         self.tokens_written += len(job.replies)
         self._running[-1].take(logits)
@@ -183,6 +189,15 @@ class Scheduler:
         has_room = sum(map(self._decoder.footprint, sizes)) <= self._kv_cache and candidates <= MAX_CANDIDATES
         has_slot = len((self._adapters_in_use() | {job.adapter}) - {None}) <= self._slots.count
         return (has_room and has_slot) or not self._running
+
+
+def _forbidden(replies: list[Reply], logits: torch.Tensor) -> torch.Tensor | None:
+    rows = [reply.constraint.forbidden_after(reply.tokens, logits.shape[-1]) for reply in replies if reply.constraint]
+    return torch.stack(rows).to(logits.device) if rows else None
+
+
+def _without(forbidden: torch.Tensor | None, logits: torch.Tensor) -> torch.Tensor:
+    return logits if forbidden is None else logits.masked_fill(forbidden, -torch.inf)
 
 
 def _settle(job: Job, error: Exception | None = None) -> None:
