@@ -15,8 +15,8 @@ MAX_NESTING = 64
 MAX_REFERENCE_DEPTH = 800
 """llguidance follows a chain of `$ref` by recursion, and some 1,500 levels overflow its stack and end the engine."""
 
-# vLLM prefers xgrammar, turns to llguidance for what that refuses, and then keeps the first request's choice for all
-# others. xgrammar refuses this first line, so every request goes to llguidance, whatever flags started the engine.
+# vLLM prefers xgrammar and turns to llguidance for what that refuses; 0.32 then keeps its first choice for good.
+# xgrammar refuses this first line, so every request goes to llguidance, and an engine needs no flag.
 _GRAMMAR = "%llguidance {}\nstart: %json "
 # Where any white space is allowed, a weak model writes it for ever.
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
