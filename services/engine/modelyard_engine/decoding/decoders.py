@@ -117,7 +117,7 @@ class _OwnBatch:
         if not inputs:
             yield from logits.split(READ_CHUNK)
             return
-        for part in inputs[0].split(READ_CHUNK, dim=1):
+        for part in torch.split(inputs[0], READ_CHUNK, dim=1):
             with head.register_forward_pre_hook(lambda *_, part=part: part):
                 logits = self._model(input_ids=ids[:, :1], use_cache=False).logits[0]
             yield logits
