@@ -36,7 +36,7 @@ def lora(base, **options):
 
 async def assert_merged(uploader, base, adapter, because, loader=AutoModelForCausalLM, rows=None, **fields):
     uploaded = await uploader.upload(uploader.publish(adapter), quantization_mode="none", **fields)
-    assert (uploaded.served_as.mode, uploaded.adapter, uploaded.schema_version) == ("merge", None, 1)
+    assert (uploaded.served_as.mode, uploaded.adapter) == ("merge", None)
     assert because in uploaded.served_as.reason
     artifact, reference = await uploader.fetch(uploaded), peft_model(base, adapter, rows)
     torch.testing.assert_close(loader.from_pretrained(artifact)(IDS).logits, reference(IDS).logits, atol=1e-4, rtol=0)

@@ -86,9 +86,11 @@ async def test_a_padding_token_without_an_embedding_is_left_out(uploader, llama)
     assert "[PAD]" in await uploader.log()
 
 
-async def test_the_token_that_ends_a_turn_is_an_end_token_and_sampling_defaults_are_dropped(uploader, llama):
+async def test_the_token_that_ends_a_turn_stays_with_the_template_and_sampling_defaults_are_dropped(uploader, llama):
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}"
     (llama / "chat_template.jinja").write_text(template + "{% if add_generation_prompt %}assistant:{% endif %}")
     edit_json(llama / "generation_config.json", eos_token_id=[7, 9000], max_new_tokens=5)
-    stored = json.loads(((await uploader.artifact(llama)) / "generation_config.json").read_text())
-    assert stored == {"bos_token_id": 1, "pad_token_id": 0, "eos_token_id": [7, 2, 0]}
+    uploaded = await uploader.upload(uploader.publish(llama))
+    stored = json.loads(((await uploader.fetch(uploaded)) / "generation_config.json").read_text())
+    assert stored == {"bos_token_id": 1, "pad_token_id": 0, "eos_token_id": [7, 2]}
+    assert uploaded.chat_template.end_tokens == [0]
