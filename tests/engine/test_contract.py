@@ -23,7 +23,7 @@ from modelyard.inference.engine_options import MAX_NESTING, MAX_REFERENCE_DEPTH
 from tests.engine.checkpoints import ENDING_PROMPT, PROMPT, Reference, end_tokens_of, quantize, text_of, tokens_of
 from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
 from tests.support.adapters import save_adapter
-from tests.support.models import save_tokenizer, tiny_llama, tiny_scorer
+from tests.support.models import edit_json, save_tokenizer, tiny_llama, tiny_scorer
 from tests.support.vllm import vllm_command
 from tests.support.waiting import eventually
 
@@ -73,6 +73,7 @@ def engines(request, tmp_path_factory, words, scorer_folder):
         chat, scorer = start("chat", words, adapter_rank=32), start("scorer", scorer_folder, kind="scorer")
         # No JSON can be made of the words, so this one has a byte-level tokenizer.
         save_tokenizer(quantize(words, home / "fp8", "FP8_DYNAMIC"))
+        edit_json(home / "fp8" / "config.json", max_position_embeddings=LONG_CONTEXT)
         fp8 = start("fp8", home / "fp8", quantization="fp8", adapter_rank=32, context_length=LONG_CONTEXT)
         fp8.tokenizer = Tokenizer.from_file(str(home / "fp8" / "tokenizer.json"))
         yield SimpleNamespace(chat=chat.ready(), scorer=scorer.ready(), fp8=fp8.ready())
