@@ -20,6 +20,8 @@ from modelyard.errors import SubmissionError, TransientError
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+DATASETS = "datasets"
+"""The folder beside the artifacts that holds what evaluations need."""
 _ARTIFACT_KEY = re.compile(r"([0-9a-f]{16,64})/([1-9][0-9]*)/.*")
 # The CRT client would ignore the endpoint and address AWS.
 _TRANSFER = TransferConfig(multipart_chunksize=64 * 2**20, max_concurrency=4, preferred_transfer_client="classic")
@@ -116,12 +118,12 @@ class Store:
     def files(self, ref: ArtifactRef) -> dict[str, int]:
         """The size of each object that is there, by name, whatever the manifest says."""
         prefix = self.prefix(ref)
-        return {key.removeprefix(prefix): size for key, size in self._list(prefix)}
+        return {key.removeprefix(prefix): size for key, size in self.listed(prefix)}
 
     def sizes(self) -> dict[ArtifactRef, int]:
         """The bytes stored for each of this installation's artifacts, whole or not."""
         sizes: dict[ArtifactRef, int] = {}
-        for key, size in self._list(f"{self.installation}/"):
+        for key, size in self.listed(f"{self.installation}/"):
             if ref := self._artifact_of(key):
                 sizes[ref] = sizes.get(ref, 0) + size
         return sizes
@@ -134,7 +136,8 @@ class Store:
                 pages = self.client.get_paginator("list_objects_v2").paginate(
                     Bucket=self.access.bucket, Prefix=prefix, Delimiter="/"
                 )
-                return {one["Prefix"].split("/")[1] for page in pages for one in page.get("CommonPrefixes", [])}
+                folders = {one["Prefix"].split("/")[1] for page in pages for one in page.get("CommonPrefixes", [])}
+                return folders - {DATASETS}
             except ClientError as error:
                 if error_code(error) == "NoSuchBucket":
                     return set()
@@ -185,7 +188,7 @@ class Store:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda name: self.remove(ref, name), self.files(ref)))
 
-    def _list(self, prefix: str) -> Iterator[tuple[str, int]]:
+    def listed(self, prefix: str) -> Iterator[tuple[str, int]]:
         with store_errors(self.access):
             for page in self.client.get_paginator("list_objects_v2").paginate(Bucket=self.access.bucket, Prefix=prefix):
                 for found in page.get("Contents", []):

@@ -17,6 +17,8 @@ from modelyard.domain.engines.cost import Cost
 from modelyard.domain.engines.engine import Engine
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.evaluations.dataset import Dataset
+from modelyard.domain.evaluations.evaluation import Evaluation
 from modelyard.domain.submissions.overrides import Overrides
 
 INSTALLATION = BucketSpec(
@@ -85,6 +87,17 @@ ENDPOINTS = BucketSpec("modelyard_endpoints", rows.Endpoints, "deployer", "The e
 CONDITIONS = BucketSpec("modelyard_conditions", rows.Condition, "deployer", "Ready replicas and alerts", ("reaper",))
 
 STORAGE = BucketSpec("modelyard_storage", rows.Storage, "reaper", "The size of the artifacts at the last sweep")
+
+DATASETS = BucketSpec("modelyard_datasets", Dataset, "gateway", "Each dataset's owner and digest", is_backed_up=True)
+# The gateway creates and cancels evaluations, and the reaper creates those that a promotion requires.
+EVALUATIONS = BucketSpec(
+    "modelyard_evaluations",
+    Evaluation,
+    "evaluator",
+    "Each evaluation, its progress and its result",
+    ("gateway", "reaper"),
+    is_backed_up=True,
+)
 
 RATINGS = BucketSpec("modelyard_ratings", PackedStandings, "arena", "The standings", is_backed_up=True)
 

@@ -11,7 +11,7 @@ from modelyard.domain.submissions.record import Status
 from modelyard.errors import SubmissionError
 
 StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
-ServiceName = Literal["gateway", "uploader", "deployer", "checker", "reaper", "arena"]
+ServiceName = Literal["gateway", "uploader", "deployer", "checker", "reaper", "arena", "evaluator"]
 SERVICES: tuple[ServiceName, ...] = get_args(ServiceName)
 SERVICE_OF: dict[str, ServiceName] = {
     "upload": "uploader",

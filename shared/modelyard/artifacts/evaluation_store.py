@@ -1,0 +1,91 @@
+"""Datasets in S3, and under each of them all that was made from it. Removing a dataset therefore removes it all."""
+
+import asyncio
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, NamedTuple, TypeVar
+
+from botocore.exceptions import ClientError
+from pydantic import TypeAdapter
+
+from modelyard.artifacts.s3 import error_code, store_errors
+from modelyard.artifacts.store import DATASETS, Store
+from modelyard.domain.evaluations.dataset import Dataset, Example
+from modelyard.domain.evaluations.records import Likelihood, PairVerdict, StoredReply
+
+Item = TypeVar("Item")
+
+
+class Series(NamedTuple, Generic[Item]):
+    """One item for each example of a dataset, in blocks."""
+
+    path: str
+    block: TypeAdapter[list[Item]]
+
+
+EXAMPLES = Series("examples", TypeAdapter(list[Example]))
+_REPLIES = TypeAdapter(list[StoredReply])
+_LIKELIHOODS = TypeAdapter(list[Likelihood | None])
+_SCORES = TypeAdapter(list[float | None])
+_VERDICTS = TypeAdapter(list[PairVerdict | None])
+
+
+def replies(model: str) -> Series[StoredReply]:
+    """Models and judges are given by their addresses."""
+    return Series(f"replies/{model}", _REPLIES)
+
+
+def likelihoods(model: str) -> Series[Likelihood | None]:
+    return Series(f"likelihoods/{model}", _LIKELIHOODS)
+
+
+def scores(judge: str, model: str) -> Series[float | None]:
+    return Series(f"scores/{judge}/{model}", _SCORES)
+
+
+def verdicts(judge: str, baseline: str, model: str) -> Series[PairVerdict | None]:
+    return Series(f"verdicts/{judge}/{baseline}/{model}", _VERDICTS)
+
+
+class EvaluationStore:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def read(self, dataset: Dataset, series: Series[Item], block: int) -> list[Item] | None:
+        body = await asyncio.to_thread(self._get, self._key(dataset, series, block))
+        return None if body is None else series.block.validate_json(body)
+
+    async def write(self, dataset: Dataset, series: Series[Item], block: int, items: list[Item]) -> None:
+        await asyncio.to_thread(self._put, self._key(dataset, series, block), series.block.dump_json(items))
+
+    async def remove(self, dataset: Dataset) -> None:
+        await asyncio.to_thread(self._remove, self.prefix(dataset))
+
+    def prefix(self, dataset: Dataset) -> str:
+        """Two owners of the same file share nothing, so that neither can learn of or remove the other's copy."""
+        owner = hashlib.sha256(dataset.developer_uid.encode()).hexdigest()[:32]
+        return f"{self._store.installation}/{DATASETS}/{owner}/{dataset.digest}/"
+
+    def _key(self, dataset: Dataset, series: Series[Item], block: int) -> str:
+        return f"{self.prefix(dataset)}{series.path}/{block}.json"
+
+    def _get(self, key: str) -> bytes | None:
+        with store_errors(self._store.access):
+            try:
+                return self._store.client.get_object(Bucket=self._store.access.bucket, Key=key)["Body"].read()
+            except ClientError as error:
+                if error_code(error) in ("NoSuchKey", "NoSuchBucket"):
+                    return None
+                raise
+
+    def _put(self, key: str, body: bytes) -> None:
+        with store_errors(self._store.access):
+            self._store.client.put_object(Bucket=self._store.access.bucket, Key=key, Body=body)
+
+    def _remove(self, prefix: str) -> None:
+        def delete(key: str) -> None:
+            with store_errors(self._store.access):
+                self._store.client.delete_object(Bucket=self._store.access.bucket, Key=key)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(delete, [key for key, _ in self._store.listed(prefix)]))

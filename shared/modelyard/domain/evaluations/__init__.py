@@ -1,0 +1,1 @@
+"""Datasets, judges, and the evaluations that compare models with them."""

@@ -1,0 +1,44 @@
+"""A team's conversations. Only their description is kept in NATS."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from modelyard.domain.chat.conversation import Conversation
+from modelyard.domain.chat.messages import Chat
+
+BUNDLED = "default"
+"""The name of the dataset that comes with Modelyard."""
+MAX_ROWS = 100_000
+MAX_BYTES = 256 * 2**20
+BLOCK = 16
+"""Examples, replies and verdicts are stored in blocks of this many. An evaluation takes the blocks in order."""
+
+
+class Example(BaseModel, frozen=True):
+    row: int
+    """Its place in the file, from 1."""
+    chat: Conversation | Chat
+    reference: str | None = None
+    """The reply that the file gives."""
+
+
+class Dataset(BaseModel, frozen=True):
+    name: str
+    developer_uid: str
+    digest: str
+    """The SHA-256 of its examples."""
+    rows: int
+    references: int
+    """How many rows have a reference reply."""
+    size: int
+    """In bytes."""
+    created: datetime
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // BLOCK)
+
+
+def dataset_key(developer_uid: str, name: str) -> str:
+    return f"{developer_uid}/{name}"

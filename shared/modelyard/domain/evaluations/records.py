@@ -1,0 +1,33 @@
+"""What an evaluation stores for each example."""
+
+from pydantic import BaseModel
+
+
+class StoredReply(BaseModel, frozen=True):
+    text: str
+    """The answer, without reasoning."""
+    tokens: int = 0
+    is_cut_off: bool = False
+    dropped_input_tokens: int = 0
+    error: str | None = None
+    """Why the model could not answer this example, such as a chat that it refuses as too long."""
+
+
+class Likelihood(BaseModel, frozen=True):
+    """Of the reference reply."""
+
+    bits: float
+    size: int
+    """The reply's bytes in UTF-8."""
+
+
+class PairVerdict(BaseModel, frozen=True):
+    """The candidate's share of the win, from 0 to 1, in each order. Null is a verdict that could not be read."""
+
+    as_first: float | None
+    as_second: float | None
+
+    @property
+    def share(self) -> float | None:
+        """One order alone would carry the judge's preference for a position."""
+        return None if self.as_first is None or self.as_second is None else (self.as_first + self.as_second) / 2

@@ -1,0 +1,1 @@
+"""The judges that compare two replies, or score one."""
