@@ -11,3 +11,5 @@ checker:
 reaper:
   MODELYARD: [promote, reap, reap-failed]
   MODELYARD_WORK: [promote-wake, reap-wake]
+evaluator:
+  MODELYARD_WORK: [evaluate-wake]

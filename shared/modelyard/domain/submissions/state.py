@@ -10,7 +10,7 @@ from modelyard.domain.submissions.event_reader import is_newer, read_event, read
 from modelyard.domain.submissions.record import Status
 from modelyard.errors import SubmissionError
 
-StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap"]
+StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap", "evaluate"]
 ServiceName = Literal["gateway", "uploader", "deployer", "checker", "reaper", "arena", "evaluator"]
 SERVICES: tuple[ServiceName, ...] = get_args(ServiceName)
 SERVICE_OF: dict[str, ServiceName] = {
@@ -22,6 +22,7 @@ SERVICE_OF: dict[str, ServiceName] = {
     "score": "checker",
     "promote": "reaper",
     "reap": "reaper",
+    "evaluate": "evaluator",
 }
 E = TypeVar("E", bound=ev.Event)
 
