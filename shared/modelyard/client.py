@@ -222,6 +222,32 @@ class Client:
     def retire(self, *, dry_run: bool = False) -> list[results.Retirement]:
         return self._send("POST", "/arena/retire", {"dry_run": dry_run})
 
+    def judges(self) -> list[results.ExternalJudge]:
+        return self._send("GET", "/judges")
+
+    def add_judge(
+        self,
+        name: str,
+        url: str,
+        model: str,
+        key: str = "",
+        *,
+        max_calls: int | None = None,
+        concurrency: int | None = None,
+    ) -> results.ExternalJudge:
+        """An OpenAI-compatible service. It replaces a judge of the same name."""
+        body = {"url": url, "model": model, "key": key, "max_calls": max_calls, "concurrency": concurrency}
+        return self._send(
+            "PUT", f"/judges/{_part(name)}", {field: one for field, one in body.items() if one is not None}
+        )
+
+    def remove_judge(self, name: str) -> results.RemovedJudge:
+        return self._send("DELETE", f"/judges/{_part(name)}")
+
+    def judge_pairs(self, name: str, pairs: Sequence[Fields], criteria: str | None = None) -> list[results.PairVerdict]:
+        """Up to 8 of `{chat, left, right}`. Each verdict has the left reply's share of the win in both orders."""
+        return self._send("POST", f"/judges/{_part(name)}/verdicts", {"pairs": list(pairs), "criteria": criteria})
+
     def create_key(
         self, name: str, role: Literal["admin", "developer", "app"] = "developer", quota: Fields | None = None
     ) -> results.CreatedKey:

@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 from modelyard.errors import ModelyardError
-
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+from modelyard.system.proxies import LOOPBACK, proxy_for
 
 
 def _discover(url: str | None, api_key: str | None) -> tuple[str, str]:
@@ -29,16 +27,9 @@ def _discover(url: str | None, api_key: str | None) -> tuple[str, str]:
     secret = settings.api_key or settings.admin_key
     api_key = api_key or (secret.get_secret_value() if secret else None)
     # The saved key is for this machine, and is never sent off it.
-    if api_key is None and urlsplit(url).hostname in _LOOPBACK and home.key_file.exists():
+    if api_key is None and urlsplit(url).hostname in LOOPBACK and home.key_file.exists():
         api_key = home.admin_key()
     return url, api_key or ""
-
-
-def _proxy_for(url: str) -> str | None:
-    """httpx would also use ALL_PROXY, and would send a request for this machine to a proxy."""
-    parts = urlsplit(url)
-    proxy = None if parts.hostname in _LOOPBACK or proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 class Transport:
@@ -51,7 +42,7 @@ class Transport:
         self._api_key = api_key.strip()
         self._http = httpx.Client(
             timeout=timeout,
-            proxy=_proxy_for(url),
+            proxy=proxy_for(url),
             trust_env=False,
             # The system's authorities, which include a company's own.
             verify=ssl.create_default_context(),

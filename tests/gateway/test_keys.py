@@ -24,10 +24,11 @@ AUDIENCES = {
     "admin app": "POST /arena/battles",
     "admin developer": "POST /models/submit, POST /models/inspect, POST /models/{}/resubmit, POST /models/{}/scale, "
     "POST /models/{}/deactivate, GET /models/{}/deactivate, POST /models/{}/teardown, GET /models/{}/teardown, "
+    "POST /judges/{}/verdicts, "
     "GET /models/, GET /models/{}, GET /models/{}/events, GET /models/{}/flagged, GET /aliases, "
     "GET /aliases/{}/history, GET /engines, GET /cost",
     "admin": "POST /models/import, POST /models/{}/pin, PUT /aliases/{}, DELETE /aliases/{}, POST /arena/retire, "
-    "POST /aliases/{}/rollback, "
+    "POST /aliases/{}/rollback, GET /judges, PUT /judges/{}, DELETE /judges/{}, "
     "POST /keys, GET /keys, PUT /keys/{}/quota, DELETE /keys/{}, GET /workers, POST /sweep, GET /credentials, "
     "PUT /credentials/{}, DELETE /credentials/{}",
 }

@@ -19,6 +19,7 @@ class Buckets:
         self.costs = broker.bucket(catalog.COSTS)
         self.engine_costs = broker.bucket(catalog.ENGINE_COSTS)
         self.engines = broker.bucket(catalog.ENGINES)
+        self.judges = broker.bucket(catalog.JUDGES)
         self.last_use = broker.bucket(catalog.LAST_USE)
         self.hardware = broker.bucket(catalog.HARDWARE)
         self.installation = broker.bucket(catalog.INSTALLATION)

@@ -13,6 +13,7 @@ class Buckets:
         broker = service.broker
         self.aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self.credentials = broker.bucket(catalog.CREDENTIALS)
+        self.judges = broker.bucket(catalog.JUDGES)
         self.keys = Keys(broker.bucket(catalog.KEYS))
         self.last_use = broker.bucket(catalog.LAST_USE)
         self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), service.settings.lease)

@@ -35,6 +35,7 @@ from modelyard_gateway.http import errors
 from modelyard_gateway.http.chat_slots import ChatSlots
 from modelyard_gateway.http.rate_limit import RateLimiter
 from modelyard_gateway.http.request_metrics import timed
+from modelyard_gateway.judges import routes as judge_routes
 from modelyard_gateway.lifecycle import routes as lifecycle_routes
 from modelyard_gateway.preview import routes as preview_routes
 from modelyard_gateway.records import routes as record_routes
@@ -52,6 +53,7 @@ _API = (
     record_routes,
     engine_routes,
     alias_routes,
+    judge_routes,
     auth_routes,
     admin_routes,
 )

@@ -108,11 +108,12 @@ async def restore(settings: Settings, path: Path) -> BackupManifest:
 
 async def count_unreadable_tokens(settings: Settings, key: SecretStr | None) -> int:
     async with _connected(settings) as broker:
-        tokens, credentials = (
-            await broker.bucket(catalog.TOKENS).items(),
-            await broker.bucket(catalog.CREDENTIALS).items(),
-        )
-    return sum(not TokenCipher(key).opens(row) for row in (*tokens.values(), *credentials.values()))
+        rows = [
+            *(await broker.bucket(catalog.TOKENS).items()).values(),
+            *(await broker.bucket(catalog.CREDENTIALS).items()).values(),
+            *(await broker.bucket(catalog.JUDGES).items()).values(),
+        ]
+    return sum(not TokenCipher(key).opens(row) for row in rows)
 
 
 async def _require_empty(broker: Broker, manifest: BackupManifest) -> None:
@@ -122,7 +123,7 @@ async def _require_empty(broker: Broker, manifest: BackupManifest) -> None:
         raise OperatorError("restore_refused", message, hint)
     has_events = (await broker.js.stream_info(topology.EVENTS)).state.messages
     has_secrets = await broker.bucket(catalog.KEYS).items() or await broker.bucket(catalog.CREDENTIALS).items()
-    has_more = has_secrets or (await broker.battles.extent()).messages
+    has_more = has_secrets or await broker.bucket(catalog.JUDGES).items() or (await broker.battles.extent()).messages
     if has_events or (has_more and broker.installation != manifest.installation):
         hint = "Restore into an empty NATS, or on one machine into a new MODELYARD_HOME."
         raise OperatorError("restore_refused", "This NATS holds an installation, which would be lost.", hint)

@@ -41,7 +41,7 @@ class Balancer:
     def __init__(self, routing: RoutingCache, waking: Waking, session: aiohttp.ClientSession) -> None:
         self._routing = routing
         self.waking = waking
-        self._session = session
+        self.session = session
         self._flights: dict[str, set[_Flight]] = {}
         """By the replica's URL."""
 
@@ -49,7 +49,7 @@ class Balancer:
         """For a caller that handles a failure itself. Successive calls spread over the replicas."""
         endpoints = await self._routing.endpoints(submission_id)
         url = self._choose(endpoints, str(time.monotonic()), [])
-        return EngineClient(self._session, url, endpoints.served_name(submission_id))
+        return EngineClient(self.session, url, endpoints.served_name(submission_id))
 
     async def call(
         self, submission_id: str, conversation: str, timeout: float, ask: Callable[[EngineClient, float], Awaitable[T]]
@@ -75,7 +75,7 @@ class Balancer:
             url, name = self._choose(endpoints, conversation, tried), endpoints.served_name(submission_id)
             tried.append(url)
             with self._in_flight(submission_id, url) as flight, self.waking.using(submission_id):
-                async with aclosing(ask(EngineClient(self._session, url, name), timeout)) as parts:
+                async with aclosing(ask(EngineClient(self.session, url, name), timeout)) as parts:
                     try:
                         part = await flight.run(anext(parts, None))
                     except EngineError as error:

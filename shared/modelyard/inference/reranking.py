@@ -1,18 +1,21 @@
 """Ranks a request's candidates: by its own scorer, else by the operator's default, else by log-probability."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from statistics import fmean
 from typing import NamedTuple
 
 from modelyard.domain.chat.conversation import Conversation, with_answer
-from modelyard.domain.chat.formatter import PRESETS
+from modelyard.domain.chat.formatter import PRESETS, Formatter
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.scorers import reward_of, scorer_error, scorer_named_by
 from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import ModelyardError, TransientError
 from modelyard.inference.engine_client import Candidate
 from modelyard.inference.engine_router import EngineRouter
+from modelyard.inference.prompt import Prompt
 from modelyard.inference.routing_cache import RoutingCache
 from modelyard.settings import Settings
 
@@ -33,6 +36,21 @@ def ranked(candidates: list[Candidate], scores: list[float]) -> list[tuple[Candi
 
 def by_logprob(candidates: list[Candidate], degraded: str | None = None) -> Ranking:
     return Ranking(ranked(candidates, [fmean(one.token_logprobs or [0.0]) for one in candidates]), LOGPROB, degraded)
+
+
+async def scorer_prompt(
+    prepare: Callable[[State, Chat | Conversation, GenerationParams, Formatter | None], Awaitable[Prompt]],
+    scorer: State,
+    chat: Chat | Conversation,
+    reply: str,
+    formatter: Formatter | None = None,
+) -> Prompt:
+    recipe = scorer.require(Uploaded).recipe
+    # Only the chat model's input can be refused for its length.
+    params = recipe.generation_params.model_copy(update={"overflow": "truncate"})
+    if isinstance(chat, Conversation):
+        chat = chat.for_scorer(takes_tools=bool(recipe.template_in_use and recipe.template_in_use.tool_format))
+    return await prepare(scorer, with_answer(chat, reply), params, formatter)
 
 
 class Reranker:
@@ -65,15 +83,10 @@ class Reranker:
             raise TransientError("not_serving", "The scorer has not been checked yet.")
         chosen = user.require(Submitted).reward_formatter if user else "auto"
         formatter = PRESETS.get(chosen) if isinstance(chosen, str) else chosen
-        recipe = scorer.require(Uploaded).recipe
-        # Only the chat model's input can be refused for its length.
-        params = recipe.generation_params.model_copy(update={"overflow": "truncate"})
-        if isinstance(chat, Conversation):
-            chat = chat.for_scorer(takes_tools=bool(recipe.template_in_use and recipe.template_in_use.tool_format))
         texts = list(dict.fromkeys(one.text.strip() for one in candidates))
         inputs = []
         for text in texts:
-            inputs.append((await self._router.prepare(scorer, with_answer(chat, text), params, formatter)).tokens)
+            inputs.append((await scorer_prompt(self._router.prepare, scorer, chat, text, formatter)).tokens)
             # Each input may take some milliseconds of the event loop.
             await asyncio.sleep(0)
         scores = await self._router.balancer.call(

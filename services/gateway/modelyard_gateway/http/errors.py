@@ -34,6 +34,7 @@ _STATUS = {
     "unauthorized": 401,
     "forbidden": 403,
     "quota_exceeded": 403,
+    "judge_cap_reached": 403,
     "not_found": 404,
     "method_not_allowed": 405,
     "request_timeout": 408,
@@ -44,6 +45,8 @@ _STATUS = {
     "scorer_in_use": 409,
     "alias_taken": 409,
     "id_taken": 409,
+    "ambiguous_judge": 409,
+    "judge_gone": 409,
     "already_voted": 409,
     "too_few_models": 409,
     "too_large": 413,
@@ -53,6 +56,7 @@ _STATUS = {
     "battle_failed": 502,
     "engine_failed": 502,
     "engine_refused": 502,
+    "judge_refused": 502,
     "engine_timeout": 504,
 }
 

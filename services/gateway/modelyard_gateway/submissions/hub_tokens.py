@@ -19,7 +19,7 @@ async def store_token(context: Context, bucket: Bucket[Row], name: str, row: Row
 
 
 async def encrypt_stored_tokens(context: Context) -> None:
-    buckets: list[Bucket[Any]] = [context.buckets.tokens, context.buckets.credentials]
+    buckets: list[Bucket[Any]] = [context.buckets.tokens, context.buckets.credentials, context.buckets.judges]
     for bucket in buckets if await _may_encrypt(context) else []:
         for name in await bucket.items():
             await bucket.change(name, lambda row: row and context.cipher.encrypted(row))

@@ -11,6 +11,7 @@ from modelyard.broker.buckets.artifacts import ArtifactEntry
 from modelyard.broker.buckets.bucket import BucketSpec
 from modelyard.broker.buckets.claims import Claim
 from modelyard.broker.buckets.distributed_locks import Lock
+from modelyard.broker.buckets.judges import StoredJudge
 from modelyard.broker.buckets.keys import StoredKey
 from modelyard.broker.buckets.ratings import PackedStandings
 from modelyard.domain.engines.cost import Cost
@@ -96,6 +97,16 @@ EVALUATIONS = BucketSpec(
     "evaluator",
     "Each evaluation, its progress and its result",
     ("gateway", "reaper"),
+    is_backed_up=True,
+)
+
+# The evaluator counts its calls here.
+JUDGES = BucketSpec(
+    "modelyard_judges",
+    StoredJudge,
+    "gateway",
+    "External judges, their keys and their calls",
+    ("evaluator",),
     is_backed_up=True,
 )
 

@@ -1,4 +1,4 @@
-"""Encrypts Hub tokens, with a key that is never stored in NATS."""
+"""Encrypts Hub tokens and the keys of external judges, with a key that is never stored in NATS."""
 
 import base64
 import hashlib
@@ -35,10 +35,10 @@ class TokenCipher:
     def opens(self, row: StoredToken) -> bool:
         return _opened(row, self._keys) is not None
 
-    def token_of(self, row: StoredToken) -> str:
+    def token_of(self, row: StoredToken, what: str = "A stored Hub token") -> str:
         if (token := _opened(row, self._keys)) is None:
             hint = "Set MODELYARD_TOKEN_KEY to the key that encrypted it, or send or store the token again."
-            raise OutageError("token_unreadable", "A stored Hub token cannot be decrypted with this key.", hint)
+            raise OutageError("token_unreadable", f"{what} cannot be decrypted with this key.", hint)
         return token
 
 

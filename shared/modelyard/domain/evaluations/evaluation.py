@@ -28,6 +28,9 @@ class JudgeRef(BaseModel, frozen=True):
     kind: JudgeKind
     name: str | None = None
     """A submission's id, or the name of an external judge."""
+    url: str | None = None
+    model: str | None = None
+    """What an external judge was when it was named. The conversations are sent to nothing else."""
 
 
 class ModelResult(BaseModel, frozen=True):

@@ -26,6 +26,17 @@ class PairVerdict(BaseModel, frozen=True):
 
     as_first: float | None
     as_second: float | None
+    is_identical: bool = False
+    """The replies are the same, which is a tie that no judge was asked about."""
+    is_too_long: bool = False
+    """A verdict is null because the pair does not fit the judge's context."""
+
+    @property
+    def first_position(self) -> float | None:
+        """The share that went to whichever reply was shown first. The first-position rate is the mean of these."""
+        if self.is_identical or self.as_first is None or self.as_second is None:
+            return None
+        return (self.as_first + 1 - self.as_second) / 2
 
     @property
     def share(self) -> float | None:

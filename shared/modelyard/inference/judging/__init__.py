@@ -1,1 +1,1 @@
-"""The judges that compare two replies, or score one."""
+"""The judges of replies: scorers, deployed chat models and external services."""
