@@ -20,7 +20,7 @@ class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None
-    tool_calls: list[ToolCall] | None
+    tool_calls: list[modelyard_gateway__chat__openai_format__ToolCall] | None
 
 
 class BadRow(TypedDict):
@@ -170,6 +170,15 @@ class EventTime(TypedDict):
     timestamp: str
 
 
+class ExternalJudge(TypedDict):
+    name: str
+    url: str
+    model: str
+    max_calls: int
+    calls_today: int
+    concurrency: int
+
+
 class Failed(TypedDict):
     schema_version: int
     stage: str
@@ -191,11 +200,6 @@ class Formatter(TypedDict):
     user_template: str
     response_template: str
     truncate_by_message: bool
-
-
-class FunctionCall(TypedDict):
-    name: str
-    arguments: str
 
 
 class GenerationParams(TypedDict):
@@ -280,6 +284,13 @@ class Outcome(TypedDict):
     right: str
     winner: Literal["left", "right", "tie"]
     counted: bool
+
+
+class PairVerdict(TypedDict):
+    as_first: float | None
+    as_second: float | None
+    is_identical: bool
+    is_too_long: bool
 
 
 class Pinned(TypedDict):
@@ -469,6 +480,10 @@ class RemovedAlias(TypedDict):
     name: str
 
 
+class RemovedJudge(TypedDict):
+    name: str
+
+
 class Replayed(TypedDict):
     submission_id: str | None
 
@@ -556,12 +571,6 @@ class TokenLogprob(TypedDict):
     top_logprobs: list[TopLogprob]
 
 
-class ToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: FunctionCall
-
-
 class TopLogprob(TypedDict):
     token: str
     logprob: float
@@ -574,3 +583,14 @@ class Verdict(TypedDict):
     plan: PlanSummary | None
     manifest: list[dict[str, Any]] | None
     preview: Preview | None
+
+
+class modelyard_gateway__chat__openai_format__FunctionCall(TypedDict):
+    name: str
+    arguments: str
+
+
+class modelyard_gateway__chat__openai_format__ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: modelyard_gateway__chat__openai_format__FunctionCall
