@@ -245,7 +245,7 @@ class Client:
         return self._send("DELETE", f"/judges/{_part(name)}")
 
     def judge_pairs(self, name: str, pairs: Sequence[Fields], criteria: str | None = None) -> list[results.PairVerdict]:
-        """Up to 8 of `{chat, left, right}`. Each verdict has the left reply's share of the win in both orders."""
+        """Up to 8 of `{messages, left, right}`. A verdict has the left reply's share of the win in each order."""
         return self._send("POST", f"/judges/{_part(name)}/verdicts", {"pairs": list(pairs), "criteria": criteria})
 
     def create_key(

@@ -20,7 +20,7 @@ class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None
-    tool_calls: list[modelyard_gateway__chat__openai_format__ToolCall] | None
+    tool_calls: list[ToolCall] | None
 
 
 class BadRow(TypedDict):
@@ -200,6 +200,11 @@ class Formatter(TypedDict):
     user_template: str
     response_template: str
     truncate_by_message: bool
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str
 
 
 class GenerationParams(TypedDict):
@@ -571,6 +576,12 @@ class TokenLogprob(TypedDict):
     top_logprobs: list[TopLogprob]
 
 
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
 class TopLogprob(TypedDict):
     token: str
     logprob: float
@@ -583,14 +594,3 @@ class Verdict(TypedDict):
     plan: PlanSummary | None
     manifest: list[dict[str, Any]] | None
     preview: Preview | None
-
-
-class modelyard_gateway__chat__openai_format__FunctionCall(TypedDict):
-    name: str
-    arguments: str
-
-
-class modelyard_gateway__chat__openai_format__ToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: modelyard_gateway__chat__openai_format__FunctionCall

@@ -66,7 +66,9 @@ def use_everything(client):
     assert client.set_quota(key["key_id"], {"max_live": 2}) == Client(client.url, key["key"]).own_key()
     assert [client.revoke_key(key["key_id"])] == client.keys()
     assert [client.add_judge("outside", f"{client.url}/v1", "a", KEY)] == client.judges()
-    assert client.judge_pairs("outside", [{"chat": HI, "left": "a", "right": "a"}])[0]["is_identical"]
+    assert client.judge_pairs("outside", [{"messages": asked["messages"], "left": "a", "right": "a"}])[0][
+        "is_identical"
+    ]
     assert client.remove_judge("outside") == {"name": "outside"}
     client.store_credential("team", "hf_secret", ["team"])
     assert (list(client.credentials()), client.remove_credential("team")) == (["team"], {"name": "team"})

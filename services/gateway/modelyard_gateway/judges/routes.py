@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from pydantic import AfterValidator, BaseModel, Field, HttpUrl
 
 from modelyard.broker.buckets.judges import StoredJudge
-from modelyard.domain.evaluations.labelled_pairs import MAX_BATCH, Pair
+from modelyard.domain.evaluations.labelled_pairs import MAX_BATCH
 from modelyard.domain.evaluations.records import PairVerdict
 from modelyard.domain.submissions.ids import checked_alias
 from modelyard.domain.submissions.submission import Count
@@ -16,6 +16,7 @@ from modelyard.inference.replies.sampler import all_of
 from modelyard.system import clock
 from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
 from modelyard_gateway.chat.guards import while_connected
+from modelyard_gateway.chat.openai_messages import ConversationFields
 from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.judges.lookup import judge_for
@@ -57,6 +58,11 @@ class ExternalJudge(BaseModel):
 
 class RemovedJudge(BaseModel):
     name: str
+
+
+class Pair(ConversationFields, extra="forbid"):
+    left: str
+    right: str
 
 
 class Pairs(BaseModel, extra="forbid"):
@@ -110,8 +116,8 @@ async def judge_pairs(
 
 async def _verdict(judge: Judge, pair: Pair) -> PairVerdict:
     if isinstance(judge, ChatJudge):
-        return await judge.compare(pair.chat, pair.left, pair.right)
-    left, right = await judge.score(pair.chat, [pair.left, pair.right])
+        return await judge.compare(pair.conversation(), pair.left, pair.right)
+    left, right = await judge.score(pair.conversation(), [pair.left, pair.right])
     share = None if left is None or right is None else 0.5 if left == right else float(left > right)
     is_identical = share is not None and pair.left.strip() == pair.right.strip()
     return PairVerdict(as_first=share, as_second=share, is_identical=is_identical, is_too_long=share is None)

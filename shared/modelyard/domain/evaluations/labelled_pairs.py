@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
-
-from modelyard.domain.chat.conversation import Conversation
-from modelyard.domain.chat.messages import Chat
 from modelyard.domain.evaluations.records import PairVerdict
 
 MAX_BATCH = 8
@@ -17,14 +13,10 @@ Side = Literal["left", "right", "tie"]
 _NEAR_A_TIE = 0.25
 
 
-class Pair(BaseModel, frozen=True, extra="forbid"):
-    chat: Conversation | Chat
-    left: str
-    right: str
-
-
 class LabelledPair(NamedTuple):
-    pair: Pair
+    line: int
+    fields: dict[str, Any]
+    """OpenAI's `messages`, with `left` and `right`. The gateway validates them."""
     winner: Side
 
 
