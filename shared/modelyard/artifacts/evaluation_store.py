@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from botocore.exceptions import ClientError
@@ -14,6 +16,7 @@ from modelyard.domain.evaluations.dataset import Dataset, Example
 from modelyard.domain.evaluations.records import Likelihood, PairVerdict, StoredReply
 
 Item = TypeVar("Item")
+_WRITERS = 4
 
 
 class Series(NamedTuple, Generic[Item]):
@@ -49,7 +52,7 @@ def verdicts(judge: str, baseline: str, model: str) -> Series[PairVerdict | None
 
 class EvaluationStore:
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.store = store
 
     async def read(self, dataset: Dataset, series: Series[Item], block: int) -> list[Item] | None:
         body = await asyncio.to_thread(self._get, self._key(dataset, series, block))
@@ -58,34 +61,60 @@ class EvaluationStore:
     async def write(self, dataset: Dataset, series: Series[Item], block: int, items: list[Item]) -> None:
         await asyncio.to_thread(self._put, self._key(dataset, series, block), series.block.dump_json(items))
 
+    async def write_examples(self, dataset: Dataset, blocks: Iterable[bytes]) -> None:
+        """All of them, from the JSON of each block. Only a few blocks are in memory at a time."""
+        await asyncio.to_thread(self._put_blocks, dataset, blocks)
+
     async def remove(self, dataset: Dataset) -> None:
-        await asyncio.to_thread(self._remove, self.prefix(dataset))
+        await self.remove_content(self.owner_of(dataset.developer_uid), dataset.digest)
+
+    async def remove_content(self, owner: str, digest: str) -> None:
+        await asyncio.to_thread(self._remove, self._folder(owner, digest))
+
+    async def owners(self) -> set[str]:
+        return await asyncio.to_thread(self.store.folders, self._folder())
+
+    async def digests(self, owner: str) -> set[str]:
+        """Those with any object in the store, whole or not."""
+        return await asyncio.to_thread(self.store.folders, self._folder(owner))
+
+    @staticmethod
+    def owner_of(developer_uid: str) -> str:
+        """Two owners of the same file share nothing, so that neither can learn of or remove the other's copy."""
+        return hashlib.sha256(developer_uid.encode()).hexdigest()[:32]
 
     def prefix(self, dataset: Dataset) -> str:
-        """Two owners of the same file share nothing, so that neither can learn of or remove the other's copy."""
-        owner = hashlib.sha256(dataset.developer_uid.encode()).hexdigest()[:32]
-        return f"{self._store.installation}/{DATASETS}/{owner}/{dataset.digest}/"
+        return self._folder(self.owner_of(dataset.developer_uid), dataset.digest)
+
+    def _folder(self, *parts: str) -> str:
+        return "/".join((self.store.installation, DATASETS, *parts, ""))
 
     def _key(self, dataset: Dataset, series: Series[Item], block: int) -> str:
         return f"{self.prefix(dataset)}{series.path}/{block}.json"
 
     def _get(self, key: str) -> bytes | None:
-        with store_errors(self._store.access):
+        with store_errors(self.store.access):
             try:
-                return self._store.client.get_object(Bucket=self._store.access.bucket, Key=key)["Body"].read()
+                return self.store.client.get_object(Bucket=self.store.access.bucket, Key=key)["Body"].read()
             except ClientError as error:
                 if error_code(error) in ("NoSuchKey", "NoSuchBucket"):
                     return None
                 raise
 
     def _put(self, key: str, body: bytes) -> None:
-        with store_errors(self._store.access):
-            self._store.client.put_object(Bucket=self._store.access.bucket, Key=key, Body=body)
+        with store_errors(self.store.access):
+            self.store.client.put_object(Bucket=self.store.access.bucket, Key=key, Body=body)
+
+    def _put_blocks(self, dataset: Dataset, blocks: Iterable[bytes]) -> None:
+        keyed = ((self._key(dataset, EXAMPLES, number), block) for number, block in enumerate(blocks))
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            while batch := list(islice(keyed, 4 * _WRITERS)):
+                list(pool.map(lambda pair: self._put(*pair), batch))
 
     def _remove(self, prefix: str) -> None:
         def delete(key: str) -> None:
-            with store_errors(self._store.access):
-                self._store.client.delete_object(Bucket=self._store.access.bucket, Key=key)
+            with store_errors(self.store.access):
+                self.store.client.delete_object(Bucket=self.store.access.bucket, Key=key)
 
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(delete, [key for key, _ in self._store.listed(prefix)]))
+            list(pool.map(delete, [key for key, _ in self.store.listed(prefix)]))

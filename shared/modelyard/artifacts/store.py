@@ -129,15 +129,17 @@ class Store:
         return sizes
 
     def addresses(self) -> set[str]:
-        """Those of this installation that have any object here. A missing bucket has none."""
+        """Those of this installation that have any object here."""
+        return self.folders(f"{self.installation}/") - {DATASETS}
+
+    def folders(self, prefix: str) -> set[str]:
+        """The names of those right under the prefix. A missing bucket has none."""
         with store_errors(self.access):
             try:
-                prefix = f"{self.installation}/"
                 pages = self.client.get_paginator("list_objects_v2").paginate(
                     Bucket=self.access.bucket, Prefix=prefix, Delimiter="/"
                 )
-                folders = {one["Prefix"].split("/")[1] for page in pages for one in page.get("CommonPrefixes", [])}
-                return folders - {DATASETS}
+                return {one["Prefix"].split("/")[-2] for page in pages for one in page.get("CommonPrefixes", [])}
             except ClientError as error:
                 if error_code(error) == "NoSuchBucket":
                     return set()

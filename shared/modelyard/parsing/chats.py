@@ -7,7 +7,7 @@ from modelyard.errors import SubmissionError
 from modelyard.parsing.text import decode, unfenced
 
 MAX_BYTES = 2**20
-_FIELDS = ("messages", "tools", "chat_template_kwargs")
+CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 _HINT = 'Write JSON such as {"messages": [{"role": "user", "content": "Hello"}]}.'
 
 
@@ -20,7 +20,7 @@ class ChatFile(NamedTuple):
 
 def read_chat(data: bytes) -> ChatFile:
     try:
-        document = json.loads(unfenced(decode(data)), object_pairs_hook=_unique)
+        document = json.loads(unfenced(decode(data)), object_pairs_hook=unique_keys)
         json.dumps(document, ensure_ascii=False, allow_nan=False).encode()
     except json.JSONDecodeError as error:
         raise _unreadable(f"it is not JSON. {error.msg} at line {error.lineno}, column {error.colno}") from None
@@ -34,11 +34,11 @@ def read_chat(data: bytes) -> ChatFile:
         document = {"messages": document}
     if not (isinstance(document, dict) and document.get("messages")):
         raise _unreadable("it has no messages")
-    fields = {key: document[key] for key in _FIELDS if document.get(key) is not None}
-    return ChatFile(fields, [key for key in document if key not in _FIELDS])
+    fields = {key: document[key] for key in CHAT_FIELDS if document.get(key) is not None}
+    return ChatFile(fields, [key for key in document if key not in CHAT_FIELDS])
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:

@@ -1,5 +1,6 @@
 """A team's conversations. Only their description is kept in NATS."""
 
+import re
 from datetime import datetime
 
 from pydantic import BaseModel
@@ -11,6 +12,9 @@ BUNDLED = "default"
 """The name of the dataset that comes with Modelyard."""
 MAX_ROWS = 100_000
 MAX_BYTES = 256 * 2**20
+MAX_DATASETS = 1000
+"""For each developer."""
+NAME_RULE = "1 to 128 letters, digits, dots, dashes and underscores, starting with a letter or a digit"
 BLOCK = 16
 """Examples, replies and verdicts are stored in blocks of this many. An evaluation takes the blocks in order."""
 
@@ -29,15 +33,20 @@ class Dataset(BaseModel, frozen=True):
     digest: str
     """The SHA-256 of its examples."""
     rows: int
+    """Without those that repeat an earlier row's prompt."""
     references: int
     """How many rows have a reference reply."""
     size: int
-    """In bytes."""
+    """Of its examples, in bytes."""
     created: datetime
 
     @property
     def blocks(self) -> int:
         return -(-self.rows // BLOCK)
+
+
+def is_dataset_name(name: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", name) is not None
 
 
 def dataset_key(developer_uid: str, name: str) -> str:

@@ -1,0 +1,1 @@
+"""Conversations from the files that people keep them in."""
