@@ -14,6 +14,7 @@ from modelyard_cli.commands import (
     backups,
     chat,
     credentials,
+    datasets,
     engines,
     import_history,
     keys,
@@ -82,6 +83,7 @@ for _panel, _commands in _COMMANDS.items():
         _name = _command.__name__.rstrip("_")
         _example = f"Example: modelyard {_name} {_EXAMPLES[_name]}" if _name in _EXAMPLES else None
         app.command(_name, rich_help_panel=_panel, epilog=_example)(_command)
+app.add_typer(datasets.app, name="datasets", rich_help_panel="Compare")
 app.add_typer(keys.app, name="keys", rich_help_panel="Operate")
 app.add_typer(credentials.app, name="credentials", rich_help_panel="Operate")
 

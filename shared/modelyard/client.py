@@ -248,6 +248,30 @@ class Client:
         """Up to 8 of `{messages, left, right}`. A verdict has the left reply's share of the win in each order."""
         return self._send("POST", f"/judges/{_part(name)}/verdicts", {"pairs": list(pairs), "criteria": criteria})
 
+    def add_dataset(
+        self, name: str, rows: Sequence[Fields | str] | bytes, *, filename: str = "", skip_bad_rows: bool = False
+    ) -> results.AddedDataset:
+        """From rows, or from a file's contents. The ending of `filename` tells a table from plain text."""
+        from modelyard.domain.evaluations.dataset import MAX_BYTES
+        from modelyard.parsing.datasets.rows import file_too_large
+
+        if not isinstance(rows, bytes):
+            rows, filename = "\n".join(json.dumps(row, default=dict) for row in rows).encode(), "rows.jsonl"
+        if len(rows) > MAX_BYTES:
+            raise file_too_large()
+        path = _with_query(f"/datasets/{_part(name)}", filename=filename or None, skip_bad_rows=skip_bad_rows or None)
+        return self._send("PUT", path, rows)
+
+    def datasets(self) -> list[results.Dataset]:
+        return self._send("GET", "/datasets")
+
+    def dataset(self, name: str, *, sample: int = 3) -> results.ShownDataset:
+        return self._send("GET", _with_query(f"/datasets/{_part(name)}", sample=sample))
+
+    def remove_dataset(self, name: str, *, developer_uid: str | None = None) -> results.RemovedDataset:
+        """With its replies, verdicts and votes. An admin may name its owner."""
+        return self._send("DELETE", _with_query(f"/datasets/{_part(name)}", developer_uid=developer_uid))
+
     def create_key(
         self, name: str, role: Literal["admin", "developer", "app"] = "developer", quota: Fields | None = None
     ) -> results.CreatedKey:

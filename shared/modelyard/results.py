@@ -9,6 +9,19 @@ class Accepted(TypedDict):
     submission_id: str
 
 
+class AddedDataset(TypedDict):
+    name: str
+    developer_uid: str
+    digest: str
+    rows: int
+    references: int
+    size: int
+    created: str
+    reading: Reading
+    replaced: bool
+    cancelled: list[str]
+
+
 class ArtifactUse(TypedDict):
     uri: str
     reused: bool
@@ -21,6 +34,11 @@ class AssistantMessage(TypedDict):
     content: str | None
     reasoning_content: str | None
     tool_calls: list[ToolCall] | None
+
+
+class BadLine(TypedDict):
+    line: int
+    message: str
 
 
 class BadRow(TypedDict):
@@ -134,6 +152,16 @@ class CreatedKey(TypedDict):
 class CredentialUse(TypedDict):
     organizations: list[str]
     developers: list[str]
+
+
+class Dataset(TypedDict):
+    name: str
+    developer_uid: str
+    digest: str
+    rows: int
+    references: int
+    size: int
+    created: str
 
 
 class Ended(TypedDict):
@@ -377,6 +405,15 @@ class Quota(TypedDict):
     max_live: int | None
     max_parameters: int | None
     requests_per_minute: int | None
+    max_dataset_bytes: int | None
+
+
+class Reading(TypedDict):
+    read_as: str
+    duplicates: int
+    first_turn_only: int
+    bad_rows: int
+    bad_lines: list[BadLine]
 
 
 class Record(TypedDict):
@@ -485,6 +522,11 @@ class RemovedAlias(TypedDict):
     name: str
 
 
+class RemovedDataset(TypedDict):
+    name: str
+    cancelled: list[str]
+
+
 class RemovedJudge(TypedDict):
     name: str
 
@@ -532,6 +574,23 @@ class ScoredText(TypedDict):
 class ServedAs(TypedDict):
     mode: Literal["attach", "merge"]
     reason: str
+
+
+class ShownDataset(TypedDict):
+    name: str
+    developer_uid: str
+    digest: str
+    rows: int
+    references: int
+    size: int
+    created: str
+    sample: list[ShownExample]
+
+
+class ShownExample(TypedDict):
+    row: int
+    chat: dict[str, Any]
+    reference: str | None
 
 
 class SignInLink(TypedDict):

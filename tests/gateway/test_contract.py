@@ -70,6 +70,9 @@ def use_everything(client):
         "is_identical"
     ]
     assert client.remove_judge("outside") == {"name": "outside"}
+    assert client.add_dataset("few", [asked, "Why?"])["rows"] == len(client.dataset("few")["sample"]) == 2
+    assert "few" in [one["name"] for one in client.datasets()]
+    assert client.remove_dataset("few") == {"name": "few", "cancelled": []}
     client.store_credential("team", "hf_secret", ["team"])
     assert (list(client.credentials()), client.remove_credential("team")) == (["team"], {"name": "team"})
     assert "arena" in [worker["service"] for worker in client.workers()]

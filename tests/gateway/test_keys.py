@@ -25,6 +25,7 @@ AUDIENCES = {
     "admin developer": "POST /models/submit, POST /models/inspect, POST /models/{}/resubmit, POST /models/{}/scale, "
     "POST /models/{}/deactivate, GET /models/{}/deactivate, POST /models/{}/teardown, GET /models/{}/teardown, "
     "POST /judges/{}/verdicts, "
+    "GET /datasets, PUT /datasets/{}, GET /datasets/{}, DELETE /datasets/{}, "
     "GET /models/, GET /models/{}, GET /models/{}/events, GET /models/{}/flagged, GET /aliases, "
     "GET /aliases/{}/history, GET /engines, GET /cost",
     "admin": "POST /models/import, POST /models/{}/pin, PUT /aliases/{}, DELETE /aliases/{}, POST /arena/retire, "

@@ -43,7 +43,9 @@ def _read(path: Path) -> bytes:
         with sys.stdin.buffer if str(path) == "-" else path.expanduser().open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ModelyardError("unreadable_dataset", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+        raise ModelyardError(
+            "unreadable_dataset", f"Cannot read {path}: {error.strerror}.", "Check the path."
+        ) from None
 
 
 def _summary(added: AddedDataset) -> str:

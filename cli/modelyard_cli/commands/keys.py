@@ -17,7 +17,14 @@ KeyName = Annotated[str, typer.Argument(metavar="KEY", help="A key's id, or its 
 MaxLive = Annotated[str | None, typer.Option(metavar="N", help="Limit on live submissions; each replica counts.")]
 MaxParameters = Annotated[str | None, typer.Option(metavar="N", help="Limit on a model's parameters, such as 13B.")]
 Rate = Annotated[str | None, typer.Option(metavar="N", help="Limit on requests of any kind per minute.")]
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+DatasetBytes = Annotated[str | None, typer.Option(metavar="N", help="Limit on all datasets together, such as 500M.")]
+_LIMITS = {
+    "max_live": "LIVE",
+    "max_parameters": "PARAMETERS",
+    "requests_per_minute": "PER MINUTE",
+    "max_dataset_bytes": "DATASET BYTES",
+}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9, "t": 10**12}
 
 
 def _quota(**given: str | None) -> dict[str, int | None]:
@@ -27,7 +34,7 @@ def _quota(**given: str | None) -> dict[str, int | None]:
 def _count(name: str, text: str) -> int | None:
     if text.strip().lower() == "none":
         return None
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([kmbt]?)", text.strip().lower())
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([kmgbt]?)", text.strip().lower())
     if match is None or (count := Decimal(match[1]) * _UNITS[match[2]]) != int(count):
         message = f"{text!r} is not a limit. Give a whole number such as 3 or 7.5B, or `none` for no limit."
         raise typer.BadParameter(message, param_hint=f"--{name.replace('_', '-')}")
@@ -53,13 +60,13 @@ def _show_keys(keys: list[Key]) -> None:
             key["key_id"],
             key["name"],
             key["role"],
-            *(f"{limit:,}" if limit is not None else "-" for limit in key["quota"].values()),
+            *(f"{limit:,}" if limit is not None else "-" for limit in map(key["quota"].get, _LIMITS)),
             key["created"] and local_time(key["created"]),
             key["revoked"] and local_time(key["revoked"]),
         )
         for key in keys
     ]
-    show_table([("ID", "NAME", "ROLE", "LIVE", "PARAMETERS", "PER MINUTE", "CREATED", "REVOKED"), *rows])
+    show_table([("ID", "NAME", "ROLE", *_LIMITS.values(), "CREATED", "REVOKED"), *rows])
 
 
 @app.command()
@@ -69,10 +76,16 @@ def create(
     max_live: MaxLive = None,
     max_parameters: MaxParameters = None,
     requests_per_minute: Rate = None,
+    max_dataset_bytes: DatasetBytes = None,
     as_json: AsJson = False,
 ) -> None:
     """Create an API key and print it. The key cannot be shown again."""
-    limits = _quota(max_live=max_live, max_parameters=max_parameters, requests_per_minute=requests_per_minute)
+    limits = _quota(
+        max_live=max_live,
+        max_parameters=max_parameters,
+        requests_per_minute=requests_per_minute,
+        max_dataset_bytes=max_dataset_bytes,
+    )
     key = Client().create_key(name, role, limits)
     if as_json:
         return show_json(key)
@@ -92,10 +105,16 @@ def quota(
     max_live: MaxLive = None,
     max_parameters: MaxParameters = None,
     requests_per_minute: Rate = None,
+    max_dataset_bytes: DatasetBytes = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a key's limits. Limits that you do not give stay the same, and `none` removes a limit."""
-    limits = _quota(max_live=max_live, max_parameters=max_parameters, requests_per_minute=requests_per_minute)
+    limits = _quota(
+        max_live=max_live,
+        max_parameters=max_parameters,
+        requests_per_minute=requests_per_minute,
+        max_dataset_bytes=max_dataset_bytes,
+    )
     client = Client()
     key = _find(client, name)
     key = client.set_quota(key["key_id"], {**key["quota"], **limits})

@@ -2,7 +2,9 @@
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases
+from modelyard.broker.buckets.datasets import Datasets
 from modelyard.broker.buckets.distributed_locks import DistributedLocks
+from modelyard.broker.buckets.evaluations import Evaluations
 from modelyard.broker.buckets.keys import Keys
 from modelyard.broker.buckets.ratings import Ratings
 from modelyard.workers.service import Service
@@ -13,6 +15,8 @@ class Buckets:
         broker = service.broker
         self.aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self.credentials = broker.bucket(catalog.CREDENTIALS)
+        self.datasets = Datasets(broker.bucket(catalog.DATASETS))
+        self.evaluations = Evaluations(broker.bucket(catalog.EVALUATIONS), broker.events)
         self.judges = broker.bucket(catalog.JUDGES)
         self.keys = Keys(broker.bucket(catalog.KEYS))
         self.last_use = broker.bucket(catalog.LAST_USE)

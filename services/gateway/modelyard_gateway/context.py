@@ -1,11 +1,13 @@
 """The settings, connections and caches that the routes use."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 
 import nats.errors
 from nats.aio.msg import Msg
 from pydantic import BaseModel
 
+from modelyard.artifacts.evaluation_store import EvaluationStore
 from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.buckets.rows import older_services
 from modelyard.broker.connection import Broker
@@ -31,6 +33,9 @@ class Context:
     cipher: TokenCipher
     chats: ChatSlots
     health: Health
+    evaluation_store: EvaluationStore
+    dataset_reader: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """One large file is parsed at a time, since that takes several times its size in memory."""
     knows_routes: bool = False
     """It has read all that chats need, and so could go on without NATS."""
 

@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from modelyard import __version__
+from modelyard.artifacts.evaluation_store import EvaluationStore
 from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.projection.database import Projection
 from modelyard.errors import OperatorError
@@ -30,6 +31,8 @@ from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.chat.fallback import Fallback
 from modelyard_gateway.context import Context
+from modelyard_gateway.datasets import removal as dataset_removal
+from modelyard_gateway.datasets import routes as dataset_routes
 from modelyard_gateway.engines import routes as engine_routes
 from modelyard_gateway.http import errors
 from modelyard_gateway.http.chat_slots import ChatSlots
@@ -53,6 +56,7 @@ _API = (
     record_routes,
     engine_routes,
     alias_routes,
+    dataset_routes,
     judge_routes,
     auth_routes,
     admin_routes,
@@ -60,6 +64,7 @@ _API = (
 _FIGURES_INTERVAL = 5
 _FALLBACK_INTERVAL = 5
 _ENCRYPTION_INTERVAL = 30
+_DATASET_SWEEP_INTERVAL = 300
 _DESCRIPTION = (
     "Each operation's `x-roles` are the roles of the keys that may use it. docs/reference/api.md has the limits."
 )
@@ -95,11 +100,24 @@ async def setup(service: Service) -> None:
     broker, settings = service.broker, service.settings
     key = settings.admin_key.get_secret_value() if settings.admin_key else Home(settings.home).admin_key()
     projection = Projection(broker.js, settings.home / "projections" / "gateway.sqlite")
-    models = await open_models(broker, service.open_store(write=False), await service.open_http(), settings)
+    store = service.open_store(write=False)
+    models = await open_models(broker, store, await service.open_http(), settings)
     service.cleanups.callback(models.close)
     buckets, rate_limiter = Buckets(service), await RateLimiter.open(broker.client)
     cipher, chats = TokenCipher(settings.token_key), ChatSlots(settings.max_chats)
-    context = Context(settings, broker, buckets, projection, models, rate_limiter, key, cipher, chats, service.health)
+    context = Context(
+        settings,
+        broker,
+        buckets,
+        projection,
+        models,
+        rate_limiter,
+        key,
+        cipher,
+        chats,
+        service.health,
+        EvaluationStore(store),
+    )
     api = build_app(context)
     api.state.pairing = Pairing(buckets.ratings, projection, models.routing)
     api.state.rotation = Rotation(api.state.pairing, buckets.last_use, models)
@@ -114,6 +132,7 @@ async def setup(service: Service) -> None:
     service.every(1, models.balancer.abandon_lost_replicas, when_ready=False)
     service.every(1, models.waking.write_uses, when_ready=False)
     service.every(_ENCRYPTION_INTERVAL, partial(encrypt_stored_tokens, context), when_ready=False)
+    service.every(_DATASET_SWEEP_INTERVAL, partial(dataset_removal.sweep, context))
     if not settings.token_key:
         structlog.get_logger().warning("MODELYARD_TOKEN_KEY is not set, so Hub tokens are stored without encryption")
 

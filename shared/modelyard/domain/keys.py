@@ -18,6 +18,10 @@ class Quota(BaseModel, frozen=True, extra="forbid"):
     max_live: Count | None = Field(default=None, ge=0, le=1_000_000, description="Live replicas in total.")
     max_parameters: Count | None = Field(default=None, ge=1, le=10**15, description="Parameters of one model.")
     requests_per_minute: Count | None = Field(default=None, ge=1, le=10**9)
+    # Left out while it is null, so that an older gateway or client can still read the key.
+    max_dataset_bytes: Count | None = Field(
+        default=None, ge=0, le=10**15, description="Of all datasets together.", exclude_if=lambda limit: limit is None
+    )
 
 
 class NewKey(BaseModel, frozen=True, extra="forbid"):

@@ -7,8 +7,11 @@ and takes away what an evaluator wrote just before it noticed that it was cancel
 import uuid
 from contextlib import AbstractAsyncContextManager
 
+import structlog
+
 from modelyard.domain.evaluations.dataset import Dataset
 from modelyard.domain.problem import Problem
+from modelyard.errors import OperatorError
 from modelyard_gateway.context import Context
 
 
@@ -50,11 +53,15 @@ async def remove_unnamed(context: Context, owner: str) -> None:
 
 
 async def sweep(context: Context) -> None:
+    """A store that refuses is only logged: the gateway must go on serving chats."""
     datasets = await context.buckets.datasets.all()
-    for owner in await context.evaluation_store.owners():
-        if await _unnamed(context, owner, datasets):
-            async with owner_lock(context, owner):
-                await remove_unnamed(context, owner)
+    try:
+        for owner in await context.evaluation_store.owners():
+            if await _unnamed(context, owner, datasets):
+                async with owner_lock(context, owner):
+                    await remove_unnamed(context, owner)
+    except OperatorError as error:
+        structlog.get_logger().warning(f"Cannot remove what is left of removed datasets. {error.message}")
 
 
 async def _unnamed(context: Context, owner: str, datasets: list[Dataset]) -> set[str]:

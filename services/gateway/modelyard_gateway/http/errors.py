@@ -49,6 +49,7 @@ _STATUS = {
     "judge_gone": 409,
     "already_voted": 409,
     "too_few_models": 409,
+    "dataset_missing": 409,
     "too_large": 413,
     "too_many_chats": 429,
     "rate_limited": 429,

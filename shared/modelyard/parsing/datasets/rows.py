@@ -207,7 +207,9 @@ def _table(text: str, header: _Header) -> Iterator[Row]:
                 problem = f"it has {len(cells)} cells and the header {len(names)}; a prompt may lack its quotes"
                 yield Row(number, None, problem)
             # Files that were joined repeat their header.
-            elif "".join(cells).strip() and not (fields and all(plain_key(fields[name][:50]) == name for name in fields)):
+            elif "".join(cells).strip() and not (
+                fields and all(plain_key(fields[name][:50]) == name for name in fields)
+            ):
                 yield _with_json_cells(number, fields)
             number = header.line + rows.line_num + 1
     except csv.Error as error:

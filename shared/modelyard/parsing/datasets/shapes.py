@@ -15,7 +15,13 @@ _CONTEXT_KEYS = ("input", "context")
 _REFERENCE_KEYS = ("reference", "output", "completion", "response", "answer", "assistant", "chosen")
 _SYSTEM_KEYS = ("system", "system_prompt")
 TEXT_KEYS = tuple(dict.fromkeys((*PROMPT_KEYS, *_CONTEXT_KEYS, *_REFERENCE_KEYS, *_SYSTEM_KEYS)))
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+}
 
 
 class Shaped(NamedTuple):
