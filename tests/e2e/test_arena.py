@@ -36,6 +36,8 @@ def test_a_loser_is_retired_unwatched_and_comes_back_without_moving_its_weights(
         file.write_text("\n".join(["battle_id;left;right;winner", *rows]))
         alone = Shell(tmp_path / "no-stack").json("leaderboard", "--from", file)
         assert list(board) == list(alone) == [best, good, weak]
+        assert all(alone[name].pop("win_ratio_standard_error") > 0 for name in alone)
+        assert all(alone[name].pop("length_controlled_win_rate") is None for name in alone)
         assert all(board[name][field] == value for name in alone for field, value in alone[name].items())
         assert admin("retire", "--dry-run").stdout == "Nobody is due.\n"
 

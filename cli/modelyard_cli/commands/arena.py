@@ -13,7 +13,6 @@ from modelyard_cli.commands.options import AsJson
 from modelyard_cli.output import say, show, show_json, show_table
 
 if TYPE_CHECKING:
-    from modelyard.domain.arena.battles import Battle
     from modelyard.parsing.battles import BattleRow
 
 _MAX_FILE = 2**30
@@ -86,11 +85,11 @@ def retire(
     return None if plan else show("Nobody is due.")
 
 
-def _rows(source: Path) -> Iterator["BattleRow"]:
+def _rows(source: Path, *, with_details: bool = False) -> Iterator["BattleRow"]:
     from modelyard.parsing.battles import read_battles
     from modelyard_cli.sources import read_whole
 
-    return read_battles(read_whole(source, _MAX_FILE))
+    return read_battles(read_whole(source, _MAX_FILE), with_details=with_details)
 
 
 def _rate(
@@ -98,11 +97,11 @@ def _rate(
 ) -> dict[str, dict[str, Any]]:
     extras.require("arena")
     from modelyard.domain.validation_messages import nearest
-    from modelyard_arena.bradley_terry import Fit
-    from modelyard_arena.standings import Anchor, standings_of
-    from modelyard_arena.tally import Tally
+    from modelyard_arena.battle_file import BattleFile
+    from modelyard_arena.standings import Anchor
 
-    tally = Tally().with_battles(_unique_battles(_rows(source), problems))
+    file = BattleFile(_unique_rows(_rows(source, with_details=True), problems))
+    tally = file.tally
     if not tally.names:
         _exit_if_problems(problems, source)
         hint = "Add a row for each battle, such as model-a,model-b,left under the header left,right,winner."
@@ -110,18 +109,19 @@ def _rate(
     if anchor is not None and anchor not in tally.index:
         hint = f"The nearest name is {nearest(anchor, tally.names)!r}."
         raise ModelyardError("not_found", f"The anchor {anchor!r} has no battles in {source}.", hint)
-    standings = standings_of(Fit(tally), Anchor(anchor) if rating is None else Anchor(anchor, rating))
-    return {name: standing.as_fields() for name, standing in standings.items()}
+    for warning in file.warnings():
+        say(f"{source}: {warning}")
+    return file.board(Anchor(anchor) if rating is None else Anchor(anchor, rating))
 
 
-def _unique_battles(rows: Iterable["BattleRow"], problems: list[tuple[int, str]]) -> Iterator["Battle"]:
+def _unique_rows(rows: Iterable["BattleRow"], problems: list[tuple[int, str]]) -> Iterator["BattleRow"]:
     seen: dict[str, BattleRow] = {}
     for row in rows:
         if row.battle is None:
             problems.append((row.number, str(row.problem)))
         elif row.battle_id is None or (first := seen.setdefault(row.battle_id, row)) is row:
-            yield row.battle
-        elif first.battle != row.battle:
+            yield row
+        elif first.battle != row.battle or (first.details and row.details and first.details.share != row.details.share):
             problems.append((row.number, f"row {first.number} has the same battle_id, but a different result."))
 
 
@@ -135,6 +135,7 @@ def _exit_if_problems(problems: list[tuple[int, str]], source: Path | None) -> N
 
 
 def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
+    controlled = ["length_controlled_win_rate"] * any(one.get("length_controlled_win_rate") for one in board.values())
     rows = [
         (
             place if one["celo_interval"] else None,
@@ -142,9 +143,11 @@ def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
             None if one["celo_rating"] is None else f"{one['celo_rating']:.1f}",
             "{:.0f} to {:.0f}".format(*one["celo_interval"]) if one["celo_interval"] else None,
             one["num_battles"] and f"{one['num_battles']:,}",
-            None if one["win_ratio"] is None else f"{one['win_ratio']:.1%}",
+            *(None if one[rate] is None else f"{one[rate]:.1%}" for rate in ("win_ratio", *controlled)),
             "  ".join(filter(None, (one.get("status"), one["celo_reason"]))),
         )
         for place, (name, one) in enumerate(board.items(), 1)
     ]
-    show_table([("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", ""), *rows])
+    show_table(
+        [("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", *["AT EQUAL LENGTH"] * len(controlled), ""), *rows]
+    )

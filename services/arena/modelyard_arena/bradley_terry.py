@@ -5,7 +5,7 @@ Only differences within a connected group of models can be estimated, so every e
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from scipy import linalg, sparse, special
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 
+from modelyard.statistics.clusters import FEW_CLUSTERS
 from modelyard_arena.tally import Integers, Tally
 
 Floats = NDArray[np.float64]
@@ -27,10 +28,21 @@ _CONVERGED = 1e-4 / ELO
 _EXPECTED_BATTLES = 1.5
 
 
+class Outcomes(NamedTuple):
+    """A tally's battles one by one, for what counts cannot hold."""
+
+    pairs: Integers
+    """Each battle's row in the tally."""
+    shares: Floats
+    """Of the win, for the pair's first model."""
+    clusters: Integers
+    """Battles with the same number are not independent. The numbers count from 0."""
+
+
 class Fit:
     """`ratings` are on the Elo scale, around an arbitrary zero in each of the `groups`."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Tally, outcomes: Outcomes | None = None) -> None:
         self.tally = tally
         self._size = len(tally.names)
         self._first, self._second = np.ascontiguousarray(tally.pairs.T)
@@ -41,14 +53,20 @@ class Fit:
         self._held[np.unique(self.groups, return_index=True)[1]] = 1
 
         wins, losses, ties = tally.counts.T.astype(np.float64)
-        ties = ties + self._virtual_ties(wins + ties > 0, losses + ties > 0)
         played = wins + losses + ties
-        strengths = self._maximise(wins + ties / 2, played)
+        scores = wins + ties / 2 if outcomes is None else self._by_pair(outcomes, outcomes.shares)
+        virtual = self._virtual_ties(scores > 0, scores < played)
+        played = played + virtual
+        strengths = self._maximise(scores + virtual / 2, played)
         chance = special.expit(strengths[self._first] - strengths[self._second])
         expected = played * chance * (1 - chance)
-        observed = wins * (1 - chance) ** 2 + losses * chance**2 + ties * (0.5 - chance) ** 2
+        if outcomes is None:
+            observed = wins * (1 - chance) ** 2 + losses * chance**2 + ties * (0.5 - chance) ** 2
+        else:
+            observed = self._by_pair(outcomes, (outcomes.shares - chance[outcomes.pairs]) ** 2)
         share = _EXPECTED_BATTLES / np.maximum(self.battles, 1)
-        spread = observed + expected * (share[self._first] + share[self._second])
+        added = virtual * (0.5 - chance) ** 2 + expected * (share[self._first] + share[self._second])
+        spread = observed + added
 
         self.ratings: Floats = strengths * ELO
         self.standard_errors: Floats = (
@@ -56,6 +74,10 @@ class Fit:
         )
         """Each rating's standard error if all the others were known."""
         self._solve, self._spread = self._solver(expected), self._laplacian(spread, 0)
+        self._clustered, self._has_few_clusters = None, False
+        if outcomes is not None and (clusters := int(outcomes.clusters.max()) + 1) < len(outcomes.clusters):
+            self._clustered = self._laplacian(added, 0) + self._cluster_spread(outcomes, chance, clusters)
+            self._has_few_clusters = clusters < FEW_CLUSTERS
 
     def errors(self, models: Integers, reference: Integers) -> Floats:
         """The standard error of each model's rating minus the mean of `reference`. All must be in one group."""
@@ -64,16 +86,30 @@ class Fit:
             contrasts = self._units(models[start : start + _BLOCK])
             contrasts[reference] -= 1 / len(reference)
             influence = self._solve(contrasts)
-            found.append(np.einsum("ij,ij->j", influence, self._spread @ influence))
+            variances = np.einsum("ij,ij->j", influence, self._spread @ influence)
+            if self._clustered is not None:
+                clustered = np.einsum("ij,ij->j", influence, self._clustered @ influence)
+                variances = np.maximum(variances, clustered) if self._has_few_clusters else clustered
+            found.append(variances)
         return ELO * np.sqrt(np.maximum(np.concatenate(found), 0))
 
     def pair_errors(self, models: Integers) -> Floats:
-        """The standard error of the rating difference of each pair; infinite across groups."""
+        """The standard error of the rating difference of each pair, without clusters; infinite across groups."""
         influence = self._solve(self._units(models))
         covariance = influence.T @ (self._spread @ influence)
         own, groups = np.diag(covariance), self.groups[models]
         errors = ELO * np.sqrt(np.maximum(own[:, None] + own - 2 * covariance, 0))
         return np.where(groups[:, None] == groups, errors, np.inf)
+
+    def _cluster_spread(self, outcomes: Outcomes, chance: Floats, clusters: int) -> Any:
+        residuals = outcomes.shares - chance[outcomes.pairs]
+        places = np.tile(outcomes.clusters, 2), self.tally.pairs[outcomes.pairs].T.ravel()
+        sums = sparse.csr_array((np.concatenate([residuals, -residuals]), places), (clusters, self._size))
+        spread = sums.T @ sums * (clusters / max(clusters - 1, 1))
+        return spread if self._size > _DENSE else spread.toarray()
+
+    def _by_pair(self, outcomes: Outcomes, values: Floats) -> Floats:
+        return np.asarray(np.bincount(outcomes.pairs, values, len(self._first)), np.float64)
 
     def _virtual_ties(self, first_scored: NDArray[np.bool_], second_scored: NDArray[np.bool_]) -> Floats:
         """Models that never won against the rest, or never lost, have no finite rating. Give them one virtual tie."""

@@ -6,11 +6,13 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 from modelyard.domain.arena.battles import MAX_NAME, Battle, Winner
 from modelyard.errors import SubmissionError
+from modelyard.parsing.battle_details import DETAIL_FIELDS, Details, details_of, share_of
 from modelyard.parsing.text import decode
 
 _HINT = "Give each battle as left, right and winner (left, right or tie); docs/how-to/arena.md has the formats."
@@ -24,6 +26,7 @@ _OTHER_WINNERS: dict[str, Winner] = {
     "model_b": "right",
     "tie (bothbad)": "tie",
 }
+_SHARES = {"left": 1.0, "right": 0.0, "tie": 0.5}
 _LINES_BEFORE_HEADER = 20
 # Not a title in brackets.
 _LIKE_JSON = re.compile(r'\s*(\{|\[\s*([\[\]{"]|$|(null|true|false|-?[\d.]+)\s*[,\]]))')
@@ -37,10 +40,14 @@ class BattleRow(NamedTuple):
     battle_id: str | None
     battle: Battle | None
     problem: str | None = None
+    details: Details | None = None
 
 
-def read_battles(data: bytes) -> Iterator[BattleRow]:
-    """A row that is wrong says why, and the others are still read. Raises if the file as a whole cannot be."""
+def read_battles(data: bytes, *, with_details: bool = False) -> Iterator[BattleRow]:
+    """A row that is wrong says why, and the others are still read. Raises if the file as a whole cannot be.
+
+    The arena stores only whole results, so a share is a winner only `with_details`.
+    """
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise _unreadable("it is a workbook; save the sheet as CSV")
     try:
@@ -48,26 +55,33 @@ def read_battles(data: bytes) -> Iterator[BattleRow]:
     except ValueError as error:
         raise _unreadable(str(error)) from None
     for number, fields in _json(text) if _LIKE_JSON.match(text) else _csv(text):
-        yield BattleRow(number, None, None, fields) if isinstance(fields, str) else row_of(number, fields)
+        if isinstance(fields, str):
+            yield BattleRow(number, None, None, fields)
+        else:
+            yield row_of(number, fields, with_details=with_details)
 
 
-def row_of(number: int, fields: Mapping[str, object]) -> BattleRow:
+def row_of(number: int, fields: Mapping[str, object], *, with_details: bool = False) -> BattleRow:
     battle_id = None
     try:
         if fields.get("battle_id") not in (None, ""):
             battle_id = _name(fields, "battle_id")
             if _ROUNDED_ID.fullmatch(battle_id):
                 raise ValueError(f"a spreadsheet has rounded battle_id to {battle_id}; format that column as text")
-        left, right, said = _name(fields, "left"), _name(fields, "right"), _name(fields, "winner")
+        left, right = _name(fields, "left"), _name(fields, "right")
+        said = repr(given) if isinstance(given := fields.get("winner"), float) else _name(fields, "winner")
         if left == right:
             raise ValueError(f"left and right are both {left!r}")
         named: Winner | None = "left" if said == left else "right" if said == right else None
         winner = _WINNERS.get(said.lower()) or named or _OTHER_WINNERS.get(said.lower())
-        if winner is None:
-            raise ValueError(f"winner is {said!r}, which is not left, right, tie or one of the two models")
+        share = _SHARES[winner] if winner else share_of(said) if with_details else None
+        if share is None:
+            allowed = "left, right, tie, a share from 0 to 1" if with_details else "left, right, tie"
+            raise ValueError(f"winner is {said!r}, which is not {allowed} or one of the two models")
     except ValueError as error:
         return BattleRow(number, battle_id, None, f"{error}.")
-    return BattleRow(number, battle_id, Battle(left, right, winner))
+    battle = Battle(left, right, "left" if share > 0.5 else "right" if share < 0.5 else "tie")
+    return BattleRow(number, battle_id, battle, None, details_of(share, fields) if with_details else None)
 
 
 def _name(fields: Mapping[str, object], key: str) -> str:
@@ -86,19 +100,19 @@ def _name(fields: Mapping[str, object], key: str) -> str:
     return name
 
 
-def _field_names(headings: list[str]) -> list[str | None]:
+@lru_cache(maxsize=1)
+def _field_names(headings: tuple[str, ...]) -> list[str | None]:
     plain = [re.sub(r"[\W_]+", "", heading.lower()) for heading in headings]
     known = _FIELDS if "left" in plain else _FIELDS | _OTHER_FIELDS
-    return [known.get(heading) for heading in plain]
+    return [known.get(heading) or DETAIL_FIELDS.get(heading) for heading in plain]
 
 
 def _json(text: str) -> Iterator[tuple[int, Mapping[str, object] | str]]:
     def fields(value: object) -> Mapping[str, object] | str:
         if not isinstance(value, dict):
             return "it should be a JSON object."
-        if value.keys() >= {"left", "right", "winner", "battle_id"}:
-            return value
-        return {name: part for name, part in zip(_field_names(list(value)), value.values(), strict=True) if name}
+        found = {name: part for name, part in zip(_field_names(tuple(value)), value.values(), strict=True) if name}
+        return found | value if value.keys() >= {"left", "right", "winner", "battle_id"} else found
 
     try:
         whole = json.loads(text)
@@ -137,7 +151,7 @@ def _csv(text: str) -> Iterator[tuple[int, Mapping[str, object] | str]]:
             elif "".join(cells).strip():
                 fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
                 # Files that were joined repeat their header.
-                if fields.get("winner", "").lower() != "winner" or _field_names(cells) != names:
+                if fields.get("winner", "").lower() != "winner" or _field_names(tuple(cells)) != names:
                     yield number, fields
             number = skipped + rows.line_num + 1
     except csv.Error as error:
@@ -148,9 +162,9 @@ def _header(file: io.StringIO) -> tuple[int, str, list[str | None]]:
     """The first line that names the columns, with whichever separator makes it do so. Titles may come before it."""
     for number, line in enumerate(islice(iter(file.readline, ""), _LINES_BEFORE_HEADER), 1):
         for delimiter in ",;\t|":
-            names = _field_names(next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)))
+            names = _field_names(tuple(next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))))
             if {"left", "right", "winner"} <= set(names):
-                if twice := next((name for name in names if name and names.count(name) > 1), None):
+                if twice := next((name for name in _FIELDS.values() if names.count(name) > 1), None):
                     raise _unreadable(f"line {number} has the column {twice} twice")
                 return number, delimiter, names
     raise _unreadable(f"none of its first {_LINES_BEFORE_HEADER} lines names the columns left, right and winner")

@@ -5,22 +5,22 @@ from scipy import special
 
 from modelyard.statistics.arrays import Floats
 
-# Without a penalty, a model whose replies are always the longer ones could be given any rate.
-_PENALTY = 0.25
+# On the slope, for each example. Without it, a model could raise its rate by cutting its bad replies short.
+_PENALTY = 0.01
 _STEPS = 50
 
 
 def length_controlled(shares: Floats, extra_lengths: Floats) -> float | None:
-    """Fits share = logistic(a + b * tanh(extra length / its deviation)), and gives logistic(a). NaN is left out."""
+    """Fits share = logistic(a + b * tanh(extra length / its typical size)), and gives logistic(a). NaN is left out."""
     is_known = ~np.isnan(shares + extra_lengths)
     shares, extra_lengths = shares[is_known], extra_lengths[is_known]
     if not len(shares):
         return None
-    rate, deviation = float(shares.mean()), extra_lengths.std()
-    if deviation == 0 or not 1e-9 < rate < 1 - 1e-9:
+    rate, typical = float(shares.mean()), np.sqrt(np.mean(extra_lengths**2))
+    if typical == 0 or not 1e-9 < rate < 1 - 1e-9:
         return rate
-    terms = np.stack([np.ones(len(shares)), np.tanh(extra_lengths / deviation)])
-    penalty = np.diag([1e-12, _PENALTY])
+    terms = np.stack([np.ones(len(shares)), np.tanh(extra_lengths / typical)])
+    penalty = np.diag([1e-12, _PENALTY * len(shares)])
     weights = np.array([special.logit(rate), 0])
     for _ in range(_STEPS):
         fitted = special.expit(weights @ terms)

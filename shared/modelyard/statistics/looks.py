@@ -37,9 +37,10 @@ class Race:
 
 def looks(total: int, judge_all: bool = False) -> list[tuple[int, float]]:
     """After how many examples to look, and the part of the risk that each look may use."""
-    early = [BLOCK << doublings for doublings in range((total // (2 * BLOCK)).bit_length())]
     if judge_all or total <= 2 * BLOCK:
         return [(total, RISK)]
+    # A look after more than two thirds of the examples would save too little to pay for a round.
+    early = [BLOCK << doublings for doublings in range((total * 2 // 3 // BLOCK).bit_length())]
     return [*((examples, RISK / 2 / len(early)) for examples in early), (total, RISK / 2)]
 
 
@@ -75,7 +76,8 @@ def _look(race: Race, table: Table, risk: float, tolerance: float, requirement: 
     is_behind = (leads <= risk / 2 / (len(counts) - 1)).T & others[:, None]
     race.behind[np.ix_(models, models)] = is_behind
     # The leader has to pass every one of its tests, so here the risk need not be divided.
-    has_won = (leads[leader, others] <= risk / 2).all()
+    rivals = others & ~is_behind.any(1)
+    has_won = (leads[leader, rivals] <= risk / 2).all()
     race.winner = int(models[leader]) if has_won else None
     if has_won:
         race.behind[:, race.winner] = (counts > 0) & (np.arange(len(counts)) != race.winner)
@@ -87,12 +89,18 @@ def _look(race: Race, table: Table, risk: float, tolerance: float, requirement: 
             return None
     elif has_won:
         return "winner"
-    is_close = p_value(pairs.leads, -tolerance, pairs.lowest) <= risk
-    if (is_close[leader] & is_close[:, leader] | is_behind.any(1))[others].all() and not is_behind.any(1)[others].all():
+    if _is_within_tolerance(pairs, leader, rivals, risk, tolerance):
         return "tolerance"
     if not requirement:
         race.contenders[models[is_behind.any(1)]] = False
     return None
+
+
+def _is_within_tolerance(pairs: Pairs, leader: int, rivals: Flags, risk: float, tolerance: float) -> bool:
+    """No rival is better by more than the tolerance. A leader that is further ahead than that may still win."""
+    is_no_better = p_value(pairs.leads, -tolerance, pairs.lowest)[leader] <= risk
+    is_near = (pairs.leads.values <= tolerance * pairs.leads.size)[leader]
+    return bool(is_no_better[rivals].all() and is_near[rivals].any())
 
 
 def _settle_requirement(race: Race, table: Table, pairs: Pairs, risk: float, requirement: Requirement) -> bool:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from modelyard.domain.evaluations.evaluation import ModelResult, Requirement
+from modelyard.statistics.arrays import Integers
 from modelyard.statistics.bounded_mean import interval
 from modelyard.statistics.length_control import length_controlled
 from modelyard.statistics.looks import Race, Reason, run
 from modelyard.statistics.observations import Measure, Observed, Table, padded
 
-__all__ = ["Decision", "Measure", "Observed", "Reason", "decide"]
+__all__ = ["Decision", "Measure", "Observed", "Reason", "decide", "ranking"]
 
 
 class Decision(NamedTuple):
@@ -65,13 +66,17 @@ def decide(
     )
 
 
+def ranking(table: Table, race: Race) -> Integers:
+    """By their means. But a lucky start does not put a model that is clearly behind above one that is not."""
+    return np.lexsort([-np.nan_to_num(table.means(race.contenders)), race.behind.any(1), table.counts() == 0])
+
+
 def _results(observations: Mapping[str, Observed], table: Table, race: Race) -> dict[str, ModelResult]:
     names, shares, means = list(observations), table.shares(), table.means(race.contenders)
     lengths = padded([one.lengths for one in observations.values()], shares.shape[1])
     lows, highs = interval(shares)
     lows[table.baseline] = highs[table.baseline] = 0.5
-    counts = table.counts()
-    order = np.lexsort([-np.nan_to_num(means), race.behind.any(1), counts == 0])
+    counts, order = table.counts(), ranking(table, race)
     results = {}
     for rank, model in enumerate(order.tolist(), 1):
         is_compared = not np.isnan(shares[model]).all()

@@ -80,3 +80,34 @@ def test_a_file_that_cannot_be_read_says_why(data, cause):
 def test_a_winners_name_is_taken_before_another_arenas_word():
     [row] = read_battles(b"left,right,winner\nmodel_b,model_a,model_a")
     assert row.battle.winner == "right"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "left,right,winner,group,left_length,right_length\na,b,0.75,7,1200,200",
+        "Left;Right;Winner;Question ID;Left length;Right length\na;b;0,75; 7 ;1.200;200,00",
+        'left,right,winner,question_id,group,left_length,right_length\na,b,75%,1,7,"1,200",200.0',
+        "left\tright\twinner\tgroup\tleft_length\tright_length\na\tb\t7.50E-01\t7\t1\u00a0200\t200",
+        json.dumps(
+            {"battle_id": 1, "left": "a", "right": "b", "winner": 0.75}
+            | {"questionId": 7, "left_length": 1200.0, "right_length": 200}
+        ),
+    ],
+)
+def test_shares_groups_and_lengths_are_read_however_they_were_saved(text):
+    [row] = read_battles(text.encode(), with_details=True)
+    assert (row.battle, row.details) == (("a", "b", "left"), (0.75, "7", 1000))
+    [for_the_arena] = read_battles(text.encode())
+    assert "not left, right, tie or one of the two models" in for_the_arena.problem
+
+
+@pytest.mark.parametrize("winner", [1.5, 2, -0.1, float("nan"), "1e999", "101%", "0.5.1"])
+def test_a_number_outside_0_to_1_is_no_share(winner):
+    [row] = read_battles(json.dumps({"left": "a", "right": "b", "winner": winner}).encode(), with_details=True)
+    assert "a share from 0 to 1" in row.problem
+
+
+def test_the_optional_columns_never_cost_a_battle_and_a_name_is_taken_before_a_share():
+    [row] = read_battles(b"left,right,winner,group,group,left_length,right_length\n0,1,1,,,n/a,5", with_details=True)
+    assert (row.battle.winner, row.details) == ("right", (0, None, None))
