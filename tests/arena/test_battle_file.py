@@ -89,7 +89,9 @@ def test_alpaca_evals_published_figures_are_reproduced(outside_data):
 
 def test_arena_hards_repeated_prompts_double_the_intervals(outside_data):
     data = (outside_data / "judging" / "arena-hard.jsonl").read_bytes()
-    clustered = board_of(data)
-    plain = board_of(json.dumps([json.loads(line) | {"question_id": None} for line in data.splitlines()]).encode())
+    ungrouped = json.dumps([json.loads(line) | {"question_id": None} for line in data.splitlines()]).encode()
+    baseline = "claude-3-haiku-20240307"
+    clustered, plain = board_of(data, baseline), board_of(ungrouped, baseline)
     assert [one["celo_rating"] for one in clustered.values()] == [one["celo_rating"] for one in plain.values()]
-    assert all(1.7 < width(clustered[name]) / width(plain[name]) < 2.3 for name in plain)
+    ratios = [width(clustered[name]) / width(plain[name]) for name in plain if name != baseline]
+    assert ratios == pytest.approx([1.93] * 4, abs=0.1)
