@@ -16,6 +16,8 @@ from modelyard_cli.commands import (
     credentials,
     datasets,
     engines,
+    evaluate,
+    evaluations,
     import_history,
     keys,
     lifecycle,
@@ -48,7 +50,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         lifecycle.deactivate,
         lifecycle.teardown,
     ],
-    "Compare": [arena.leaderboard, arena.battles, arena.retire],
+    "Compare": [evaluate.evaluate, arena.leaderboard, arena.battles, arena.retire],
     "Operate": [
         admin.up,
         admin.down,
@@ -75,6 +77,7 @@ _EXAMPLES = {
     "rollback": "prod",
     "scale": "prod 3",
     "teardown": "owner-name_v1 --wait",
+    "evaluate": "chats.jsonl ./runs/support/checkpoint-* --baseline prod --judge my-judge",
     "leaderboard": "--from battles.csv --anchor model-a --anchor-rating 1200",
     "up": "--scale uploader=2",
 }
@@ -84,6 +87,7 @@ for _panel, _commands in _COMMANDS.items():
         _example = f"Example: modelyard {_name} {_EXAMPLES[_name]}" if _name in _EXAMPLES else None
         app.command(_name, rich_help_panel=_panel, epilog=_example)(_command)
 app.add_typer(datasets.app, name="datasets", rich_help_panel="Compare")
+app.add_typer(evaluations.app, name="evaluations", rich_help_panel="Compare")
 app.add_typer(keys.app, name="keys", rich_help_panel="Operate")
 app.add_typer(credentials.app, name="credentials", rich_help_panel="Operate")
 
@@ -100,7 +104,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Inspect, quantize, store, serve and rate Hugging Face models. Start with `modelyard run --help`."""
+    """Serve Hugging Face models, and find out which one to ship. Start with `modelyard evaluate --help`."""
 
 
 def main() -> None:

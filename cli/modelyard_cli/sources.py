@@ -36,6 +36,11 @@ def is_document(source: str) -> bool:
     return source == "-" or (_exists(path) and not path.is_dir())
 
 
+def is_folder(source: str) -> bool:
+    path = Path(source).expanduser()
+    return bool(source) and _exists(path) and path.is_dir()
+
+
 def resolve_folder(repo: str, base: Path) -> str:
     """A folder that exists wins over a Hub repo of the same name, as it does in transformers."""
     for folder in (base / Path(repo).expanduser(), Path(repo).expanduser()):

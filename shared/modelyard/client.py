@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from modelyard.errors import ModelyardError
 
 Fields = Mapping[str, Any]
 _UNAVAILABLE = ("gateway_unreachable", "broker_unavailable")
+_UNFINISHED = ("pending", "running")
 _MAX_WAIT = 60
 _POLL = 0.25
 
@@ -49,6 +50,10 @@ class Client:
             except ModelyardError as error:
                 raise refused_at(recipe, error, ids, len(recipes)) from None
         return ids
+
+    def find(self, submission: Fields) -> str | None:
+        """The id of your live submission of this repo that has the same weights and recipe, if there is one."""
+        return self._send("POST", "/models/find", submission)["submission_id"]
 
     def inspect(self, submission: Fields, *, manifest: bool = False) -> results.Verdict:
         return self._send("POST", _with_query("/models/inspect", manifest=manifest or None), submission)
@@ -95,20 +100,14 @@ class Client:
 
     def watch(self, submission_id: str) -> Iterator[results.Record]:
         """The record a few times a second, for ever, with only the new log lines. Outlasts a restart of the gateway."""
-        after, answered = 0, time.monotonic()
-        while True:
-            try:
-                record = self._send("GET", _path(submission_id, logs_after=after))
-            except ModelyardError as error:
-                if error.code == "rate_limited":
-                    time.sleep(1)
-                elif error.code not in _UNAVAILABLE or time.monotonic() - answered > _MAX_WAIT:
-                    raise
-            else:
-                after = max((line["sequence"] for line in record["logs"]), default=after)
-                yield record
-                answered = time.monotonic()
-            time.sleep(_POLL)
+        after = 0
+
+        def read() -> results.Record:
+            return self._send("GET", _path(submission_id, logs_after=after))
+
+        for record in _polled(read):
+            after = max((line["sequence"] for line in record["logs"]), default=after)
+            yield record
 
     def wait(self, submission_id: str, timeout: float | None = None) -> results.Record:
         """The record once it is no longer `pending`. Look at its `status`: a failure is not raised."""
@@ -272,6 +271,55 @@ class Client:
         """With its replies, verdicts and votes. An admin may name its owner."""
         return self._send("DELETE", _with_query(f"/datasets/{_part(name)}", developer_uid=developer_uid))
 
+    def evaluate(
+        self,
+        models: Sequence[str],
+        *,
+        dataset: str | None = None,
+        baseline: str | None = None,
+        judge: str | None = None,
+        criteria: str | None = None,
+        all: bool = False,
+        tolerance: float | None = None,
+    ) -> results.Evaluation:
+        """Starts comparing these ids or aliases, and does not wait. Without a dataset it uses the bundled one."""
+        given = {"dataset": dataset, "baseline": baseline, "judge": judge, "criteria": criteria, "tolerance": tolerance}
+        body = {"models": [models] if isinstance(models, str) else list(models), "all": all}
+        return self._send("POST", "/evaluations", body | {key: one for key, one in given.items() if one is not None})
+
+    def evaluation(self, evaluation_id: str) -> results.Evaluation:
+        return self._send("GET", _evaluation_path(evaluation_id))
+
+    def evaluations(self, *, status: str | None = None, limit: int | None = None) -> list[results.Evaluation]:
+        """Newest first."""
+        return self._send("GET", _with_query("/evaluations", status=status, limit=limit))
+
+    def watch_evaluation(self, evaluation_id: str) -> Iterator[results.Evaluation]:
+        """The evaluation a few times a second, until it has ended. Outlasts a restart of the gateway."""
+        for evaluation in _polled(lambda: self.evaluation(evaluation_id)):
+            yield evaluation
+            if evaluation["status"] not in _UNFINISHED:
+                return
+
+    def wait_for_evaluation(self, evaluation_id: str, timeout: float | None = None) -> results.Evaluation:
+        """The evaluation once it has ended. Look at its `status`: a failure is not raised."""
+        started = time.monotonic()
+        for evaluation in self.watch_evaluation(evaluation_id):
+            if evaluation["status"] in _UNFINISHED and timeout is not None and time.monotonic() - started > timeout:
+                message = f"{evaluation_id} has not ended after {timeout:g} s. {evaluation['progress']['detail']}"
+                raise ModelyardError("wait_timeout", message.strip())
+        return evaluation
+
+    def cancel_evaluation(self, evaluation_id: str) -> results.Evaluation:
+        return self._send("POST", _evaluation_path(evaluation_id, "cancel"))
+
+    def delete_evaluation(self, evaluation_id: str) -> results.DeletedEvaluation:
+        return self._send("DELETE", _evaluation_path(evaluation_id))
+
+    def keep_best(self, evaluation_id: str, top: int, *, dry_run: bool = False) -> list[results.Retirement]:
+        """Deactivates your candidates that are clearly outside the best `top`, except those with a `spared_as`."""
+        return self._send("POST", _evaluation_path(evaluation_id, "keep"), {"top": top, "dry_run": dry_run})
+
     def create_key(
         self, name: str, role: Literal["admin", "developer", "app"] = "developer", quota: Fields | None = None
     ) -> results.CreatedKey:
@@ -323,6 +371,22 @@ class Client:
         return islice((record for page in self._transport.pages(path) for record in page.values()), limit or None)
 
 
+def _polled(read: Callable[[], Any]) -> Iterator[Any]:
+    answered = time.monotonic()
+    while True:
+        try:
+            answer = read()
+        except ModelyardError as error:
+            if error.code == "rate_limited":
+                time.sleep(1)
+            elif error.code not in _UNAVAILABLE or time.monotonic() - answered > _MAX_WAIT:
+                raise
+        else:
+            yield answer
+            answered = time.monotonic()
+        time.sleep(_POLL)
+
+
 def _once(idempotency_key: str | None) -> dict[str, str]:
     return {"Idempotency-Key": idempotency_key} if idempotency_key else {}
 
@@ -330,6 +394,12 @@ def _once(idempotency_key: str | None) -> dict[str, str]:
 def _part(name: str) -> str:
     """Dots are escaped too, or httpx would read the name `..` as a step up in the path."""
     return quote(name, safe="").replace(".", "%2E")
+
+
+def _evaluation_path(evaluation_id: str, *rest: str) -> str:
+    if not evaluation_id or "/" in evaluation_id:
+        raise ModelyardError("not_found", f"There is no evaluation {evaluation_id!r}.", "See `modelyard evaluations`.")
+    return "/".join(("/evaluations", _part(evaluation_id), *rest))
 
 
 def _with_query(path: str, **values: object) -> str:

@@ -164,6 +164,10 @@ class Dataset(TypedDict):
     created: str
 
 
+class DeletedEvaluation(TypedDict):
+    evaluation_id: str
+
+
 class Ended(TypedDict):
     submission_id: str
     status: Literal["pending", "deployed", "inactive", "failed", "torndown"]
@@ -191,6 +195,35 @@ class EngineUser(TypedDict):
     submission_id: str
     developer_uid: str
     has_adapter: bool
+
+
+class Evaluation(TypedDict):
+    evaluation_id: str
+    developer_uid: str
+    created: str
+    dataset: Dataset
+    models: list[str]
+    baseline: str
+    baseline_is_candidate: bool
+    judge: JudgeRef
+    criteria: str | None
+    all: bool
+    tolerance: float
+    requirement: Requirement | None
+    status: Literal["pending", "running", "done", "failed", "cancelled"]
+    progress: EvaluationProgress
+    ended: str | None
+    error: Problem | None
+    result: modelyard__domain__evaluations__evaluation__Result | None
+    requirement_met: bool | None
+    addresses: dict[str, str]
+    judge_address: str | None
+
+
+class EvaluationProgress(TypedDict):
+    detail: str
+    done: int
+    total: int
 
 
 class EventTime(TypedDict):
@@ -230,6 +263,10 @@ class Formatter(TypedDict):
     truncate_by_message: bool
 
 
+class Found(TypedDict):
+    submission_id: str | None
+
+
 class FunctionCall(TypedDict):
     name: str
     arguments: str
@@ -255,6 +292,13 @@ class ImportReport(TypedDict):
     submission_id: str
     imported: bool
     ignored: list[str]
+
+
+class JudgeRef(TypedDict):
+    kind: Literal["likelihood", "scorer", "chat", "external"]
+    name: str | None
+    url: str | None
+    model: str | None
 
 
 class Key(TypedDict):
@@ -298,6 +342,23 @@ class ModelCard(TypedDict):
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+
+
+class ModelResult(TypedDict):
+    rank: int
+    examples: int
+    win_rate: float | None
+    win_rate_interval: list[float] | None
+    length_controlled_win_rate: float | None
+    bits_per_byte: float | None
+    behind: list[str]
+    dropped_early: bool
+    mean_length: float | None
+    empty: float | None
+    cut_off: float | None
+    repetitive: float | None
+    unanswered: int
+    unreadable_verdicts: int
 
 
 class Move(TypedDict):
@@ -406,6 +467,7 @@ class Quota(TypedDict):
     max_parameters: int | None
     requests_per_minute: int | None
     max_dataset_bytes: int | None
+    max_evaluations: int | None
 
 
 class Reading(TypedDict):
@@ -548,6 +610,11 @@ class Reply(TypedDict):
     output_limit_lowered: bool
 
 
+class Requirement(TypedDict):
+    kind: Literal["better", "not-worse"]
+    margin: float
+
+
 class Retirement(TypedDict):
     submission_id: str
     reason: str
@@ -653,3 +720,12 @@ class Verdict(TypedDict):
     plan: PlanSummary | None
     manifest: list[dict[str, Any]] | None
     preview: Preview | None
+
+
+class modelyard__domain__evaluations__evaluation__Result(TypedDict):
+    winner: str | None
+    conclusion: str
+    models: dict[str, ModelResult]
+    first_position_rate: float | None
+    judgments: int
+    notes: list[str]

@@ -18,7 +18,7 @@ HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
 
 def test_every_operation_is_described_with_its_body_its_answer_and_its_errors():
-    without_body = {"deactivate", "teardown", "create_link", "roll_back"}
+    without_body = {"deactivate", "teardown", "create_link", "roll_back", "cancel_evaluation"}
     for method, path, operation in OPERATIONS:
         assert operation["description"], path
         assert set(operation["responses"]) == {"200", "4XX", "5XX"}, path
@@ -55,6 +55,15 @@ def use_everything(client):
     assert client.chat("a", HI)["model_output"] == client.complete(asked)["choices"][0]["message"]["content"]
     assert "".join(one["choices"][0]["delta"]["content"] for one in client.stream(asked | {"best_of": 1})) == "one two"
     assert client.complete_text({"model": "a", "prompt": "Once upon"})["choices"][0]["text"] == " reply 0"
+
+    assert client.find({"model_repo": "owner/another"}) is None
+    started = client.evaluate(["a"], baseline="b")["evaluation_id"]
+    with pytest.raises(ModelyardError, match="No evaluator is running"):
+        client.wait_for_evaluation(started, timeout=0)
+    assert [client.cancel_evaluation(started)] == [client.wait_for_evaluation(started)] == client.evaluations()
+    with pytest.raises(ModelyardError, match="no verdict"):
+        client.keep_best(started, 1)
+    assert client.delete_evaluation(started) == {"evaluation_id": started}
 
     assert client.vote(client.battle(HI)["battle_id"], "tie")["counted"]
     assert client.import_battles([{"battle_id": "1", "left": "a", "right": "b", "winner": "left"}])["imported"] == 1

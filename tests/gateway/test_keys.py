@@ -26,6 +26,8 @@ AUDIENCES = {
     "POST /models/{}/deactivate, GET /models/{}/deactivate, POST /models/{}/teardown, GET /models/{}/teardown, "
     "POST /judges/{}/verdicts, "
     "GET /datasets, PUT /datasets/{}, GET /datasets/{}, DELETE /datasets/{}, "
+    "POST /models/find, POST /evaluations, GET /evaluations, GET /evaluations/{}, DELETE /evaluations/{}, "
+    "POST /evaluations/{}/cancel, POST /evaluations/{}/keep, "
     "GET /models/, GET /models/{}, GET /models/{}/events, GET /models/{}/flagged, GET /aliases, "
     "GET /aliases/{}/history, GET /engines, GET /cost",
     "admin": "POST /models/import, POST /models/{}/pin, PUT /aliases/{}, DELETE /aliases/{}, POST /arena/retire, "

@@ -24,7 +24,7 @@ def _annotation(schema):
     if values := schema.get("enum") or ([schema["const"]] if "const" in schema else None):
         return f"Literal[{', '.join(map(json.dumps, values))}]"
     if schema.get("type") == "array":
-        return f"list[{_annotation(schema['items'])}]"
+        return f"list[{_annotation(schema.get('items') or schema['prefixItems'][0])}]"
     if schema.get("type") == "object":
         values = schema.get("additionalProperties")
         return f"dict[str, {_annotation(values) if isinstance(values, dict) else 'Any'}]"

@@ -18,11 +18,13 @@ MaxLive = Annotated[str | None, typer.Option(metavar="N", help="Limit on live su
 MaxParameters = Annotated[str | None, typer.Option(metavar="N", help="Limit on a model's parameters, such as 13B.")]
 Rate = Annotated[str | None, typer.Option(metavar="N", help="Limit on requests of any kind per minute.")]
 DatasetBytes = Annotated[str | None, typer.Option(metavar="N", help="Limit on all datasets together, such as 500M.")]
+MaxEvaluations = Annotated[str | None, typer.Option(metavar="N", help="Limit on unfinished evaluations.")]
 _LIMITS = {
     "max_live": "LIVE",
     "max_parameters": "PARAMETERS",
     "requests_per_minute": "PER MINUTE",
     "max_dataset_bytes": "DATASET BYTES",
+    "max_evaluations": "EVALUATIONS",
 }
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9, "t": 10**12}
 
@@ -77,6 +79,7 @@ def create(
     max_parameters: MaxParameters = None,
     requests_per_minute: Rate = None,
     max_dataset_bytes: DatasetBytes = None,
+    max_evaluations: MaxEvaluations = None,
     as_json: AsJson = False,
 ) -> None:
     """Create an API key and print it. The key cannot be shown again."""
@@ -85,6 +88,7 @@ def create(
         max_parameters=max_parameters,
         requests_per_minute=requests_per_minute,
         max_dataset_bytes=max_dataset_bytes,
+        max_evaluations=max_evaluations,
     )
     key = Client().create_key(name, role, limits)
     if as_json:
@@ -106,6 +110,7 @@ def quota(
     max_parameters: MaxParameters = None,
     requests_per_minute: Rate = None,
     max_dataset_bytes: DatasetBytes = None,
+    max_evaluations: MaxEvaluations = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a key's limits. Limits that you do not give stay the same, and `none` removes a limit."""
@@ -114,6 +119,7 @@ def quota(
         max_parameters=max_parameters,
         requests_per_minute=requests_per_minute,
         max_dataset_bytes=max_dataset_bytes,
+        max_evaluations=max_evaluations,
     )
     client = Client()
     key = _find(client, name)

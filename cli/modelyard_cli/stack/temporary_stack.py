@@ -51,6 +51,12 @@ def temporary_stack() -> Iterator[tuple[Client, Callable[[], None]]]:
                 supervisor.wait()
 
 
+def has_stopped() -> bool:
+    """After `temporary_stack`: whether the stack was only borrowed, and is gone."""
+    settings = load_settings()
+    return not settings.url and StackFiles(settings.home).stack_url() is None
+
+
 def _start(settings: Settings, files: StackFiles) -> subprocess.Popen[bytes]:
     # Here rather than in the supervisor, so that a first fetch and its failure are seen.
     for program, replaced in ((programs.NATS, settings.nats_url), (programs.MINIO, settings.s3_endpoint)):

@@ -4,10 +4,11 @@ import time
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.aliases import Aliases
-from modelyard.domain.submissions.events import Checked, Profiled
+from modelyard.domain.submissions.events import Checked, Deactivated, Profiled, Scored
 from modelyard.inference.models import open_models
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
+from modelyard_checker.evaluations import EvaluationsFirst
 from modelyard_checker.neighbours import Neighbours
 from modelyard_checker.profiling.stage import Profiler, without_profile
 from modelyard_checker.rollback import earlier_result
@@ -25,7 +26,7 @@ async def setup(service: Service) -> None:
     aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
     scoring = Scoring(broker.events, models, Classifiers(aliases, store, models, settings), settings)
     profiler, stress = Profiler(models, settings), StressCheck(models, settings)
-    neighbours = Neighbours(broker, service.claims, settings)
+    neighbours, evaluations = Neighbours(broker, service.claims, settings), EvaluationsFirst(broker, settings)
     service.every(1, models.waking.write_uses, when_ready=False)
 
     async def check(job: Job) -> Checked:
@@ -35,6 +36,7 @@ async def setup(service: Service) -> None:
     async def profile(job: Job) -> Profiled:
         if earlier := await earlier_result(broker.events, job, Profiled) or await neighbours.profile_for(job):
             return earlier
+        await evaluations.give_way(job)
         await neighbours.take_turn(job)
         if earlier := await neighbours.profile_for(job):
             return earlier
@@ -44,8 +46,12 @@ async def setup(service: Service) -> None:
         job.log.warning("The engine answered other requests during the profile, so its figures may be too low")
         return measured.model_copy(update={"had_company": True})
 
+    async def score(job: Job) -> Scored | Deactivated:
+        await evaluations.give_way(job)
+        return await scoring.run(job)
+
     # On one machine the engines share the hardware, so two profiles at once would measure each other.
     profiles = 1 if settings.runtime == "process" else _SLOTS
     await service.add_stage(Stage("check", check, _SLOTS))
     await service.add_stage(Stage("profile", profile, profiles, instead=without_profile))
-    await service.add_stage(Stage("score", scoring.run, _SLOTS, instead=scoring.without_score))
+    await service.add_stage(Stage("score", score, _SLOTS, instead=scoring.without_score))

@@ -9,7 +9,7 @@ from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from modelyard.broker.connection import BrokerError
-from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectRequest, PlanSummary, Verdict
+from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectAnswer, InspectRequest, PlanSummary, Verdict
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import ArtifactRef, Submitted
 from modelyard.domain.validation_messages import validation_message
@@ -71,11 +71,18 @@ class InspectHandler:
         found = await self._inspector.inspect(request.submission, request.hf_auth_token)
         manifest = await self._render(request.manifest_for, request.submission, found) if request.manifest_for else None
         prompt = await self._previews.build(found, request.preview) if request.preview else None
-        verdict = Verdict(accepted=True, plan=await self._summarize(found), manifest=manifest, preview=prompt)
+        fingerprint = await self._fingerprint(found) if request.wants_fingerprint else None
+        plan = await self._summarize(found)
+        verdict = InspectAnswer(accepted=True, plan=plan, manifest=manifest, preview=prompt, fingerprint=fingerprint)
         if prompt and len(verdict.model_dump_json().encode()) > self._client.max_payload:
             message = f"A prompt of {len(prompt.tokens)} tokens does not fit in one message of the broker."
             raise SubmissionError("too_large", message, "Preview a shorter chat, or submit the model first.")
         return verdict
+
+    async def _fingerprint(self, found: Inspection) -> str:
+        ref = ArtifactRef(address=await self._inspector.address(found), generation=1)
+        adapter = found.attachment.adapter if found.attachment else None
+        return found.as_event(ref, self._resources.store.uri(ref), False, adapter).fingerprint
 
     async def _render(self, submission_id: str, submitted: Submitted, found: Inspection) -> list[Object]:
         store, settings = self._resources.store, self._resources.settings

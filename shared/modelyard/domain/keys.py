@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from modelyard.domain.submissions.events import ADMIN, Submitted
 from modelyard.domain.submissions.state import State
-from modelyard.domain.submissions.submission import Count
+from modelyard.domain.submissions.submission import Count, is_none
 
 Role = Literal["admin", "developer", "app"]
 
@@ -20,7 +20,10 @@ class Quota(BaseModel, frozen=True, extra="forbid"):
     requests_per_minute: Count | None = Field(default=None, ge=1, le=10**9)
     # Left out while it is null, so that an older gateway or client can still read the key.
     max_dataset_bytes: Count | None = Field(
-        default=None, ge=0, le=10**15, description="Of all datasets together.", exclude_if=lambda limit: limit is None
+        default=None, ge=0, le=10**15, description="Of all datasets together.", exclude_if=is_none
+    )
+    max_evaluations: Count | None = Field(
+        default=None, ge=0, le=1_000_000, description="Unfinished evaluations.", exclude_if=is_none
     )
 
 

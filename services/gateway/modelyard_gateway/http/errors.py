@@ -50,6 +50,8 @@ _STATUS = {
     "already_voted": 409,
     "too_few_models": 409,
     "dataset_missing": 409,
+    "evaluation_unfinished": 409,
+    "no_verdict": 409,
     "too_large": 413,
     "too_many_chats": 429,
     "rate_limited": 429,

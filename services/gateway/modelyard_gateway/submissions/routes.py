@@ -10,6 +10,7 @@ from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.parsing.submissions import SubmitRequest, read_document, read_fields, validate
 from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
 from modelyard_gateway.http.bodies import Route, also_takes, raw_body
+from modelyard_gateway.submissions.find import find_same
 from modelyard_gateway.submissions.import_history import ImportReport, import_history
 from modelyard_gateway.submissions.inspect import inspect_model
 from modelyard_gateway.submissions.resubmit import resubmit_model, resubmit_request
@@ -38,6 +39,10 @@ class Accepted(BaseModel):
     submission_id: str
 
 
+class Found(BaseModel):
+    submission_id: str | None
+
+
 class Replayed(BaseModel):
     submission_id: str | None
 
@@ -62,6 +67,12 @@ async def inspect(
     if manifest:
         caller.require("admin", to="see manifests")
     return await inspect_model(caller, validate(read_fields(body)), manifest)
+
+
+@router.post("/find", openapi_extra=_AS_TEXT)
+async def find(caller: AdminOrDeveloper, body: SubmissionBody) -> Found:
+    """The caller's live submission of this repo that has the same weights and recipe, or null."""
+    return Found(submission_id=await find_same(caller, validate(read_fields(body))))
 
 
 @router.post("/import", openapi_extra=_AS_TEXT)

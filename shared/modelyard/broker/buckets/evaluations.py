@@ -54,3 +54,6 @@ class Evaluations:
 
     async def cancel(self, evaluation_id: str) -> Evaluation | None:
         return await self.end(evaluation_id, "cancelled")
+
+    async def delete(self, evaluation_id: str) -> None:
+        await self._bucket.delete(evaluation_id)

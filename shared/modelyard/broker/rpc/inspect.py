@@ -24,6 +24,8 @@ class InspectRequest(BaseModel, frozen=True):
     """The id to render the Kubernetes objects for, if they are wanted."""
     preview: Conversation | None = None
     """A chat whose prompt is wanted."""
+    wants_fingerprint: bool = False
+    """It takes hashing a folder's files."""
 
 
 class PlanSummary(BaseModel, frozen=True):
@@ -71,3 +73,8 @@ class Verdict(BaseModel, frozen=True):
     plan: PlanSummary | None = None
     manifest: list[dict[str, Any]] | None = None
     preview: Preview | None = None
+
+
+class InspectAnswer(Verdict, frozen=True):
+    fingerprint: str | None = None
+    """That of the `uploaded` event that the submission would get."""

@@ -91,6 +91,8 @@ class Evaluation(BaseModel, frozen=True):
     models: list[str]
     """Ids, with the baseline among them."""
     baseline: str
+    baseline_is_candidate: bool = False
+    """It was also given as one of the models to choose from."""
     judge: JudgeRef
     criteria: str | None = None
     all: bool = False

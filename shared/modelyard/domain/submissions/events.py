@@ -1,5 +1,7 @@
 """The facts of the event log. Each happens at most once to a submission. See docs/reference/events.md."""
 
+import hashlib
+import json
 from datetime import UTC, datetime
 from typing import ClassVar, Literal, Self
 
@@ -181,6 +183,13 @@ class Uploaded(Event):
         return Recipe(
             self.kind, self.prompt_format, self.formatter, self.preamble, self.chat_template, self.generation_params
         )
+
+    @property
+    def fingerprint(self) -> str:
+        """Two uploads with the same one have the same weights, and are prompted and sampled alike."""
+        recipe = self.model_dump(mode="json", include=set(Recipe._fields))
+        described = json.dumps([[ref.address for ref in self.artifacts], recipe], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def encode(self) -> bytes:
         needed = max(self.schema_version, version_for(self.recipe), ADAPTER_VERSION if self.adapter else 1)

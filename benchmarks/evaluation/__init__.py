@@ -1,0 +1,1 @@
+"""From checkpoint folders to a verdict, beside a PEFT and transformers script."""

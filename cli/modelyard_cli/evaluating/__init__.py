@@ -1,0 +1,1 @@
+"""The steps of `modelyard evaluate`: reading its arguments, running it, and reporting its result."""

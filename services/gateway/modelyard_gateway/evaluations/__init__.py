@@ -1,0 +1,1 @@
+"""Evaluations: comparing models on a dataset."""
