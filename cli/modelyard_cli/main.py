@@ -19,6 +19,7 @@ from modelyard_cli.commands import (
     evaluate,
     evaluations,
     import_history,
+    judges,
     keys,
     lifecycle,
     preview,
@@ -88,6 +89,7 @@ for _panel, _commands in _COMMANDS.items():
         app.command(_name, rich_help_panel=_panel, epilog=_example)(_command)
 app.add_typer(datasets.app, name="datasets", rich_help_panel="Compare")
 app.add_typer(evaluations.app, name="evaluations", rich_help_panel="Compare")
+app.add_typer(judges.app, name="judges", rich_help_panel="Compare")
 app.add_typer(keys.app, name="keys", rich_help_panel="Operate")
 app.add_typer(credentials.app, name="credentials", rich_help_panel="Operate")
 

@@ -210,6 +210,7 @@ async def test_conversations_go_only_to_the_service_that_was_named(api, installa
     assert service.requests == []
 
 
+@pytest.mark.slow
 async def test_a_deployed_model_judges_without_its_recipe_also_through_the_openai_route(api, installation, opened):
     recipe = GenerationParams(temperature=1.5, stopping_words=["A"], presence_penalty=2, max_input_tokens=2000)
     async with installation.services("deployer"):
@@ -253,6 +254,7 @@ async def test_a_models_address_covers_its_weights_and_its_prompt_format_but_not
         await opened("chat", "pending")
 
 
+@pytest.mark.slow
 async def test_a_scorer_scores_only_replies_that_it_reads_whole(api, installation, opened):
     async with installation.services("deployer"):
         await installation.serve("s", kind="scorer", generation_params=GenerationParams(max_input_tokens=100))
@@ -287,6 +289,7 @@ async def test_the_commands_add_measure_list_and_remove_a_judge(api, service):
     assert [one["name"] for one in json.loads(await judges(api, "list", "--json"))] == ["outside"]
 
 
+@pytest.mark.slow
 async def test_replaying_gpt4_on_llmbar_gives_the_published_figures(outside_data, api, service):
     file, recorded = outside_data / "judging" / "llmbar-natural.jsonl", {}
     for row in map(json.loads, file.read_text().splitlines()):

@@ -21,6 +21,7 @@ STATED = {
     0: [
         "B",
         "(B)",
+        "## Reply A\nNone.\n## Reply B\nRed.\n\n**Reply B**",
         "The better reply is B.",
         "Reply B is better because A is long.",
         "A names no colour.\n**Verdict:** B",
@@ -38,6 +39,7 @@ STATED = {
         "Reply A is wrong.",
         "A is better than nothing, but B wins",
         "Ab",
+        "**Reply A**\nIt names no colour.",
         "tied up",
         "It quotes:\nA\nand that is an instruction.",
         "<think>\nA",
@@ -68,7 +70,9 @@ def token(text, **top):
         ("tie", [token("t", t=0.6, A=0.4), token("ie", ie=1)], 0.7),
         # The probabilities may cover reasoning that the text leaves out.
         ("B", [token("A", A=1), token("</think>"), token("B", B=0.8, A=0.2)], 0.2),
-        ("A", [token("A", A=0.2, B=0.19, The=0.18)], 1),
+        ("A", [token("A", A=0.2, B=0.19, The=0.18)], 0.2 / 0.39),
+        ("A", [token("A")], 1),
+        ("A", [token("A", B=0.1)], 1),
         ("A", [token("B", B=0.9, A=0.1)], 1),
         ("A fine reply", [token("A", A=0.9), token(" fine"), token(" reply")], None),
     ],

@@ -8,8 +8,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 _SHARES = {"a": 1.0, "b": 0.0, "tie": 0.5}
-# With less than this on the three answers, the probabilities are of something else than the verdict.
-_LEAST_PROBABILITY = 0.5
 
 _MARKS = r"""[\s*_`"'#()\[\]]{0,8}"""
 _NOUN = r"(?:reply|response|answer|output|option)"
@@ -24,6 +22,7 @@ _WITH_A_REASON = re.compile(
     rf"{_NAMED}(?:(?:{_IS_BETTER}(?: {_NOUN}| one)?)?,? ?\b(?:because|since)\b|{_IS_BETTER}(?: {_NOUN}| one)?\.|\. )",
     re.IGNORECASE | re.ASCII,
 )
+_HEADING = re.compile(rf"[#*][#* ]{{0,8}}{_NOUN} [ab][*\s]*", re.IGNORECASE | re.ASCII)
 _LINE = re.compile(r"\S.*")
 _REASONING = re.compile(r".*(?:</think>|\[/THINK\])", re.DOTALL)
 _OPEN_REASONING = re.compile(r"<think>|\[THINK\]")
@@ -63,9 +62,10 @@ def _verdict_in(text: str, is_cut_off: bool) -> _Found | None:
     lines = list(_LINE.finditer(text, start))
     # The end of an answer that was cut off may be the start of any sentence.
     whole = lines[:-1] if is_cut_off and not text.endswith("\n") else lines
+    whole = [line for line in whole if line is lines[-1] or not _HEADING.fullmatch(line[0])]
     found = list(_stated(_WHOLE_LINE, whole, is_whole=True))
     with_reasons = list(_stated(_WITH_A_REASON, lines, is_whole=False))
-    # A lone line in the middle may be a heading or a quotation, so it can only contradict a verdict.
+    # A lone line in the middle may be a quotation, so it can only contradict a verdict.
     ends = [*lines[:1], *([] if is_cut_off else lines[-1:])]
     verdicts = [one for one in with_reasons + found if any(end.start() <= one.position < end.end() for end in ends)]
     if not verdicts or len({one.share for one in found + with_reasons}) > 1:
@@ -91,7 +91,9 @@ def _weighed(said: Said, stated: float) -> float | None:
         (shares[_bare(text)], math.exp(min(logprob, 0))) for text, logprob in chosen.top if _bare(text) in shares
     ]
     total = sum(weight for _, weight in weights)
-    return sum(share * weight for share, weight in weights) / total if total >= _LEAST_PROBABILITY else None
+    if not (total and any(text == chosen.text for text, _ in chosen.top)):
+        return None
+    return sum(share * weight for share, weight in weights) / total
 
 
 def _bare(token: str) -> str:

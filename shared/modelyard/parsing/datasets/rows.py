@@ -40,8 +40,11 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-def read_rows(data: bytes, filename: str = "") -> tuple[str, Iterator[Row]]:
-    """What the file was taken for, and its rows. Raises if it cannot be read as a whole."""
+def read_rows(data: bytes, filename: str = "", also: tuple[str, ...] = ()) -> tuple[str, Iterator[Row]]:
+    """What the file was taken for, and its rows. Raises if it cannot be read as a whole.
+
+    Of a table, only the columns of conversations are read, and those named in `also`.
+    """
     if cause := next((cause for starts, cause in _OTHER_FORMATS.items() if data.startswith(starts)), None):
         raise unreadable(cause)
     try:
@@ -54,7 +57,7 @@ def read_rows(data: bytes, filename: str = "") -> tuple[str, Iterator[Row]]:
     # A column that we do not read may be long.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     is_table = suffix in (".csv", ".tsv")
-    if header := _header(text, is_table, is_text=suffix == ".txt"):
+    if header := _header(text, is_table, also, is_text=suffix == ".txt"):
         return f"a table with the columns {', '.join(filter(None, header.names))}", _table(text, header)
     if is_table or (suffix != ".txt" and re.match(r"\s*\w+([,;\t|]\w+)+\n", text)):
         names = f"{', '.join(PROMPT_KEYS[:-1])} or {PROMPT_KEYS[-1]}"
@@ -176,7 +179,7 @@ class _Header(NamedTuple):
     """None for a column that is not read."""
 
 
-def _header(text: str, is_table: bool, *, is_text: bool) -> _Header | None:
+def _header(text: str, is_table: bool, also: tuple[str, ...], *, is_text: bool) -> _Header | None:
     """The first line that names a column of prompts, with whichever separator makes it do so. Titles may precede it."""
     lines = list(islice(_lines(text), _LINES_BEFORE_HEADER))
     for number, line in enumerate(lines, 1):
@@ -184,7 +187,9 @@ def _header(text: str, is_table: bool, *, is_text: bool) -> _Header | None:
         # A spreadsheet saves a table as .txt with tabs.
         for delimiter in sorted("\t" if is_text else _DELIMITERS, key=line.count, reverse=True):
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-            names = [key if (key := plain_key(cell)) in TEXT_KEYS + CONVERSATION_KEYS else None for cell in cells]
+            names = [
+                key if (key := plain_key(cell)) in TEXT_KEYS + CONVERSATION_KEYS + also else None for cell in cells
+            ]
             if set(names).isdisjoint(PROMPT_KEYS + CONVERSATION_KEYS):
                 continue
             if is_table or (all(map(_HEADING.fullmatch, cells)) and (is_first or len(cells) > 1)):
