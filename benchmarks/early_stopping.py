@@ -16,7 +16,7 @@ from scipy import stats
 from modelyard.parsing.battles import read_battles
 from modelyard_arena.battle_file import BattleFile
 from modelyard_arena.standings import Anchor
-from tests.shared.statistics.simulation import EQUAL_MODELS, alpaca_eval, raced, replay, verdicts
+from tests.shared.statistics.simulation import EQUAL_MODELS, alpaca_eval, exact_false_winners, raced, replay, verdicts
 
 
 def replays(folder, seeds):
@@ -38,6 +38,10 @@ def replays(folder, seeds):
 
 
 def false_winners(seeds):
+    exact = [exact_false_winners(total, judge_all) for total in range(1, 1025) for judge_all in (False, True)]
+    print(
+        f"Exactly, for two models and up to 1,024 wins and losses: at most {max(exact):.2%}; {exact[-2]:.2%} at 1,024"
+    )
     for name, (measure, draw) in EQUAL_MODELS.items():
         rates = {
             (models, total): np.mean(
@@ -46,7 +50,7 @@ def false_winners(seeds):
                     for seed in seeds
                 ]
             )
-            for models, total in ((2, 8), (2, 30), (2, 1024), (3, 30), (3, 128), (9, 128))
+            for models, total in ((2, 8), (2, 30), (2, 1024), (3, 30), (3, 128), (9, 128), (33, 30))
         }
         print(name, *(f"{models} x {total}: {rate:.1%}" for (models, total), rate in rates.items()), sep="   ")
 

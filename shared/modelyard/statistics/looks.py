@@ -16,8 +16,8 @@ from modelyard.statistics.bounded_mean import p_value
 from modelyard.statistics.observations import Pairs, Table
 
 Reason = Literal["winner", "tolerance", "requirement", "no_more_examples"]
-RISK = 0.05
-"""Of naming a winner among equal models, over all looks together."""
+RISK = 0.048
+"""Of naming a winner among equal models, over all looks together. The p-values are approximate, so it is below 5%."""
 
 
 @dataclass

@@ -4,8 +4,10 @@ import csv
 import gzip
 
 import numpy as np
+from scipy import stats
 
-from modelyard.statistics.looks import run
+from modelyard.statistics.bounded_mean import Sums, p_value
+from modelyard.statistics.looks import looks, run
 from modelyard.statistics.observations import Observed, Table
 from modelyard.statistics.race import ranking
 
@@ -62,3 +64,15 @@ def replay(shares, candidates, seed):
     rates = np.nanmean(values, 1)
     regrets = rates.max() - rates[order[0]], rates[1:].max() - rates[order[order > 0][0]]
     return race.examples[1:].sum() / drawn.size, *regrets, race.winner is not None
+
+
+def exact_false_winners(total, judge_all=False):
+    """For one candidate that wins or loses by a coin's toss, summed over every path through the looks."""
+    undecided = np.ones(1)
+    for examples, risk in looks(total, judge_all):
+        more = examples + 1 - len(undecided)
+        undecided = np.convolve(undecided, stats.binom.pmf(np.arange(more + 1), more, 0.5))
+        wins = np.arange(examples + 1.0)
+        wins = np.maximum(wins, examples - wins)
+        undecided[p_value(Sums(np.full_like(wins, examples), wins, wins, wins), 0.5, 0) <= risk / 2] = 0
+    return 1 - undecided.sum()

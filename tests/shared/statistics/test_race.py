@@ -5,7 +5,7 @@ from scipy import stats
 from modelyard.domain.evaluations.evaluation import Requirement
 from modelyard.statistics.looks import RISK, looks
 from modelyard.statistics.race import Observed, decide
-from tests.shared.statistics.simulation import EQUAL_MODELS, alpaca_eval, raced, replay, verdicts
+from tests.shared.statistics.simulation import EQUAL_MODELS, alpaca_eval, exact_false_winners, raced, replay, verdicts
 
 BETTER, NOT_WORSE = Requirement(kind="better"), Requirement(kind="not-worse", margin=0.05)
 
@@ -40,8 +40,13 @@ def test_looks_double_and_share_the_risk(total, expected):
 def test_the_exact_chance_of_a_false_winner_on_few_wins_and_losses(total):
     wins = np.arange(total + 1)
     is_named = [raced(1.0 * (np.arange(total) < [[0], [count]]))[0].winner is not None for count in wins]
-    assert stats.binom.pmf(wins, total, 0.5) @ is_named <= 0.05
+    assert stats.binom.pmf(wins, total, 0.5) @ is_named == pytest.approx(exact_false_winners(total))
     assert any(is_named) == (total > 5)
+
+
+@pytest.mark.parametrize("judge_all", [False, True])
+def test_the_exact_chance_of_a_false_winner_over_all_looks(judge_all):
+    assert 0.04 < max(exact_false_winners(total, judge_all) for total in [*range(1, 130), 805, 4096]) <= 0.05
 
 
 @pytest.mark.slow
@@ -99,7 +104,7 @@ def test_identical_models_stop_within_the_tolerance_and_have_no_winner():
     stops = [played(truth, tolerance=tolerance)[0] for tolerance in (0.2, 0.02, 0)]
     assert [(one.reason, one.take, one.winner) for one in stops] == [
         ("tolerance", 16, None),
-        ("tolerance", 512, None),
+        ("tolerance", 256, None),
         ("no_more_examples", 4096, None),
     ]
 
