@@ -75,10 +75,10 @@ class Neighbours:
         return None
 
     async def had_requests(self, job: Job, since: float) -> bool:
-        """Whether any user of the engine has had a chat, a battle or a score since then."""
+        """Whether any user of the engine has had a chat, a battle, an evaluation or a score since then."""
         names = {job.submission_id, *(user.submission_id for user in await self._users(job))}
         uses = [await self._last_use.get(name) for name in names]
-        return any(use and max(use.at, use.in_battle_at) > since for use in uses)
+        return any(use and max(use.asked_at, use.in_battle_at) > since for use in uses)
 
     async def _users(self, job: Job) -> list[User]:
         engine = await self._engines.get(engine_id_of(job.state))

@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from typing import Literal
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.rows import Endpoints, LastUse
@@ -19,17 +20,28 @@ _RETRY_AFTER = 10
 _POLL = 0.1
 _ASK_AGAIN = 2.0
 
-_IN_BATTLE = ContextVar("in_battle", default=False)
+_Use = Literal["at", "in_battle_at", "in_evaluation_at"]
+"""The field of `LastUse` in which a request is noted."""
+_USE: ContextVar[_Use] = ContextVar("use", default="at")
+
+
+def in_battle() -> AbstractContextManager[None]:
+    """Requests that are made in here do not keep an engine from making room for another."""
+    return _noted_as("in_battle_at")
+
+
+def in_evaluation() -> AbstractContextManager[None]:
+    """Requests that are made in here wake an engine and keep it awake, but do not count as live chats."""
+    return _noted_as("in_evaluation_at")
 
 
 @contextmanager
-def in_battle() -> Iterator[None]:
-    """Requests that are made in here do not keep an engine from making room for another."""
-    token = _IN_BATTLE.set(True)
+def _noted_as(use: _Use) -> Iterator[None]:
+    token = _USE.set(use)
     try:
         yield
     finally:
-        _IN_BATTLE.reset(token)
+        _USE.reset(token)
 
 
 class Waking:
@@ -37,14 +49,14 @@ class Waking:
         self._events = broker.events
         self._last_use = broker.bucket(catalog.LAST_USE)
         self._routing = routing
-        self._in_use: Counter[tuple[str, bool]] = Counter()
-        self._used: dict[tuple[str, bool], float] = {}
+        self._in_use: Counter[tuple[str, _Use]] = Counter()
+        self._used: dict[tuple[str, _Use], float] = {}
         self._waiting: Counter[str] = Counter()
         self._asked_at: dict[str, float] = {}
 
     @contextmanager
     def using(self, submission_id: str) -> Iterator[None]:
-        use = (submission_id, _IN_BATTLE.get())
+        use = (submission_id, _USE.get())
         self._in_use[use] += 1
         try:
             yield
@@ -57,10 +69,10 @@ class Waking:
     async def write_uses(self) -> None:
         """For a periodic loop, so that no chat waits for NATS."""
         uses, self._used = self._used | dict.fromkeys(self._in_use, time.time()), {}
-        await asyncio.gather(*(self._write(name, is_battle, at) for (name, is_battle), at in uses.items()))
+        await asyncio.gather(*(self._write(name, use, at) for (name, use), at in uses.items()))
 
     async def ask_to_wake(self, submission_id: str) -> None:
-        await self._write(submission_id, False, time.time())
+        await self._write(submission_id, "at" if _USE.get() == "in_battle_at" else _USE.get(), time.time())
         await self._events.wake("restore", submission_id)
 
     async def endpoints(self, submission_id: str, timeout: float) -> Endpoints:
@@ -92,13 +104,12 @@ class Waking:
                 del self._waiting[engine_id]
             self._asked_at.pop(submission_id, None)
 
-    async def _write(self, submission_id: str, is_battle: bool, at: float) -> None:
+    async def _write(self, submission_id: str, field: _Use, at: float) -> None:
         is_new = False
 
         def later(old: LastUse | None) -> LastUse:
             nonlocal is_new
             is_new, old = old is None, old or LastUse()
-            field = "in_battle_at" if is_battle else "at"
             return old.model_copy(update={field: max(at, getattr(old, field))})
 
         await self._last_use.change(submission_id, later)

@@ -11,9 +11,13 @@ from modelyard.broker.streams.journal import Journal
 
 
 def log_of(submission_id: str, *, for_its_owner: bool = True) -> FilteringBoundLogger:
-    only_ours = {} if for_its_owner else {"_only_ours": True}
-    logger: FilteringBoundLogger = structlog.get_logger(submission_id=submission_id, **only_ours)
-    return logger
+    logger: FilteringBoundLogger = structlog.get_logger(submission_id=submission_id)
+    return logger if for_its_owner else only_for_operators(logger)
+
+
+def only_for_operators(logger: FilteringBoundLogger) -> FilteringBoundLogger:
+    """Its lines stay out of a submission's own log."""
+    return logger.bind(_only_ours=True)
 
 
 class _FromLibraries(logging.Handler):

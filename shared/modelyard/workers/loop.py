@@ -15,8 +15,8 @@ from modelyard.broker.streams import topology
 from modelyard.settings import Settings
 from modelyard.workers.attempt import Attempt
 from modelyard.workers.health import Health
-from modelyard.workers.logs import log_of
-from modelyard.workers.stage import Stage
+from modelyard.workers.logs import only_for_operators
+from modelyard.workers.target import AnyStage
 
 _UNSETTLED_DELAY = 2.0
 
@@ -27,7 +27,7 @@ async def _undecoded(message: StreamMessage[Msg]) -> bytes:
 
 
 class WorkerLoop:
-    def __init__(self, stage: Stage, broker: Broker, claims: Claims, settings: Settings, health: Health) -> None:
+    def __init__(self, stage: AnyStage, broker: Broker, claims: Claims, settings: Settings, health: Health) -> None:
         self._stage = stage
         self._broker = broker
         self._claims = claims
@@ -87,9 +87,9 @@ class WorkerLoop:
             await self._health.wait_until_ready()
 
     async def _attempt(self, message: Msg) -> None:
-        submission_id = message.subject.rpartition(".")[2]
-        attempt = Attempt(self._stage, submission_id, self._broker, self._claims, self._settings, self._health)
-        log = log_of(submission_id, for_its_owner=False).bind(stage=self._stage.name)
+        key = message.subject.rpartition(".")[2]
+        attempt = Attempt(self._stage, key, self._broker, self._claims, self._settings, self._health)
+        log = only_for_operators(attempt.log).bind(stage=self._stage.name)
         self._running[attempt] = asyncio.Event()
         try:
             delay = await attempt.run()

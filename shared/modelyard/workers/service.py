@@ -28,8 +28,8 @@ from modelyard.workers.health import Health
 from modelyard.workers.health_port import health_port
 from modelyard.workers.logs import configure_logs
 from modelyard.workers.loop import WorkerLoop
-from modelyard.workers.stage import Stage
 from modelyard.workers.store_check import check_store
+from modelyard.workers.target import AnyStage
 
 # vLLM closes a connection after 5 idle seconds. A request that is sent just then would be lost.
 _KEEP_ALIVE = 2
@@ -64,7 +64,7 @@ class Service:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE))
         return await self.cleanups.enter_async_context(session)
 
-    async def add_stage(self, stage: Stage) -> None:
+    async def add_stage(self, stage: AnyStage) -> None:
         loop = WorkerLoop(stage, self.broker, self.claims, self.settings, self.health)
         await loop.subscribe()
         self._loops.append(loop)

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import NamedTuple
 
-from modelyard.broker.buckets.rows import LastUse
+from modelyard.broker.buckets.rows import LastUse, last_chat
 from modelyard.domain.engines.engine import Engine
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.submissions.state import State
 
 # Long enough for the chats that woke an engine to reach it.
 _LEAST_AWAKE = 2.0
+# An evaluator notes its use every second.
+_HELD_BY_EVALUATION = 3.0
 
 
 class Idle(NamedTuple):
@@ -18,7 +20,7 @@ class Idle(NamedTuple):
     seconds: float
     """Since a user last had a chat or a stage. Battles do not count, or they would keep sleepers out for ever."""
     quiet_seconds: float
-    """The same, with battles counted."""
+    """The same, with battles and evaluations counted."""
 
 
 def idleness(
@@ -31,7 +33,14 @@ def idleness(
         return None
     own = [uses.get(name, LastUse()) for name in engine.user_ids]
     busy = max(engine.ready_at, *(use.at for use in own), *(one.history[-1].timestamp.timestamp() for one in live))
-    return Idle(engine.engine_id, max(now - busy, 0), max(now - max(busy, *(use.in_battle_at for use in own)), 0))
+    evaluated = max(use.in_evaluation_at for use in own)
+    if now < evaluated + _HELD_BY_EVALUATION:
+        return None
+    quiet = max(busy, evaluated, *(use.in_battle_at for use in own))
+    if evaluated > busy:
+        # The evaluation may be waiting for this room, so only live chats keep the engine from giving it up.
+        busy = max(last_chat(uses.get(state.submission_id), state) for state in live)
+    return Idle(engine.engine_id, max(now - busy, 0), max(now - quiet, 0))
 
 
 def to_make_room(

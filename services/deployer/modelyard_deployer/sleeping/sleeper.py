@@ -98,7 +98,7 @@ class Sleeper:
 
     async def is_asked_for(self, engine: Engine, state: State) -> bool:
         use = await self._buckets.last_use.get(state.submission_id)
-        return state.due is not None or (use is not None and use.at > engine.last_use)
+        return state.due is not None or (use is not None and use.asked_at > engine.last_use)
 
     async def wake(self, engine: Engine) -> Engine | None:
         """It then waits for room like any other."""
@@ -211,4 +211,4 @@ class Sleeper:
 
 
 def _last_use(engine: Engine, uses: Mapping[str, LastUse]) -> float:
-    return max(uses.get(name, LastUse()).at for name in engine.user_ids)
+    return max(uses.get(name, LastUse()).asked_at for name in engine.user_ids)

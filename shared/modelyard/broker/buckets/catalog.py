@@ -66,7 +66,11 @@ OPEN_BATTLES = BucketSpec(
 )
 
 LAST_USE = BucketSpec(
-    "modelyard_last_use", rows.LastUse, "gateway", "When each submission last answered", ("checker", "reaper")
+    "modelyard_last_use",
+    rows.LastUse,
+    "gateway",
+    "When each submission last answered",
+    ("checker", "evaluator", "reaper"),
 )
 
 HARDWARE = BucketSpec("modelyard_hardware", Hardware, "deployer", "The GPUs or the kinds of node")

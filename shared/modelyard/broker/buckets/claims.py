@@ -1,4 +1,4 @@
-"""Who works on a stage of a submission, and how often it has been tried.
+"""Who works on a stage of a submission or on an evaluation, and how often it has been tried.
 
 A delivery cannot say that: a stalled worker's late ack or nak acts on a job that another now holds, and every nak
 raises the delivery count. Times are wall-clock, so a skewed clock can delay a job or have it taken over early; the
@@ -55,21 +55,21 @@ class Claims:
         self._bucket = bucket
         self._lease = lease
 
-    async def get(self, stage: StageName, submission_id: str) -> Claim | None:
-        return await self._bucket.get(f"{stage}/{submission_id}")
+    async def get(self, stage: StageName, job: str) -> Claim | None:
+        return await self._bucket.get(f"{stage}/{job}")
 
-    async def is_held(self, stage: StageName, submission_id: str) -> bool:
-        claim = await self.get(stage, submission_id)
+    async def is_held(self, stage: StageName, job: str) -> bool:
+        claim = await self.get(stage, job)
         return claim is not None and claim.is_held
 
     async def all(self) -> dict[tuple[StageName, str], Claim]:
-        """By stage and submission."""
+        """By stage, and the id of the submission or the evaluation."""
         rows = ((key.partition("/"), claim) for key, claim in (await self._bucket.items()).items())
-        return {(cast(StageName, stage), submission_id): claim for (stage, _, submission_id), claim in rows}
+        return {(cast(StageName, stage), job): claim for (stage, _, job), claim in rows}
 
-    async def take(self, stage: StageName, submission_id: str) -> "HeldClaim | float":
+    async def take(self, stage: StageName, job: str) -> "HeldClaim | float":
         """The claim, or the seconds until it can be had."""
-        key, holder = f"{stage}/{submission_id}", uuid.uuid4().hex
+        key, holder = f"{stage}/{job}", uuid.uuid4().hex
 
         def take(old: Claim | None) -> Claim:
             now = clock.now()
@@ -85,9 +85,9 @@ class Claims:
         assert claim is not None
         return HeldClaim(self._bucket, key, claim, self._lease) if claim.holder == holder else claim.until - clock.now()
 
-    async def forget(self, stage: StageName, submission_id: str) -> None:
+    async def forget(self, stage: StageName, job: str) -> None:
         """Drop the claim of a stage that is no longer due, unless someone still holds it."""
-        await self._bucket.change(f"{stage}/{submission_id}", lambda old: old if old and old.is_held else None)
+        await self._bucket.change(f"{stage}/{job}", lambda old: old if old and old.is_held else None)
 
 
 class HeldClaim:

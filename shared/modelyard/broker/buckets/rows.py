@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from modelyard.domain.problem import Problem
+from modelyard.domain.submissions.state import State
 
 PRESENCE_TTL = 15
 VOTING_TIME = 86400
@@ -57,6 +58,18 @@ class LastUse(BaseModel, frozen=True):
     at: float = 0
     in_battle_at: float = 0
     """Battles are kept apart, because they go to whichever models are awake."""
+    in_evaluation_at: float = 0
+    """Evaluations are kept apart, because they yield to chats and need an engine only while they use it."""
+
+    @property
+    def asked_at(self) -> float:
+        """The last use that wakes a sleeping engine."""
+        return max(self.at, self.in_evaluation_at)
+
+
+def last_chat(use: LastUse | None, state: State) -> float:
+    """0 if it has had none since its last event. The requests before that event may have been the checker's."""
+    return use.at if use and state.history and use.at > state.history[-1].timestamp.timestamp() else 0
 
 
 class Condition(BaseModel, frozen=True):
