@@ -39,7 +39,7 @@ RUN cd /opt/project \
  && mkdir -p shared/modelyard \
  && echo '__version__ = "0"' >shared/modelyard/version.py \
  && touch README.md \
- && pip install --no-cache-dir --no-compile --constraint constraints.txt '.[gateway,deployer,checker,reaper,arena]' \
+ && pip install --no-cache-dir --no-compile --constraint constraints.txt '.[gateway,deployer,checker,evaluator,reaper,arena]' \
  && { python -m compileall -qq -j 0 -x '/tests?/' /opt/modelyard/lib || true; }
 
 FROM slim-dependencies AS uploader-dependencies

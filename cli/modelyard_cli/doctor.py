@@ -18,7 +18,7 @@ from modelyard_cli.stack import programs
 from modelyard_cli.stack.servers import nats_version
 
 # An autoscaler may scale these services to zero while they have no work.
-_SCALED_TO_ZERO = ("uploader", "checker")
+_SCALED_TO_ZERO = ("uploader", "checker", "evaluator")
 
 
 class Finding(NamedTuple):

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from modelyard.errors import OperatorError
 
-SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena")
+SERVICES = ("gateway", "uploader", "deployer", "checker", "reaper", "arena", "evaluator")
 
 _WORKER = ("faststream", "nats", "boto3", "structlog", "aiohttp", "psutil", "msgspec", "prometheus_client")
 _MODULES = {
@@ -15,6 +15,7 @@ _MODULES = {
     "checker": (*_WORKER, "tokenizers", "profanity_check"),
     "reaper": (*_WORKER, "kubernetes"),
     "arena": (*_WORKER, "numpy", "scipy"),
+    "evaluator": (*_WORKER, "tokenizers", "jinja2", "numpy", "scipy"),
 }
 _MODULES["local"] = tuple({module: None for modules in _MODULES.values() for module in modules})
 

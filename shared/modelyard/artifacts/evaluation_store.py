@@ -83,6 +83,11 @@ class EvaluationStore:
         """Two owners of the same file share nothing, so that neither can learn of or remove the other's copy."""
         return hashlib.sha256(developer_uid.encode()).hexdigest()[:32]
 
+    @staticmethod
+    def lock_name(owner: str) -> str:
+        """Whoever adds or removes an owner's content holds this lock."""
+        return f"datasets/{owner}"
+
     def prefix(self, dataset: Dataset) -> str:
         return self._folder(self.owner_of(dataset.developer_uid), dataset.digest)
 

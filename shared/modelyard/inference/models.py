@@ -80,7 +80,7 @@ class ServedModels:
         """The scorer sees no reasoning, and scores all candidates in one call."""
         prompt = await self.prepare(state, chat, params)
         written = await (await self._writer(state, chat, prompt, params, timeout, options)).candidates()
-        shown = [Candidate(_as_scored(one), one.token_logprobs, one.finish_reason) for one in written]
+        shown = [Candidate(as_scored(one), one.token_logprobs, one.finish_reason) for one in written]
         ranking = await self._reranker.rank(state, chat, shown)
         origins = dict(zip(map(id, shown), written, strict=True))
         candidates = [(origins[id(one)], score) for one, score in ranking.candidates]
@@ -119,7 +119,7 @@ class ServedModels:
         )
 
 
-def _as_scored(written: Written) -> str:
+def as_scored(written: Written) -> str:
     """Calls count as text, or a candidate that only calls a tool would lose as an empty one."""
     if not written.calls:
         return written.text

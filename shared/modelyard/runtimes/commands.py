@@ -4,7 +4,7 @@ import shlex
 import sys
 from typing import NamedTuple
 
-from modelyard.domain.engines.sizing import ADAPTER_SLOTS, GPU_SHARE, Device
+from modelyard.domain.engines.sizing import ADAPTER_SLOTS, GPU_SHARE, Device, batch_size
 from modelyard.domain.submissions.engine_args import flag_name
 from modelyard.runtimes.spec import EngineSpec
 
@@ -91,7 +91,7 @@ def _vllm_flags(spec: EngineSpec, devices: list[Device]) -> _Flags:
     return {
         "--tensor-parallel-size": [str(len(devices))],
         "--gpu-memory-utilization": [f"{share:.4g}"],
-        "--max-num-seqs": [str(min(max(16 * spec.best_of, 32), 256))],
+        "--max-num-seqs": [str(batch_size(spec.best_of))],
         "--max-num-batched-tokens": [str(step)],
         # This drops the repo's sampling defaults and keeps its end tokens.
         "--generation-config": ["vllm"],

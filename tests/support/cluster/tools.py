@@ -52,7 +52,7 @@ def _root_file_system(packages, folder):
 
 def _wheels(_, folder):
     wanted = [
-        f"{REPOSITORY}[uploader,deployer,checker,reaper,arena,gateway,engine]",
+        f"{REPOSITORY}[uploader,deployer,checker,evaluator,reaper,arena,gateway,engine]",
         *_PROJECT["build-system"]["requires"],
     ]
     from_pypi(wanted, folder, _CONSTRAINTS)

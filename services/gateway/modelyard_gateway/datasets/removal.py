@@ -17,7 +17,7 @@ from modelyard_gateway.context import Context
 
 def owner_lock(context: Context, owner: str) -> AbstractAsyncContextManager[None]:
     """Held while an owner's datasets change, so that content which is about to get its name is not removed."""
-    return context.buckets.locks.kept(f"datasets/{owner}", uuid.uuid4().hex)
+    return context.buckets.locks.kept(context.evaluation_store.lock_name(owner), uuid.uuid4().hex)
 
 
 async def remove_dataset(context: Context, developer_uid: str, name: str) -> list[str] | None:

@@ -136,6 +136,11 @@ def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
     return size.kv_bytes_per_token * chats * (prompt + params.best_of * output)
 
 
+def batch_size(best_of: int) -> int:
+    """How many candidates vLLM writes at once, where it shares a machine."""
+    return min(max(_CHATS["vllm"] * best_of, 32), 256)
+
+
 def rank_limit(adapter: Adapter) -> int:
     """The highest rank that an engine takes, if it is started for this adapter."""
     return next((rank for rank in ADAPTER_RANKS if rank >= adapter.rank), adapter.rank)

@@ -19,6 +19,8 @@ class Likelihood(BaseModel, frozen=True):
     bits: float
     size: int
     """The reply's bytes in UTF-8."""
+    is_cut: bool = False
+    """Only its start fitted the model's context, and both figures are of that."""
 
 
 class PairVerdict(BaseModel, frozen=True):

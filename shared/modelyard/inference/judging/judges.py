@@ -1,13 +1,10 @@
 """Opens the judge of an evaluation, and gives it the address under which its verdicts are stored."""
 
-import hashlib
-import json
 from functools import partial
-
-from pydantic_core import to_jsonable_python
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.connection import Broker
+from modelyard.domain.evaluations.addresses import address_of
 from modelyard.domain.evaluations.evaluation import JudgeRef
 from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.submissions.state import State
@@ -34,17 +31,17 @@ async def open_judge(
         if judge is None or (ref.url or judge.url, ref.model or judge.model) != (judge.url, judge.model):
             raise judge_gone(name)
         service = ExternalService(name, judge, broker, models.balancer.session, settings)
-        return ChatJudge(_address(judge.url, judge.model, asked), criteria, service.ask)
+        return ChatJudge(address_of(judge.url, judge.model, asked), criteria, service.ask)
     state = _serving(await models.routing.state(name))
     uploaded = state.require(Uploaded)
     recipe, weights = uploaded.recipe, [artifact.address for artifact in uploaded.artifacts]
     prompt_format = recipe.template_in_use or (recipe.formatter, recipe.preamble)
     if recipe.kind == "scorer":
         limit = recipe.generation_params.model_copy(update={"overflow": "truncate"}).input_limit
-        return ScorerJudge(_address(weights, prompt_format, limit), models, state, settings.chat_timeout)
+        return ScorerJudge(address_of(weights, prompt_format, limit), models, state, settings.chat_timeout)
     # With a formatter, the model's own template still says how its reasoning is marked.
     marks = recipe.chat_template and recipe.chat_template.reasoning_format
-    address = _address(weights, prompt_format, marks, judging_params(recipe), asked)
+    address = address_of(weights, prompt_format, marks, judging_params(recipe), asked)
     return ChatJudge(address, criteria, partial(ask_deployed, models, state, settings.chat_timeout))
 
 
@@ -55,7 +52,3 @@ def _serving(state: State) -> State:
     if not state.takes_requests:
         raise OutageError("judge_unavailable", f"The judge {state.submission_id} is not deployed yet.")
     return state
-
-
-def _address(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(to_jsonable_python(parts), sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,76 @@
+"""An evaluation as a job of the worker loop. Its row takes the place of a submission's events."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import structlog
+from structlog.typing import FilteringBoundLogger
+
+from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.evaluations import Evaluations
+from modelyard.broker.connection import Broker
+from modelyard.domain.evaluations.evaluation import Evaluation, EvaluationProgress, Result
+from modelyard.domain.problem import Problem
+from modelyard.domain.submissions.state import StageName
+from modelyard.errors import ModelyardError, with_hint
+from modelyard.system import metrics
+from modelyard.workers.target import Need, Target
+
+
+class Finished(NamedTuple):
+    result: Result
+    requirement_met: bool | None
+    progress: EvaluationProgress
+
+
+@dataclass(frozen=True)
+class EvaluationStage:
+    evaluations: Evaluations
+    run: Callable[[Evaluation], Awaitable[Finished]]
+    slots: int
+    name: StageName = "evaluate"
+    gives_up: bool = True
+    needs_readiness: bool = True
+
+    def target(self, broker: Broker, key: str) -> Target[Finished | Problem]:
+        return _Job(self, key)
+
+
+class _Job:
+    def __init__(self, stage: EvaluationStage, evaluation_id: str) -> None:
+        self._stage = stage
+        self._id = evaluation_id
+        self._row: Evaluation | None = None
+        self.log: FilteringBoundLogger = structlog.get_logger(evaluation_id=evaluation_id)
+        self.changes = f"$KV.{catalog.EVALUATIONS.name}.{evaluation_id}"
+
+    async def need(self) -> Need:
+        return "wanted" if await self.is_wanted() else "over"
+
+    async def is_wanted(self) -> bool:
+        self._row = await self._stage.evaluations.get(self._id)
+        return self._row is not None and self._row.is_open
+
+    def run(self, held: AsyncExitStack) -> Awaitable[Finished]:
+        assert self._row is not None
+        return self._stage.run(self._row)
+
+    def given_up(self, error: ModelyardError) -> Problem:
+        return Problem.of(error)
+
+    async def record(self, outcome: Finished | Problem) -> None:
+        if isinstance(outcome, Problem):
+            await self._stage.evaluations.end(self._id, "failed", outcome)
+            self.log.error(with_hint(outcome.message, outcome.hint), code=outcome.code)
+            metrics.FAILURES.labels(self._stage.name, outcome.code).inc()
+        else:
+            await self._stage.evaluations.end(self._id, "done", **outcome._asdict())
+            self.log.info(outcome.result.conclusion)
+
+    async def announce_wait(self, reason: str) -> None:
+        if await self.is_wanted() and self._row and self._row.progress.detail != reason:
+            self.log.warning(reason)
+            progress = self._row.progress.model_copy(update={"detail": reason})
+            await self._stage.evaluations.update(self._id, progress=progress)
