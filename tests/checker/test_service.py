@@ -1,10 +1,15 @@
 import os
 import signal
+from datetime import UTC, datetime
 
 from tokenizers import Tokenizer
 
+from modelyard.broker.buckets import catalog
+from modelyard.broker.buckets.evaluations import Evaluations
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import ChatTemplate
+from modelyard.domain.evaluations.dataset import Dataset
+from modelyard.domain.evaluations.evaluation import Evaluation, JudgeRef
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.submission import GenerationParams
 from tests.support.models import CHATML
@@ -80,3 +85,19 @@ async def test_a_scorer_is_checked_with_scoring_requests_through_its_template(in
         text
         == "Own: user\nName one thing to pack for a day's hike.\nassistant\nLet me think about that for a moment.\n"
     )
+
+
+async def test_a_model_is_measured_after_its_evaluation_unless_an_alias_waits_for_it(installation):
+    broker, now = installation.broker, datetime.now(UTC)
+    evaluations = Evaluations(broker.bucket(catalog.EVALUATIONS), broker.events)
+    dataset = Dataset(name="d", developer_uid="admin", digest="0", rows=1, references=1, size=1, created=now)
+    about = {"developer_uid": "admin", "created": now, "dataset": dataset, "judge": JudgeRef(kind="likelihood")}
+    await evaluations.create(Evaluation(evaluation_id="e", models=["a", "next"], baseline="a", **about))
+    async with installation.services("deployer", "checker", stress_requests=1, profile_seconds=0, score_seconds=0):
+        await installation.upload("a")
+        await installation.event("a", ev.Checked)
+        await installation.upload("next", artifact="a", asked={"alias": "prod"})
+        await installation.event("next", ev.Scored)
+        assert (await broker.events.state("a")).due == "profile"
+        await evaluations.cancel("e")
+        await installation.event("a", ev.Scored)

@@ -28,7 +28,7 @@ from modelyard_cli.output import say, show, show_json
 Words = Annotated[
     list[str],
     typer.Argument(
-        metavar="[DATASET_OR_FILE] MODEL...",
+        metavar="[DATASET_OR_FILE] MODEL",
         help="Conversations (the default is the bundled set), and then models: ids, aliases, folders or Hub repos.",
         show_default=False,
     ),

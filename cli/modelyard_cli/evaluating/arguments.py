@@ -11,6 +11,7 @@ from modelyard import Client, ModelyardError
 from modelyard.domain.evaluations.dataset import BUNDLED, MAX_BYTES
 from modelyard.domain.evaluations.evaluation import MAX_CANDIDATES
 from modelyard.parsing.grid import recipes_of
+from modelyard.parsing.submissions import validate
 from modelyard_cli.grid import grid_from
 from modelyard_cli.output import counted, say
 from modelyard_cli.sources import is_document, is_folder, read_whole, submission_from
@@ -62,7 +63,12 @@ def candidates_from(words: list[str], changes: dict[str, Any], grid: list[str]) 
 def _variants(model: Model, grid: dict[str, list[Any]]) -> list[Model]:
     if (fields := model.submission) is None:
         return [model]
-    return [Model(f"{model.source} {recipe}", recipe.on_top_of(fields)) for recipe in recipes_of(fields, grid)]
+    return [
+        Model(
+            f"{model.source} {recipe}", validate(recipe.on_top_of(fields)).model_dump(mode="json", exclude_unset=True)
+        )
+        for recipe in recipes_of(fields, grid)
+    ]
 
 
 def dataset_and_candidates(client: Client, file: DatasetFile | None, models: list[Model]) -> tuple[str, list[Model]]:
