@@ -16,18 +16,25 @@ groups:
         annotations:
           summary: "One {{ $labels.service }} is not accepting work. Run `modelyard doctor` to see why."
       - alert: ModelyardServiceDown
-        # The uploader and the checker may be scaled to zero.
+        # The uploader, the checker and the evaluator may be scaled to zero.
         expr: max by (service) (modelyard_ready_workers{service=~"deployer|reaper|arena"}) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "No {{ $labels.service }} is ready. You may be paying for GPUs that are not used."
       - alert: ModelyardBacklogOld
-        expr: max by (stage) (modelyard_oldest_waiting_seconds{stage!="reap"}) > 1800
+        expr: max by (stage) (modelyard_oldest_waiting_seconds{stage!~"reap|evaluate"}) > 1800
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "A submission has waited more than 30 minutes for its {{ $labels.stage }} stage."
+      - alert: ModelyardEvaluatorMissing
+        # An evaluation may wait for long for its models or its judge, so only the lack of a worker is a fault.
+        expr: max(modelyard_backlog{stage="evaluate"}) > 0 and max(modelyard_ready_workers{service="evaluator"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Evaluations are waiting, and no evaluator is ready.
       - alert: ModelyardTeardownStuck
         expr: max(modelyard_oldest_due_seconds{stage="reap"}) > 600
         for: 5m

@@ -247,7 +247,7 @@ def test_keda_watches_every_consumer_and_owns_the_workers_replicas(rendered):
     }
     triggers = [trigger["metadata"] for scaler in scalers.values() for trigger in scaler["triggers"]]
     assert sorted((t["stream"], t["consumer"]) for t in triggers) == sorted((f.stream, f.durable) for f in CONSUMERS)
-    assert [name for name, scaler in scalers.items() if scaler["minReplicaCount"] == 0] == ["uploader"]
+    assert [name for name, scaler in scalers.items() if scaler["minReplicaCount"] == 0] == ["uploader", "evaluator"]
     for name, scaler in scalers.items():
         workload = one(objects, "Deployment", name)
         assert scaler["scaleTargetRef"]["name"] == workload["metadata"]["name"]
@@ -272,7 +272,7 @@ def test_an_upgrade_keeps_the_keys_provisions_again_and_leaves_the_servers_count
     assert "could lose events" in done.stderr
 
 
-def test_only_the_gateway_and_the_uploader_get_the_key_for_hub_tokens(rendered, settings_of):
+def test_only_those_that_read_hub_tokens_or_judges_keys_get_their_key(rendered, settings_of):
     keys = {name: settings_of(pod_of(rendered["default"], name)).token_key for name in SERVICES}
-    assert {name for name, key in keys.items() if key} == {"gateway", "uploader"}
-    assert keys["gateway"] == keys["uploader"]
+    assert {name for name, key in keys.items() if key} == {"gateway", "uploader", "evaluator"}
+    assert keys["gateway"] == keys["uploader"] == keys["evaluator"]

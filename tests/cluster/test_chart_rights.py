@@ -124,7 +124,7 @@ def test_each_port_is_open_only_to_those_who_use_it(sandbox, tmp_path):
     def callers(target, port):
         return {name for name, pod in pods.items() if admits(policies, pod, pods[target], port)}
 
-    assert callers("engine", 8000) == {"gateway", "checker", "deployer", "prometheus"}
+    assert callers("engine", 8000) == {"gateway", "checker", "evaluator", "deployer", "prometheus"}
     assert callers("nats", 4222) == {*SERVICES, "provision", "nats"}
     assert callers("nats", 6222) == {"nats"}
     assert callers("nats", 8222) == {"keda"}

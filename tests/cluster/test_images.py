@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.usefixtures("dockerd"), pytest.mark.timeout(900)]
 
 # As the chart runs them.
 CONFINED = ["--rm", "--read-only", "--cap-drop=ALL", "--network=none", "--volume=/var/lib/modelyard", "--tmpfs=/tmp"]
-SERVICES = {"slim": ["gateway", "deployer", "checker", "reaper", "arena"], "uploader": ["uploader"]}
+SERVICES = {"slim": ["gateway", "deployer", "checker", "reaper", "arena", "evaluator"], "uploader": ["uploader"]}
 
 LOOK_AROUND = """
 import importlib, importlib.util, json, os, pathlib, sys

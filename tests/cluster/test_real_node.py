@@ -78,7 +78,7 @@ def installed(vllm_packages, node, hub):
     small = {"drainTimeout": 0, "resources": {"requests": {"cpu": "10m", "memory": "128Mi"}}}
     volumes, mounts = uploaders_environment()
     uploader = {"env": [{"name": "HF_ENDPOINT", "value": hub.url}], "volumes": volumes, "volumeMounts": mounts}
-    values = dict.fromkeys(["gateway", "deployer", "checker", "reaper", "arena"], small) | {
+    values = dict.fromkeys(["gateway", "deployer", "checker", "reaper", "arena", "evaluator"], small) | {
         "images": {"slim": slim, "uploader": slim, "nats": images.nats()},
         "uploader": small | uploader,
         "pods": {"env": [{"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}]},

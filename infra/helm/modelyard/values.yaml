@@ -152,6 +152,15 @@ arena:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
 
+evaluator:
+  replicas: 1
+  minReplicas: 0
+  maxReplicas: 4
+  # An evaluation stores its work as it goes, so another pod loses little by taking it over.
+  drainTimeout: 20
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+
 ingress:
   # If unset, the chart creates no Ingress.
   host: ""
@@ -170,7 +179,7 @@ networkPolicy:
   kedaFrom:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: keda}
-  # Who may connect to engines, besides the gateway, the checker and the deployer. Add your Prometheus here.
+  # Who may connect to engines, besides the services that need to. Add your Prometheus here.
   enginesFrom: []
   # Who may read the services' metrics.
   metricsFrom: []

@@ -4,8 +4,10 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import product
 
 from cachetools import LRUCache
+from prometheus_client import Counter
 
 from modelyard.artifacts.evaluation_store import EXAMPLES, EvaluationStore, Item, Series
 from modelyard.domain.evaluations.dataset import Dataset, Example
@@ -13,6 +15,10 @@ from modelyard.errors import SubmissionError
 from modelyard_evaluator.buckets import Buckets
 
 _CACHED_BLOCKS = 64
+_ITEMS = Counter("modelyard_evaluation_items", "What evaluations have made, or found stored.", ["kind", "source"])
+for _labels in product(("replies", "likelihoods", "scores", "verdicts"), ("made", "reused")):
+    # A rate misses the first counts of a series that does not start at zero.
+    _ITEMS.labels(*_labels)
 
 
 class Blocks:
@@ -41,10 +47,13 @@ class Blocks:
         return found
 
     async def read(self, series: Series[Item], block: int) -> list[Item] | None:
-        return await self._store.read(self._dataset, series, block)
+        """For a block that is made if it is missing."""
+        if (items := await self._store.read(self._dataset, series, block)) is not None:
+            _ITEMS.labels(series.path.partition("/")[0], "reused").inc(len(items))
+        return items
 
     async def require(self, series: Series[Item], block: int) -> list[Item]:
-        if (items := await self.read(series, block)) is None:
+        if (items := await self._store.read(self._dataset, series, block)) is None:
             raise self._missing()
         return items
 
@@ -54,6 +63,7 @@ class Blocks:
         self._writes.add(writing)
         writing.add_done_callback(self._writes.discard)
         await asyncio.shield(writing)
+        _ITEMS.labels(series.path.partition("/")[0], "made").inc(len(items))
 
     async def _is_named(self) -> bool:
         dataset, datasets = self._dataset, self._buckets.datasets

@@ -14,8 +14,9 @@ from modelyard.domain.submissions.state import State
 from modelyard.errors import TransientError
 from modelyard.inference.engine_client import EngineError
 from modelyard.inference.models import ServedModels
+from modelyard.system.cancellation import Interruptible
 from modelyard_evaluator.buckets import Buckets
-from modelyard_evaluator.entrants import require_live
+from modelyard_evaluator.entrants import Unusable, require_live
 from modelyard_evaluator.pacing import Pacer
 from modelyard_evaluator.progress import Progress
 
@@ -33,8 +34,18 @@ class Engines:
         self.timeout = timeout
         self._buckets = buckets
         self._journal = journal
+        self._in_flight: dict[Interruptible, str] = {}
         self._pacers: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
         self._waiting: WeakValueDictionary[tuple[Progress, str], asyncio.Lock] = WeakValueDictionary()
+
+    async def abandon_ended_models(self) -> None:
+        """For a periodic loop. The engine of a model that has failed may never answer."""
+        for name in set(self._in_flight.values()):
+            try:
+                require_live(await self.models.routing.state(name))
+            except Unusable as ended:
+                for flight in (flight for flight, model in self._in_flight.items() if model == name):
+                    flight.interrupt(ended)
 
     async def is_awake(self, state: State) -> bool:
         return not (await self.models.routing.endpoints(state.submission_id)).sleep
@@ -55,7 +66,7 @@ class Engines:
                             progress.waits[engine_id] = f"Going slowly, because the engine of {name} has live chats."
                         else:
                             progress.waits.pop(engine_id, None)
-                        answer = await request()
+                        answer = await self._while_live(name, request)
                 except EngineError as error:
                     require_live(await self.models.routing.state(name))
                     if not _is_away(error):
@@ -87,6 +98,13 @@ class Engines:
                     await asyncio.sleep(_POLL)
                 progress.waits.pop(engine_id_of(state), None)
                 require_live(await routing.state(name))
+
+    async def _while_live(self, name: str, request: Callable[[], Awaitable[T]]) -> T:
+        self._in_flight[flight := Interruptible()] = name
+        try:
+            return await flight.run(request())
+        finally:
+            del self._in_flight[flight]
 
 
 def _is_away(error: EngineError) -> bool:

@@ -27,10 +27,10 @@ class Finished(NamedTuple):
 
 @dataclass(frozen=True)
 class EvaluationStage:
+    name: StageName
     evaluations: Evaluations
     run: Callable[[Evaluation], Awaitable[Finished]]
     slots: int
-    name: StageName = "evaluate"
     gives_up: bool = True
     needs_readiness: bool = True
 

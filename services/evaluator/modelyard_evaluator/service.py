@@ -23,5 +23,6 @@ async def setup(service: Service) -> None:
     service.every(1, models.waking.write_uses, when_ready=False)
     service.every(1, models.balancer.abandon_lost_replicas, when_ready=False)
     engines = Engines(models, buckets, broker.journal, _PATIENCE)
+    service.every(1, engines.abandon_ended_models, when_ready=False)
     evaluator = Evaluator(broker, buckets, EvaluationStore(store), engines, settings)
-    await service.add_stage(EvaluationStage(buckets.evaluations, evaluator.run, _SLOTS))
+    await service.add_stage(EvaluationStage("evaluate", buckets.evaluations, evaluator.run, _SLOTS))

@@ -1,7 +1,7 @@
 {{/* Names, labels and addresses. A template that is about one component takes (list $ "component"). */}}
 
 {{- define "modelyard.services" -}}
-gateway uploader deployer checker reaper arena
+gateway uploader deployer checker reaper arena evaluator
 {{- end }}
 
 {{- define "modelyard.releaseLabels" -}}

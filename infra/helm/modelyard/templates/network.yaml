@@ -1,4 +1,4 @@
-{{- /* Ingress only: where the Hub, the store and the API server are, the chart cannot know. */}}
+{{- /* Ingress only: where the Hub, external judges, the store and the API server are, the chart cannot know. */}}
 {{- with .Values.networkPolicy }}
 {{- if .enabled }}
 apiVersion: networking.k8s.io/v1
@@ -47,7 +47,7 @@ spec:
             matchLabels:
               {{- include "modelyard.releaseLabels" $ | nindent 14 }}
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [gateway, checker, deployer]}
+              - {key: app.kubernetes.io/component, operator: In, values: [gateway, checker, evaluator, deployer]}
         {{- include "modelyard.items" .enginesFrom | nindent 8 }}
     - ports: [{port: 8001}]
       from:

@@ -42,7 +42,7 @@ spec:
             {{- if $isGateway }}
             {{- include "modelyard.secretVariable" (list "MODELYARD_ADMIN_KEY" (include "modelyard.adminSecret" $) "admin-key") | nindent 12 }}
             {{- end }}
-            {{- if or $isGateway $isUploader }}
+            {{- if has $name (list "gateway" "uploader" "evaluator") }}
             - name: MODELYARD_TOKEN_KEY
               valueFrom:
                 secretKeyRef: {name: {{ include "modelyard.tokenSecret" $ | quote }}, key: token-key, optional: true}
