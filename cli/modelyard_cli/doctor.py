@@ -150,7 +150,13 @@ def _stack(settings: Settings) -> str:
     counts = {name: sum(worker["service"] == name for worker in workers) for name in extras.SERVICES}
     for name in (name for name, count in counts.items() if not count):
         may_be_zero = settings.url is not None and name in _SCALED_TO_ZERO
-        if not may_be_zero or any(record["stage"] == "queued" for record in client.records(status="pending")):
+        if not may_be_zero or _is_awaited(client, name):
             hint = f"Run `modelyard serve {name}`, or on a cluster check the {name}'s pods."
             raise OperatorError("service_unavailable", f"No {name} is running.", hint)
     return f"{client.url}: " + ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def _is_awaited(client: Client, service: str) -> bool:
+    if service == "evaluator":
+        return any(client.evaluations(status=status, limit=1) for status in ("pending", "running"))
+    return any(record["stage"] == "queued" for record in client.records(status="pending"))

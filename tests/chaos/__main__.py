@@ -34,6 +34,7 @@ async def main(given):
     print(f"{kinds.total()} faults: {dict(kinds)}; never struck: {[key for key, n in report.struck.items() if not n]}")
     print(f"{report.chats} chats with prod were answered; the slowest took {report.slowest_chat:.1f} s")
     print(f"{report.joins} joined an engine, {report.adapters} were adapters, and {report.wakes} chats woke an engine")
+    print(f"Evaluations: {dict(report.evaluations)}")
     print(f"Quiet {report.settled_after:.0f} s after the last request; exits of their own: {dict(+world.own_exits)}")
     print("\n".join(sorted(report.violations)) or "Every guarantee holds.")
     return bool(report.violations)

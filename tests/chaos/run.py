@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from modelyard.broker.connection import BrokerError
 from modelyard.domain.submissions import events as ev
 from tests.chaos import faults, invariants, repos
+from tests.chaos.evaluations import Team
 from tests.chaos.production import Production
 from tests.chaos.traffic import Traffic
 
@@ -33,6 +34,7 @@ class Report:
     adapters: int = 0
     wakes: int = 0
     """Chats that woke an engine."""
+    evaluations: Counter = field(default_factory=Counter)
 
 
 async def run(world, seed, submissions, fault_count, patience=600, say=lambda _: None, only=None):
@@ -44,11 +46,16 @@ async def run(world, seed, submissions, fault_count, patience=600, say=lambda _:
     production = traffic.production = Production(world, traffic, patience)
     await production.open()
     chatting, visiting = asyncio.create_task(production.chat()), asyncio.create_task(traffic.visit_kept())
+    team = Team(traffic, patience)
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(traffic.run(submissions, _USERS, _KEPT))
+            if any(worker.service == "evaluator" for worker in world.workers):
+                group.create_task(team.run())
             await _inject(world, traffic, report, seed, submissions, fault_count, say, only)
-            traffic.is_needed = False
+            traffic.is_needed = team.is_needed = False
+        report.evaluations = team.outcomes
+        report.violations |= team.violations
         chatting.cancel()
         visiting.cancel()
         report.chats, report.slowest_chat = production.answered, production.slowest

@@ -27,7 +27,7 @@ async def test_the_guarantees_hold_under_a_fault_of_each_kind(tmp_path):
         report = await run(world, seed=1, submissions=30, fault_count=19, patience=240, say=print)
     assert report.violations == set()
     assert (report.struck.total(), report.outcomes["served"] >= 3, report.chats >= 50) == (19, True, True)
-    assert min(report.joins, report.adapters, report.wakes) >= 1
+    assert min(report.joins, report.adapters, report.wakes, report.evaluations["done"]) >= 1
 
 
 async def test_the_checks_fail_without_a_safeguard(tmp_path):

@@ -47,6 +47,9 @@ TRAPS = {
         "cost-booked": "modelyard.broker.buckets.costs:Costs._copy",
     },
     "checker": _LOOP,
+    "evaluator": {name: _LOOP[name] for name in ("claimed", "before-ack")}
+    | dict.fromkeys(("before-event", "after-event"), "modelyard.broker.buckets.evaluations:Evaluations.end")
+    | {"block-stored": "modelyard.artifacts.evaluation_store:EvaluationStore.write"},
     "reaper": _LOOP
     | {
         "left-engine": "modelyard.broker.buckets.engines:EngineRegistry.leave",
@@ -150,7 +153,8 @@ def _set_poison(folder):
 
     def add_poisoned(service, stage):
         async def run(job):
-            if Path(folder, f"{job.submission_id}.poisons.{stage.name}").exists():
+            name = job.evaluation_id if stage.name == "evaluate" else job.submission_id
+            if Path(folder, f"{name}.poisons.{stage.name}").exists():
                 # The jobs beside it get under way first.
                 await asyncio.sleep(1)
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from modelyard.artifacts.store import Store
+from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.claims import Claim
 from modelyard.broker.buckets.rows import SubmissionToken
 from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepReport, SweepRequest
@@ -10,6 +11,7 @@ from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.runtimes.local.runtime import ProcessRuntime
 from tests.support.buckets import Buckets
+from tests.support.evaluations import Evaluating
 from tests.support.ports import held_port
 from tests.support.samples import REF, submitted
 from tests.support.waiting import eventually
@@ -162,6 +164,19 @@ async def test_the_sweep_drops_a_dead_workers_claim_once_its_stage_is_over(insta
     async with installation.services("reaper"):
         await sweep(installation)
     assert list(await claims.all()) == [("deploy", "a")]
+
+
+async def test_the_sweep_wakes_an_open_evaluation_once_and_keeps_the_count_of_its_attempts(installation):
+    evaluating, claims = Evaluating(installation.broker, installation.store), Buckets(installation.broker).claims
+    dataset, rows = await evaluating.dataset(1), installation.broker.bucket(catalog.EVALUATIONS)
+    for name, status in (("open", "running"), ("over", "cancelled")):
+        await rows.put(name, evaluating.evaluation(name, dataset, ["a"], status=status))
+        await claims._bucket.put(f"evaluate/{name}", Claim(holder="dead", until=0, attempts=1))
+    async with installation.services("reaper"):
+        await sweep(installation)
+        assert (await sweep(installation)).chores == []
+    assert await installation.broker.events.woken("evaluate") == {"open"}
+    assert list(await claims.all()) == [("evaluate", "open")]
 
 
 async def test_an_engine_is_stopped_while_the_store_is_down(installation):

@@ -45,9 +45,12 @@ async def take_inventory(
     abandoned = frozenset(job for job, claim in (await buckets.claims.all()).items() if not claim.is_held)
     await projection.catch_up()
     names = {*projection.unsettled(), *engines, *reserved, *(user for row in entries.values() for user in row.users)}
-    names |= {name for _, name in abandoned}
+    names |= {name for stage, name in abandoned if stage != "evaluate"}
     states = {name: await broker.events.state(name) for name in names}
-    delivered = await _delivered(broker)
+    delivered, queued = await _delivered(broker), await broker.events.woken("evaluate")
+    evaluations = {
+        one.evaluation_id: one.evaluation_id in queued for one in await buckets.evaluations.all() if one.is_open
+    }
     return Inventory(
         now=time.time(),
         states=states,
@@ -59,6 +62,7 @@ async def take_inventory(
         kept=await removal.kept_for_rollback(),
         tokens=tokens,
         abandoned=abandoned,
+        evaluations=evaluations,
         entries=entries,
         stored=stored,
         uploads=tuple(uploads),

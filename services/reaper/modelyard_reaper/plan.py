@@ -37,6 +37,8 @@ class Inventory:
     tokens: Mapping[str, float] = field(default_factory=dict)
     abandoned: frozenset[tuple[StageName, str]] = frozenset()
     """Claims that nobody holds."""
+    evaluations: Mapping[str, bool] = field(default_factory=dict)
+    """The open ones, and whether each has a message in the evaluator's queue."""
     entries: Mapping[str, ArtifactEntry] = field(default_factory=dict)
     stored: Mapping[ev.ArtifactRef, int] | None = None
     """None while the store does not answer."""
@@ -65,6 +67,7 @@ def plan_sweep(found: Inventory, grace: float, retention: float) -> list[Task]:
     return [
         *_for_submissions(found, grace),
         *_for_tokens(found),
+        *_for_evaluations(found),
         *_for_claims(found),
         *_for_artifacts(found, retention),
     ]
@@ -118,10 +121,16 @@ def _for_tokens(found: Inventory) -> Iterator[Task]:
             yield Task("drop_token", request_id, "no live submission uses it")
 
 
+def _for_evaluations(found: Inventory) -> Iterator[Task]:
+    """A backup holds no queue, and whoever creates an evaluation may die before waking the evaluator."""
+    for name in sorted(name for name, is_queued in found.evaluations.items() if not is_queued):
+        yield Task("wake", name, "the evaluation is open, and no evaluator has been told", stage="evaluate")
+
+
 def _for_claims(found: Inventory) -> Iterator[Task]:
     """A worker that dies after publishing leaves its claim, and the redelivered message may find it still held."""
     for stage, name in sorted(found.abandoned):
-        if not found.states[name].wants(stage):
+        if not (name in found.evaluations if stage == "evaluate" else found.states[name].wants(stage)):
             yield Task("drop_claim", name, f"its {stage} stage is over", stage=stage)
 
 

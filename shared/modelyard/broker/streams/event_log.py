@@ -69,8 +69,13 @@ class EventLog:
         subject = f"modelyard.{event.event_name}.{submission_id}"
         return await publish_once(self._js, topology.EVENTS, subject, event.encode())
 
+    async def woken(self, stage: StageName) -> set[str]:
+        """The jobs for which a call to `wake` is pending, or is being worked on."""
+        info = await self._js.stream_info(topology.WORK, subjects_filter=f"modelyard_work.{stage}.*")
+        return {subject.rpartition(".")[2] for subject in info.state.subjects or {}}
+
     async def wake(self, stage: StageName, submission_id: str) -> None:
-        """Have a stage look at a submission again. Does nothing if such a call is still pending."""
+        """Have a stage look at a submission or an evaluation again. Does nothing if such a call is still pending."""
         try:
             await self._js.publish(f"modelyard_work.{stage}.{submission_id}")
         except APIError as error:
