@@ -27,6 +27,9 @@ def submission_from(source: str, changes: dict[str, Any]) -> dict[str, Any]:
     for key in _REPOS:
         if isinstance(repo := fields.get(key), str):
             fields[key] = resolve_folder(repo.strip(), base)
+    gate = fields.get("evaluate")
+    if isinstance(gate, dict) and isinstance(dataset := gate.get("dataset"), str) and _exists(base / dataset):
+        gate["dataset"] = dataset if (base / dataset).is_dir() else str(base / dataset)
     request = validate(merged(fields, changes))
     return request.model_dump(mode="json", exclude_unset=True)
 

@@ -2,7 +2,7 @@
 
 import os
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,12 +16,30 @@ KeepPrevious = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="With --replace: keep the previous model running this long, such as 1h."),
 ]
+Evaluate = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DATASET",
+        help="With --alias: move it only if the model passes against its present one, on this dataset or file.",
+    ),
+]
+Require = Annotated[
+    Literal["better", "not-worse"] | None, typer.Option(help="With --evaluate: what passes. The default is better.")
+]
+Margin = Annotated[
+    float | None,
+    typer.Option(help="With --require not-worse: how far below 0.5 the win rate may be. The default is 0.05."),
+]
+GateJudge = Annotated[
+    str | None, typer.Option("--judge", help="With --evaluate: a scorer, a chat model or an external judge.")
+]
+GateCriteria = Annotated[str | None, typer.Option("--criteria", help="With --evaluate: what a chat judge looks for.")]
 Wait = Annotated[
     bool | None,
     typer.Option(
         "--wait/--no-wait",
         help="Show progress until the model is deployed; exit 1 on failure. "
-        "With neither, only a grid waits, until each recipe has an engine.",
+        "With neither, --evaluate waits for its verdict, and a grid until each recipe has an engine.",
     ),
 ]
 Grid = Annotated[
@@ -62,6 +80,14 @@ def filters_of(
         "since": since and moment(since),
         "until": until and moment(until),
     }
+
+
+def gate_of(
+    dataset: str | None, require: str | None, margin: float | None, judge: str | None, criteria: str | None
+) -> dict[str, object] | None:
+    """The submission's `evaluate`. Only what is given, since a file may have the rest."""
+    given = {"dataset": dataset, "require": require, "margin": margin, "judge": judge, "criteria": criteria}
+    return {key: value for key, value in given.items() if value is not None} or None
 
 
 def moment(text: str) -> str:

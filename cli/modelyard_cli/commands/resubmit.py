@@ -32,10 +32,16 @@ def resubmit(
     alias: options.AliasName = None,
     replace: options.Replace = False,
     keep_previous: options.KeepPrevious = None,
+    evaluate: options.Evaluate = None,
+    require: options.Require = None,
+    margin: options.Margin = None,
+    judge: options.GateJudge = None,
+    criteria: options.GateCriteria = None,
     wait: options.Wait = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Submit a model again under the next version number. Give one id, or filters to resubmit many."""
+    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.sources import changes_from
 
     filters = options.filters_of(status, error_code, repo, since, until)
@@ -51,15 +57,18 @@ def resubmit(
         alias=alias,
         replace=replace or None,
         keep_previous=keep_previous,
+        evaluate=options.gate_of(evaluate, require, margin, judge, criteria),
     )
+    if changes.get("evaluate") and not submission_id:
+        raise typer.BadParameter("--evaluate needs one id, and does not work with filters")
     if grid:
         if dry_run or not submission_id:
             raise typer.BadParameter("--grid needs one id, and does not work with filters or --dry-run")
         return _resubmit_grid(submission_id, changes, grid, same_revision, wait, as_json)
     client = Client()
     if submission_id and not dry_run:
-        again_as = client.resubmit(submission_id, changes, same_revision=same_revision)
-        return announce(client, again_as, wait, as_json, changes.get("alias"))
+        again_as = client.resubmit(submission_id, with_stored_dataset(client, changes), same_revision=same_revision)
+        return announce(client, again_as, wait, as_json, changes)
     if submission_id:
         chosen = [submission_id]
     else:

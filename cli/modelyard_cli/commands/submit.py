@@ -1,7 +1,6 @@
 """The commands that submit a model: run, submit and inspect."""
 
 import signal
-import time
 from typing import Annotated, Any
 
 import typer
@@ -15,15 +14,21 @@ from modelyard_cli.commands.options import (
     AsJson,
     BaseRepo,
     Dedicated,
+    Evaluate,
     FormatterName,
+    GateCriteria,
+    GateJudge,
     Grid,
     KeepPrevious,
+    Margin,
     Preset,
     Replace,
+    Require,
     Revision,
     SendToken,
     Sets,
     Wait,
+    gate_of,
     own_token,
 )
 from modelyard_cli.measurements import show_measurements
@@ -35,7 +40,6 @@ Source = Annotated[
 ]
 Name = Annotated[str | None, typer.Option(help="A display name for the model.")]
 Quantization = Annotated[str | None, typer.Option(help="The quantization: auto, none, fp8, fp8_block, w8a8 or w4a16.")]
-_PROMOTION_SECONDS = 30
 _PROMPT_FORMATS = {"chat_template": "chat_template (the model's own)", "formatter": "formatter"}
 
 
@@ -60,26 +64,17 @@ def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = 
     return record
 
 
-def wait_until_promoted(client: Client, submission_id: str, alias: str) -> None:
-    wait_until_deployed(client, submission_id, measured=True)
-    deadline = time.monotonic() + _PROMOTION_SECONDS
-    for record in client.watch(submission_id):
-        if alias in (record["aliases"] or []):
-            return say(f"{alias} names {submission_id}")
-        if (alert := record["alert"]) and alert["code"] == "promotion_held":
-            raise ModelyardError(alert["code"], alert["message"], alert["hint"])
-        if time.monotonic() > deadline:
-            break
-    hint = f"See `modelyard logs {submission_id}`, and check that a reaper is running: the reaper moves aliases."
-    raise ModelyardError("wait_timeout", f"{submission_id} is serving, but {alias} has not moved to it.", hint)
+def announce(client: Client, submission_id: str, wait: bool | None, as_json: bool, fields: dict[str, Any]) -> None:
+    """With `evaluate` it waits unless told not to, so that the exit status says whether the alias moved."""
+    from modelyard_cli.promotion import wait_for_alias
 
-
-def announce(client: Client, submission_id: str, wait: bool | None, as_json: bool, alias: str | None = None) -> None:
+    alias, wait = fields.get("alias"), bool(fields.get("evaluate")) if wait is None else wait
     if not as_json:
         show(submission_id)
     try:
         if wait and alias:
-            wait_until_promoted(client, submission_id, alias)
+            wait_until_deployed(client, submission_id, measured=True)
+            wait_for_alias(client, submission_id, alias)
         elif wait:
             wait_until_deployed(client, submission_id)
     finally:
@@ -103,6 +98,11 @@ def submit(
     alias: AliasName = None,
     replace: Replace = False,
     keep_previous: KeepPrevious = None,
+    evaluate: Evaluate = None,
+    require: Require = None,
+    margin: Margin = None,
+    judge: GateJudge = None,
+    criteria: GateCriteria = None,
     idempotency_key: Annotated[
         str | None, typer.Option(help="Any text. A retry with the same key does not create a second submission.")
     ] = None,
@@ -110,6 +110,7 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Submit a model to a running stack, and print its id."""
+    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.sources import changes_from, submission_from
 
     changes = changes_from(
@@ -126,12 +127,13 @@ def submit(
         alias=alias,
         replace=replace or None,
         keep_previous=keep_previous,
+        evaluate=gate_of(evaluate, require, margin, judge, criteria),
     )
     if grid:
         return _submit_grid(source, changes, grid, idempotency_key, wait, as_json)
     submission, client = submission_from(source, changes), Client()
-    submission_id = client.submit(submission, idempotency_key=idempotency_key)
-    return announce(client, submission_id, wait, as_json, submission.get("alias"))
+    submission_id = client.submit(with_stored_dataset(client, submission), idempotency_key=idempotency_key)
+    return announce(client, submission_id, wait, as_json, submission)
 
 
 def _submit_grid(

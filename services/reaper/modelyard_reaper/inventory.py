@@ -95,4 +95,9 @@ async def _is_stalled(buckets: Buckets, state: State, delivered: dict[str, int])
     if claim and claim.until >= clock.now():
         return False
     overrides = await buckets.overrides.get(state.submission_id) if stage == "promote" else None
+    if overrides and overrides.evaluation_id:
+        # A promotion that waits for its evaluation holds no claim between its looks.
+        evaluation = await buckets.evaluations.get(overrides.evaluation_id)
+        if evaluation and evaluation.is_open:
+            return False
     return not (overrides and overrides.alias_settled)

@@ -11,52 +11,74 @@ from modelyard.domain.submissions.overrides import Overrides
 from modelyard.errors import SubmissionError, with_hint
 from modelyard.inference.draining import wait_for_routing
 from modelyard.settings import Settings
-from modelyard.workers.stage import Job
+from modelyard.workers.stage import Job, NotYet
 from modelyard_reaper.buckets import Buckets
+from modelyard_reaper.gate import Gatekeeper, Held
 from modelyard_reaper.removal import REAPER
 
 
 class Promotion:
-    def __init__(self, events: EventLog, buckets: Buckets, protector: Protector, settings: Settings) -> None:
+    def __init__(
+        self, events: EventLog, buckets: Buckets, gatekeeper: Gatekeeper, protector: Protector, settings: Settings
+    ) -> None:
         self._events = events
         self._buckets = buckets
+        self._gatekeeper = gatekeeper
         self._protector = protector
         self._settings = settings
 
     async def run(self, job: Job) -> None:
-        # The stage may run again after an admin has moved the alias by hand.
-        has_alias = await self._buckets.aliases.target(str(job.state.require(Submitted).alias)) == job.submission_id
-        if held := None if has_alias else self._reason_to_hold(job):
+        submitted, held = job.state.require(Submitted), None
+        overrides = await self._buckets.overrides.get(job.submission_id)
+        if submitted.evaluate and overrides and overrides.alias_settled:
+            # It must not get another chance against whatever the alias names by now.
+            return
+        try:
+            await self._promote(job, await self._required_holder(job))
+        except Held as reason:
+            command = f"modelyard alias {submitted.alias} {job.submission_id}"
+            held = Problem(
+                code="promotion_held",
+                message=f"The alias {submitted.alias} was not moved. {reason}",
+                hint=f"Fix the cause and resubmit, or accept the model as it is with `{command}`.",
+            )
             job.log.error(f"Alert: {with_hint(held.message, held.hint)}", code=held.code)
-        else:
-            await self._promote(job)
+        await self._gatekeeper.cancel(job.submission_id)
         await self._override(job.submission_id, alias_settled=True, promotion_held=held)
 
-    def _reason_to_hold(self, job: Job) -> Problem | None:
-        """A limit that could not be checked has not been passed. A rollback returns to a model that held the alias."""
-        submitted, scored, settings = job.state.require(Submitted), job.state.require(Scored), self._settings
+    async def _required_holder(self, job: Job) -> str | None:
+        """The model that the alias has to name for the move, or None for any. Raises Held or NotYet."""
+        submitted = job.state.require(Submitted)
+        # A rollback returns to a model that held the alias.
+        if submitted.rollback:
+            return None
+        # The stage may run again after its own move, or after an admin has moved the alias by hand.
+        if await self._buckets.aliases.target(str(submitted.alias)) == job.submission_id:
+            return job.submission_id if submitted.evaluate else None
+        scored, settings = job.state.require(Scored), self._settings
         unchecked = scored.unchecked or unchecked_limits(
             scored, settings.min_family_friendly_score, settings.max_perplexity
         )
-        if not unchecked or submitted.rollback or job.state.require(Uploaded).kind == "scorer":
-            return None
-        command = f"modelyard alias {submitted.alias} {job.submission_id}"
-        return Problem(
-            code="promotion_held",
-            message=f"The alias {submitted.alias} was not moved. {unchecked}",
-            hint=f"Fix the cause and resubmit, or accept the model as it is with `{command}`.",
-        )
+        # A limit that could not be checked has not been passed.
+        if unchecked and job.state.require(Uploaded).kind != "scorer":
+            raise Held(unchecked)
+        return await self._gatekeeper.passed_against(job, submitted.evaluate) if submitted.evaluate else None
 
-    async def _promote(self, job: Job) -> None:
+    async def _promote(self, job: Job, only_from: str | None) -> None:
         submitted = job.state.require(Submitted)
         try:
             async with self._buckets.locks.held(PROTECTION_LOCK):
                 if not (await self._events.state(job.submission_id)).live:
                     return
-                alias = await self._buckets.aliases.promote(str(submitted.alias), job.state)
+                alias = await self._buckets.aliases.promote(str(submitted.alias), job.state, only_from)
         except SubmissionError as error:
+            if only_from:
+                raise Held(error.message) from None
             job.log.warning(f"The alias was not moved. {error.message}")
             return
+        if alias is None or (only_from and alias.submission_id != job.submission_id):
+            # It has moved since the verdict, so the next look evaluates against its new model.
+            raise NotYet
         if alias.submission_id != job.submission_id:
             job.log.warning(f"The alias was not moved. {submitted.alias} has since gone to {alias.submission_id}.")
             return

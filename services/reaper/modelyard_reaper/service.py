@@ -17,6 +17,7 @@ from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
 from modelyard_reaper.buckets import Buckets
+from modelyard_reaper.gate import Gatekeeper
 from modelyard_reaper.promotion import Promotion
 from modelyard_reaper.removal import EARLIER_STAGES, REAPER, Removal
 from modelyard_reaper.sweep import Sweep
@@ -34,7 +35,8 @@ async def setup(service: Service) -> None:
     projection = Projection(broker.js, settings.home / "projections" / "reaper.sqlite")
     sweep = Sweep(broker, buckets, runtime, removal, projection, settings)
 
-    promotion = Promotion(broker.events, buckets, Protector(broker, projection, settings), settings)
+    gatekeeper = Gatekeeper(broker.events, buckets)
+    promotion = Promotion(broker.events, buckets, gatekeeper, Protector(broker, projection, settings), settings)
     session = await service.open_http()
 
     async def let_chats_end(job: Job, engine_id: str) -> None:
@@ -47,6 +49,7 @@ async def setup(service: Service) -> None:
             await asyncio.gather(*(drain(replica, settings.chat_timeout) for replica in replicas))
 
     async def reap(job: Job) -> TornDown | None:
+        await gatekeeper.cancel(job.submission_id)
         removed = await removal.engines(job.state, partial(let_chats_end, job))
         # A worker releases its claim when it sees that the submission has ended. A dead worker's claim expires.
         for stage in EARLIER_STAGES:

@@ -8,12 +8,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelyard.domain.submissions.submission import GenerationParams
+from modelyard.domain.submissions.submission import PROMOTION_FIELDS, GenerationParams
 from modelyard.errors import ModelyardError, SubmissionError
 from modelyard.parsing.submissions import merged, validate
 
 MAX_RECIPES = 64
-_FOR_ONE_MODEL = ("alias", "replace", "keep_previous")
 Grid = Mapping[str, Sequence[Any]]
 """The values of each field. A name may have dots, and a generation parameter needs no prefix."""
 
@@ -74,7 +73,7 @@ def _check(submission: Mapping[str, Any], grid: Grid) -> None:
     if not grid:
         raise grid_error("The grid has no field.", "Give a field and its values, such as temperature=0.7,1.0.")
     paths = {name: path_of(name) for name in grid}
-    if any(submission.get(name) or [name] in paths.values() for name in _FOR_ONE_MODEL):
+    if any(submission.get(name) or name in (path[0] for path in paths.values()) for name in PROMOTION_FIELDS):
         raise grid_error("An alias names one model, and a grid makes several.", "Give the alias to the best one later.")
     for name, values in grid.items():
         if paths[name][0] == "hf_auth_token":

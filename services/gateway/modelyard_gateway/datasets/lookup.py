@@ -3,8 +3,8 @@
 from importlib.resources import files
 
 from modelyard.domain.evaluations.dataset import BUNDLED, Dataset
+from modelyard.domain.evaluations.evaluation import JudgeRef
 from modelyard_gateway.auth.roles import Caller
-from modelyard_gateway.context import Context
 from modelyard_gateway.datasets.adding import Upload, add_dataset
 from modelyard_gateway.datasets.removal import owner_lock
 from modelyard_gateway.http.errors import Refusal
@@ -12,13 +12,22 @@ from modelyard_gateway.http.errors import Refusal
 BUNDLED_FILE = files("modelyard_gateway.datasets") / "default.jsonl"
 
 
+async def dataset_to_judge(caller: Caller, name: str, judge: JudgeRef, criteria: str | None) -> Dataset:
+    """Refuses unless the dataset, the judge and the criteria go together."""
+    if criteria and judge.kind not in ("chat", "external"):
+        cause = f"{judge.name} is a scorer" if judge.name else "there is no judge"
+        hint = "Name a chat model or an external judge with --judge, or leave the criteria out."
+        raise Refusal("invalid_request", f"Only a chat judge reads criteria, and {cause}.", hint)
+    dataset = await dataset_for(caller, name)
+    if judge.kind == "likelihood" and not dataset.references:
+        message = f"Without a judge, models are compared on reference replies, and the dataset {dataset.name} has none."
+        raise Refusal("no_references", message, "Name a judge with --judge, or end each conversation with a reply.")
+    return dataset
+
+
 async def dataset_for(caller: Caller, name: str) -> Dataset:
-    return await dataset_of(caller.context, caller.key.developer_uid, name)
-
-
-async def dataset_of(context: Context, developer_uid: str, name: str) -> Dataset:
     """The bundled one is stored for each developer on first use, whatever their quota of bytes."""
-    datasets = context.buckets.datasets
+    context, developer_uid, datasets = caller.context, caller.key.developer_uid, caller.context.buckets.datasets
     if name == BUNDLED and not await datasets.find(developer_uid, name):
         async with owner_lock(context, context.evaluation_store.owner_of(developer_uid)):
             if not await datasets.find(developer_uid, name):

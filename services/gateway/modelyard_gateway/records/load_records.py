@@ -34,7 +34,7 @@ async def records_of(caller: Caller, states: list[State]) -> list[Record]:
             record.scorer = aliases.get(scorer, scorer)
         if state.live and (submitted := state.get(Submitted)) and (overrides := await buckets.overrides.get(name)):
             record.replicas, record.pinned = wanted_replicas(submitted, overrides), overrides.pinned
-            record.alert = overrides.promotion_held
+            record.alert, record.evaluation_id = overrides.promotion_held, overrides.evaluation_id
         if state.has_engine and (condition := await buckets.conditions.get(name)):
             record.ready_replicas, record.alert = condition.ready, condition.alert or record.alert
         if endpoints:

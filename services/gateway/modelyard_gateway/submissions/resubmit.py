@@ -4,7 +4,7 @@ from typing import Any
 
 from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.state import State
-from modelyard.domain.submissions.submission import ADMIN_FIELDS
+from modelyard.domain.submissions.submission import ADMIN_FIELDS, PROMOTION_FIELDS
 from modelyard.parsing.submissions import SubmitRequest, merged, validate
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.http.errors import Refusal
@@ -20,7 +20,7 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
             "Correct it and use `modelyard submit`.",
         )
     # An experiment on what serves `prod` must not take its place unasked.
-    dropped = ("alias", "replace", "keep_previous", *(() if caller.key.role == "admin" else ADMIN_FIELDS))
+    dropped = (*PROMOTION_FIELDS, *(() if caller.key.role == "admin" else ADMIN_FIELDS))
     fields = {key: value for key, value in submitted.as_given().items() if key not in dropped}
     if changes.get("reward_model") or changes.get("reward_repo"):
         fields = {key: value for key, value in fields.items() if key not in ("reward_model", "reward_repo")}

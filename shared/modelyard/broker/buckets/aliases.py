@@ -75,20 +75,21 @@ class Aliases:
         await self._require_free(name, state)
         await self._bucket.change(name, lambda old: _moved(old, state.submission_id, by, old.promoted if old else 0))
 
-    async def promote(self, name: str, state: State) -> Alias:
-        """Moves it once, however often this is repeated, so that a move back by hand stands."""
+    async def promote(self, name: str, state: State, only_from: str | None = None) -> Alias | None:
+        """Moves it once, however often this is repeated, so that a move back by hand stands.
+
+        With `only_from`, it moves only if it names that submission.
+        """
         await self._require_free(name, state)
         position, by = state.history[0].sequence, "rollback" if state.require(Submitted).rollback else "promotion"
 
-        def promote(old: Alias | None) -> Alias:
-            if old and old.promoted >= position:
+        def promote(old: Alias | None) -> Alias | None:
+            if (old and old.promoted >= position) or (only_from and not (old and old.submission_id == only_from)):
                 return old
             before = old.submission_id if old and old.submission_id != state.submission_id else None
             return _moved(old, state.submission_id, by, position, before)
 
-        row = await self._bucket.change(name, promote)
-        assert row is not None
-        return row
+        return await self._bucket.change(name, promote)
 
     async def remove(self, name: str) -> bool:
         return await self._bucket.delete(name)

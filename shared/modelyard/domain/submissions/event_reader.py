@@ -14,8 +14,8 @@ from modelyard.errors import SubmissionError
 
 # These events count even with an empty or invalid body, which a plain NATS client may publish.
 _ENDINGS = (ev.Failed, ev.Deactivated, ev.TeardownRequested, ev.TornDown)
-# A default in place of one of these could show a submission to the wrong people.
-_ESSENTIAL = {"model_repo", "developer_uid", "private"}
+# A default in place of one of these could show a submission to the wrong people, or promote it unevaluated.
+_ESSENTIAL = {"model_repo", "developer_uid", "private", "evaluate"}
 
 
 def is_newer(kind: type[ev.Event], body: bytes) -> bool:

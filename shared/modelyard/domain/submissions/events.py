@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import ChatTemplate, PromptFormat
+from modelyard.domain.evaluations.evaluation import JudgeRef
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.recipe import ModelKind, Recipe
 from modelyard.domain.submissions.submission import ADMIN_FIELDS, GenerationParams, Submission, is_none
@@ -21,7 +22,7 @@ SCHEMA_VERSION = 2
 # version that covers its fields.
 _FIELD_VERSIONS = dict.fromkeys(
     ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo", "base_revision"), 2
-) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow"), 2)
+) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow", "evaluate"), 2)
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
 TEMPLATE_VERSION = 2
@@ -93,6 +94,8 @@ class Submitted(Submission, Event):
     """The earlier submission whose stored weights this one serves."""
     rollback: bool = False
     """It also takes over that submission's resolved recipe and its measurements."""
+    resolved_judge: JudgeRef | None = None
+    """What the judge of `evaluate` stood for when the gateway took the submission."""
 
     @model_validator(mode="after")
     def _overrides_are_the_admins(self) -> Self:

@@ -1,9 +1,10 @@
 """What has been changed about a submission since it was submitted."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.submission import is_none
 
 
 class Overrides(BaseModel, frozen=True):
@@ -13,6 +14,8 @@ class Overrides(BaseModel, frozen=True):
     """The `promote` stage is done. That stage publishes no event, and the alias may have moved since."""
     promotion_held: Problem | None = None
     """Why the `promote` stage did not move the alias."""
+    evaluation_id: str | None = Field(default=None, exclude_if=is_none)
+    """The latest evaluation that its promotion has waited for."""
     replaced_by: str | None = None
     kept_until: float | None = None
     """With `keep_previous`, the time at which the reaper tears down this replaced model."""

@@ -68,6 +68,7 @@ class Record(BaseModel):
     alert: Problem | None = None
     pinned: bool = False
     aliases: list[str] | None = None
+    evaluation_id: str | None = None
     deactivation_reason: str | None = None
     timestamp: datetime
     us_pacific_date: date

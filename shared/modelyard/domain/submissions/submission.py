@@ -21,6 +21,7 @@ from pydantic import (
 from modelyard.domain.chat.formatter import Formatter, Preset
 from modelyard.domain.durations import seconds_in
 from modelyard.domain.submissions.engine_args import as_words, without_reserved_flags
+from modelyard.domain.submissions.gate import Gate
 from modelyard.domain.submissions.ids import checked_alias, is_valid_id
 
 QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16"]
@@ -107,6 +108,7 @@ MAX_BYTES = 256 * 1024
 DEFAULT_REWARD = "default"
 MAX_CONTEXT_TOKENS = 1_048_576
 MAX_OUTPUT_TOKENS = 32_768
+PROMOTION_FIELDS = ("alias", "replace", "keep_previous", "evaluate")
 ADMIN_FIELDS = ("hardware", "engine_image", "engine_args")
 
 
@@ -172,6 +174,7 @@ class Submission(BaseModel):
     alias: Annotated[str, AfterValidator(checked_alias)] | None = None
     replace: bool = False
     keep_previous: Duration | None = None
+    evaluate: Gate | None = None
     replicas: Replicas = 1
     dedicated: bool = False
     hardware: str | None = Field(default=None, min_length=1, max_length=128)
@@ -208,6 +211,8 @@ class Submission(BaseModel):
             raise ValueError("replace tears down the alias's previous model, so it needs an alias")
         if self.keep_previous is not None and not self.replace:
             raise ValueError("keep_previous delays the teardown that replace asks for, so it needs replace")
+        if self.evaluate and not self.alias:
+            raise ValueError("evaluate decides whether an alias moves, so it needs an alias")
         return self
 
     @field_validator("reward_model")
