@@ -64,17 +64,21 @@ def wait_until_deployed(client: Client, submission_id: str, *, measured: bool = 
     return record
 
 
-def announce(client: Client, submission_id: str, wait: bool | None, as_json: bool, fields: dict[str, Any]) -> None:
-    """With `evaluate` it waits unless told not to, so that the exit status says whether the alias moved."""
+def wait_until_promoted(client: Client, submission_id: str, alias: str) -> None:
     from modelyard_cli.promotion import wait_for_alias
 
+    wait_until_deployed(client, submission_id, measured=True)
+    wait_for_alias(client, submission_id, alias)
+
+
+def announce(client: Client, submission_id: str, wait: bool | None, as_json: bool, fields: dict[str, Any]) -> None:
+    """With `evaluate` it waits unless told not to, so that the exit status says whether the alias moved."""
     alias, wait = fields.get("alias"), bool(fields.get("evaluate")) if wait is None else wait
     if not as_json:
         show(submission_id)
     try:
         if wait and alias:
-            wait_until_deployed(client, submission_id, measured=True)
-            wait_for_alias(client, submission_id, alias)
+            wait_until_promoted(client, submission_id, alias)
         elif wait:
             wait_until_deployed(client, submission_id)
     finally:
