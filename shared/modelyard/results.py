@@ -499,6 +499,7 @@ class Record(TypedDict):
     alert: Problem | None
     pinned: bool
     aliases: list[str] | None
+    evaluation_id: str | None
     deactivation_reason: str | None
     timestamp: str
     us_pacific_date: str

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from modelyard.domain.evaluations.evaluation import Evaluation, NewEvaluation
 from modelyard.domain.submissions.events import Failed, Uploaded
 from modelyard_gateway.auth.roles import Caller
-from modelyard_gateway.datasets.lookup import dataset_for
+from modelyard_gateway.datasets.lookup import dataset_to_judge
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.judges.lookup import judge_for
 
@@ -18,14 +18,7 @@ async def create_evaluation(caller: Caller, asked: NewEvaluation) -> Evaluation:
     candidates = await _distinct_models(caller, asked.models)
     baseline = await _chat_model(caller, asked.baseline) if asked.baseline else candidates[0]
     judge, criteria = await judge_for(caller, asked.judge), (asked.criteria or "").strip() or None
-    if criteria and judge.kind not in ("chat", "external"):
-        cause = f"{judge.name} is a scorer" if judge.name else "there is no judge"
-        hint = "Name a chat model or an external judge with --judge, or leave the criteria out."
-        raise Refusal("invalid_request", f"Only a chat judge reads criteria, and {cause}.", hint)
-    dataset = await dataset_for(caller, asked.dataset)
-    if judge.kind == "likelihood" and not dataset.references:
-        message = f"Without a judge, models are compared on reference replies, and the dataset {dataset.name} has none."
-        raise Refusal("no_references", message, "Name a judge with --judge, or end each conversation with a reply.")
+    dataset = await dataset_to_judge(caller, asked.dataset, judge, criteria)
     evaluation = Evaluation(
         evaluation_id=f"eval-{secrets.token_hex(5)}",
         developer_uid=caller.key.developer_uid,
