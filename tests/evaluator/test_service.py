@@ -54,7 +54,9 @@ async def test_a_verdict_comes_early_and_nothing_is_done_twice(installation, eva
         first = await evaluating.ended("first")
 
         # The scripted engine gives each token -1.5 with an adapter that works, and otherwise -2.
-        tokens = sum(end > 1 for _, end in Tokenizer.from_buffer(installation.tokenizer).encode(f" {REFERENCE}").offsets)
+        tokens = sum(
+            end > 1 for _, end in Tokenizer.from_buffer(installation.tokenizer).encode(f" {REFERENCE}").offsets
+        )
         bits = {name: one.bits_per_byte * len(REFERENCE) * math.log(2) for name, one in first.result.models.items()}
         assert bits == pytest.approx({"good": 1.5 * tokens, "plain": 2 * tokens})
         assert (first.result.winner, first.progress.done, first.progress.total) == ("good", 16, 128)

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -11,11 +14,13 @@ from modelyard.broker.buckets.evaluations import Evaluations
 from modelyard.domain.evaluations.evaluation import JudgeRef, Requirement, Result
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.submission import GenerationParams
 from modelyard_cli.commands.options import gate_of
 from modelyard_cli.promotion import wait_for_alias, with_stored_dataset
 from modelyard_cli.sources import changes_from, submission_from
 from modelyard_reaper.gate import objection
 from tests.support import samples
+from tests.support.evaluations import REFERENCE
 from tests.support.installation import KEY
 from tests.support.waiting import eventually
 
@@ -165,3 +170,38 @@ async def test_a_file_names_its_dataset_from_its_own_folder_and_flags_go_on_top(
     gate = (await production.events.state(name)).require(ev.Submitted).evaluate
     assert gate.requirement == Requirement(kind="not-worse", margin=0)
     assert (await production.api.ok("GET", f"/datasets/{gate.dataset}"))["sample"][0]["reference"] == "Hello"
+
+
+@pytest.mark.slow
+async def test_the_exit_status_says_whether_a_real_evaluation_moved_the_alias(api, installation, tmp_path):
+    rows = [{"prompt": f"Question {number}", "completion": REFERENCE} for number in (*range(40), 0)]
+    (file := tmp_path / "chats.json").write_text(json.dumps(rows))
+    settings = {"MODELYARD_URL": f"http://127.0.0.1:{api.settings.port}", "MODELYARD_API_KEY": KEY}
+
+    async def command(*arguments):
+        words = [sys.executable, "-m", "modelyard_cli", *map(str, arguments)]
+        return await asyncio.to_thread(subprocess.run, words, env=os.environ | settings, capture_output=True, text=True)
+
+    async def submitted(repo, adapter, dataset):
+        running = asyncio.create_task(command("submit", repo, "--alias", "prod", "--replace", "--evaluate", dataset))
+        await installation.event(f"{repo}_v1", ev.Submitted)
+        await installation.serve(f"{repo}_v1", artifact="base", adapter=(8, adapter), **recipe)
+        return await running
+
+    recipe = {"generation_params": GenerationParams(best_of=1)}
+    added = await command("datasets", "add", "chats", file)
+    assert ("has 40 conversations" in added.stdout, "Left out 1 row" in added.stderr) == (True, True), added
+    async with installation.services("deployer", "reaper", "evaluator"):
+        await installation.serve("old", artifact="base", adapter=(8, "ignored"), **recipe)
+        await api.ok("PUT", "/aliases/prod", {"submission_id": "old"})
+        # The scripted engine finds any text more likely with an adapter that works.
+        better = await submitted("good", "works", file)
+        assert (better.returncode, better.stdout) == (0, "good_v1\n"), better.stderr
+        assert "was shown to be better than the baseline" in better.stderr
+        worse = await submitted("poor", "ignored", "chats")
+        assert (worse.returncode, "did not show that it is better than good_v1" in worse.stderr) == (1, True), worse
+        await installation.event("old", ev.TornDown)
+    assert await api.ok("GET", "/aliases") == {"prod": "good_v1"}
+    shown, listed = await asyncio.gather(command("datasets", "show", "chats"), command("datasets", "list"))
+    assert (shown.stdout.count(f"  reference: {REFERENCE}"), len(listed.stdout.splitlines())) == (3, 3)
+    assert (await command("datasets", "remove", "chats")).stdout == "The dataset chats is removed\n"

@@ -21,13 +21,15 @@ _SHOWN_CHARACTERS = 300
 
 
 def name_or_file(client: Client, given: str) -> str:
-    """A dataset's name. A file is added under a name from its content, so that it never replaces another dataset."""
+    """A dataset's name. A file is added first."""
     from modelyard.domain.evaluations.dataset import is_dataset_name
 
     path = Path(given)
-    if is_dataset_name(given) and not path.is_file():
-        return given
-    data = _read(path)
+    return given if is_dataset_name(given) and not path.is_file() else add_file(client, path, _read(path))
+
+
+def add_file(client: Client, path: Path, data: bytes) -> str:
+    """The name holds a hash, so that it replaces no dataset that was added by name, or from an earlier version."""
     stem = re.sub(r"[^A-Za-z0-9._-]+", "-", path.stem).strip("._-")[:100] or "dataset"
     added = client.add_dataset(f"{stem}-{hashlib.sha256(data).hexdigest()[:8]}", data, filename=path.name)
     say(_summary(added))

@@ -1,7 +1,5 @@
 """What the words of `modelyard evaluate` stand for: a dataset, submissions that exist, and models to submit."""
 
-import hashlib
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +10,8 @@ from modelyard.domain.evaluations.dataset import BUNDLED, MAX_BYTES
 from modelyard.domain.evaluations.evaluation import MAX_CANDIDATES
 from modelyard.parsing.grid import recipes_of
 from modelyard.parsing.submissions import validate
+from modelyard_cli.commands.datasets import add_file
 from modelyard_cli.grid import grid_from
-from modelyard_cli.output import counted, say
 from modelyard_cli.sources import is_document, is_folder, read_whole, submission_from
 
 _SUBMISSION_FILES = (".yaml", ".yml")
@@ -74,7 +72,7 @@ def _variants(model: Model, grid: dict[str, list[Any]]) -> list[Model]:
 def dataset_and_candidates(client: Client, file: DatasetFile | None, models: list[Model]) -> tuple[str, list[Model]]:
     """Without a file, only the gateway knows whether the first word names a dataset."""
     if file:
-        return _stored(client, file), models
+        return add_file(client, file.path, file.contents), models
     first, *others = models
     if first.submission or not _is_dataset(client, first.source):
         return BUNDLED, models
@@ -95,12 +93,3 @@ def _is_dataset(client: Client, name: str) -> bool:
         hint = "See `modelyard datasets list` and `modelyard list`. A Hub repo is written as owner/name."
         raise ModelyardError("not_found", f"There is no file, folder, dataset or model {name[:80]!r}.", hint) from None
     return False
-
-
-def _stored(client: Client, file: DatasetFile) -> str:
-    """The name holds a hash, so that it replaces no dataset that was added by name, or from an earlier version."""
-    stem = re.sub("[^a-z0-9]+", "-", file.path.stem.lower())[:40].strip("-") or "input"
-    name = f"{stem}-{hashlib.sha256(file.contents).hexdigest()[:8]}"
-    added = client.add_dataset(name, file.contents, filename=file.path.name)
-    say(f"{file.path} is the dataset {name}, with {counted(added['rows'], 'conversation')}")
-    return name
