@@ -39,7 +39,8 @@ class Evaluating:
             await self.store.write(dataset, EXAMPLES, block, examples[block * BLOCK :][:BLOCK])
         return dataset
 
-    def evaluation(self, name, dataset, models, judge=("likelihood", None), **fields):
+    @staticmethod
+    def evaluation(name, dataset, models, judge=("likelihood", None), **fields):
         return Evaluation(
             evaluation_id=name,
             developer_uid="admin",
