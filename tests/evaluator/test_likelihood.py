@@ -69,7 +69,7 @@ def template(opening, **fields):
         ({"formatter": PRESETS["plain"]}, "\nBot: "),
         ({"formatter": PRESETS["plain"].model_copy(update={"response_template": "{bot_name}: "})}, "\nBot: "),
         (template(""), "<|open|>assistant\n"),
-        (template("<think>", reasoning_format="think"), "assistant\n<think></think>"),
+        (template("<think>", reasoning_format="think"), "assistant\n<think>\n</think>\n\n"),
     ],
     ids=["a space", "a space in the prompt", "a template", "opened reasoning"],
 )
