@@ -58,3 +58,16 @@ def test_an_engine_is_idle_from_its_last_chat_or_stage_and_battles_count_only_fo
     assert idleness(ready.with_(ready_at=None), serving, {}, (), THEN + 100) is None
     # It took 60 s to start, and so it stays for as long.
     assert [bool(idleness(ready, serving, {}, (), THEN + later)) for later in (49, 50)] == [False, True]
+
+
+def test_an_evaluation_holds_an_engine_while_it_uses_it_and_after_that_only_live_chats_do():
+    ready, serving = engine("a", started_at=THEN - 11, ready_at=THEN - 10), [samples.state_of(*samples.serving())]
+
+    def idle(evaluated=(), **use):
+        return idleness(ready, serving, {"a": LastUse(**use)}, (), THEN + 100, evaluated)
+
+    assert idle(in_evaluation_at=THEN + 99) is None
+    assert idle(in_evaluation_at=THEN + 90, at=THEN + 30) == Idle("a", 70, 10)
+    # A use before its last event was the checker's.
+    assert idle(in_evaluation_at=THEN + 90, at=THEN - 1).seconds > 10**9
+    assert (idle(["a"]).seconds > 10**9, idle(["another"]).seconds) == (True, 100)

@@ -133,24 +133,24 @@ async def test_two_models_and_their_judge_take_turns_in_room_for_one_engine(inst
     monkeypatch.setattr(draining, "_ROUTING_DELAY", 0.1)
     monkeypatch.setattr(plan, "_LEAST_AWAKE", 0.3)
     monkeypatch.setattr(plan, "_HELD_BY_EVALUATION", 1.2)
-    dataset, orders, room = await evaluating.dataset(4), installation.orders, {"engine_memory": 3 * GIB}
-    async with installation.services("deployer", evict_after=0, **room):
-        for name, text in (("a", "One."), ("judge", "A"), ("b", "Two.")):
+    dataset, orders, names = await evaluating.dataset(4), installation.orders, ("a", "b", "judge")
+    # With the default `evict_after`, and a checker whose measurements would rather wait for the evaluation.
+    async with installation.services("deployer", "checker", "evaluator", engine_memory=3 * GIB, stress_requests=1):
+        for name, text in zip(names, ("One.", "Two.", "A"), strict=True):
             orders.give(name, "say", text)
-            await installation.serve(name, **ONE)
-    # With the default `evict_after`, an engine that only the evaluation has used still makes room at once.
-    async with installation.services("deployer", "evaluator", **room):
+            await installation.upload(name, **ONE)
         await evaluating.start("turns", dataset, ["a", "b", "gone"], ("chat", "judge"))
-        await evaluating.saying("turns", "Waiting for the engine of a to wake")
+        await evaluating.saying("turns", "to wake. ")
         result = (await evaluating.ended("turns")).result
-        assert [len(orders.starts(name)) for name in ("a", "b", "judge")] == [2, 1, 2]
+        starts = [len(orders.starts(name)) for name in names]
+        assert max(starts) == 2
         assert (result.winner, result.judgments, result.first_position_rate) == (None, 8, 1)
         assert (
             result.conclusion
             == "There is no winner: 4 examples did not tell a and b apart. gone could not be evaluated."
         )
         assert (await evaluating.run("repeat", dataset, ["a", "b"], ("chat", "judge"))).result.models == result.models
-        assert [len(orders.starts(name)) for name in ("a", "b", "judge")] == [2, 1, 2]
+        assert [len(orders.starts(name)) for name in names] == starts
 
 
 async def test_it_yields_to_chats_on_the_same_engine_and_then_fills_the_batch(installation, evaluating):

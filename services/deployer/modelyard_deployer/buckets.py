@@ -5,6 +5,7 @@ from modelyard.broker.buckets.aliases import Aliases
 from modelyard.broker.buckets.costs import Costs
 from modelyard.broker.buckets.distributed_locks import DistributedLocks
 from modelyard.broker.buckets.engines import EngineRegistry
+from modelyard.broker.buckets.evaluations import Evaluations
 from modelyard.workers.service import Service
 
 
@@ -21,6 +22,7 @@ class Buckets:
         # It only reads the others.
         self.aliases = Aliases(broker.bucket(catalog.ALIASES), broker.events)
         self.claims = service.claims
+        self.evaluations = Evaluations(broker.bucket(catalog.EVALUATIONS), broker.events)
         self.last_use = broker.bucket(catalog.LAST_USE)
         self.overrides = broker.bucket(catalog.OVERRIDES)
         self.workers = broker.bucket(catalog.WORKERS)

@@ -24,20 +24,28 @@ class Idle(NamedTuple):
 
 
 def idleness(
-    engine: Engine, live: list[State], uses: Mapping[str, LastUse], needed: Container[str], now: float
+    engine: Engine,
+    live: list[State],
+    uses: Mapping[str, LastUse],
+    needed: Container[str],
+    now: float,
+    evaluated: Container[str] = (),
 ) -> Idle | None:
-    """None if the engine may not sleep. It stays up for at least as long as it took to start."""
+    """None if the engine may not sleep. It stays up for at least as long as it took to start.
+
+    `evaluated` are the submissions that open evaluations need.
+    """
     if engine.ready_at is None or not live or any(state.due or state.submission_id in needed for state in live):
         return None
     if now < engine.ready_at + max(engine.ready_at - (engine.started_at or engine.ready_at), _LEAST_AWAKE):
         return None
     own = [uses.get(name, LastUse()) for name in engine.user_ids]
     busy = max(engine.ready_at, *(use.at for use in own), *(one.history[-1].timestamp.timestamp() for one in live))
-    evaluated = max(use.in_evaluation_at for use in own)
-    if now < evaluated + _HELD_BY_EVALUATION:
+    lent = max(use.in_evaluation_at for use in own)
+    if now < lent + _HELD_BY_EVALUATION:
         return None
-    quiet = max(busy, evaluated, *(use.in_battle_at for use in own))
-    if evaluated > busy:
+    quiet = max(busy, lent, *(use.in_battle_at for use in own))
+    if lent > busy or any(state.submission_id in evaluated for state in live):
         # The evaluation may be waiting for this room, so only live chats keep the engine from giving it up.
         busy = max(last_chat(uses.get(state.submission_id), state) for state in live)
     return Idle(engine.engine_id, max(now - busy, 0), max(now - quiet, 0))

@@ -77,7 +77,8 @@ class Sleeper:
             )
         if not is_upgrading:
             awake = {now.engine.engine_id: now.engine for now in situations}
-            for engine_id, reason in self._choose(engines, ledger, situations, uses, needed).items():
+            evaluated = await self._buckets.evaluations.submissions_in_use() if is_crowded else set()
+            for engine_id, reason in self._choose(engines, ledger, situations, uses, needed, evaluated).items():
                 await self._begin(awake[engine_id], _last_use(awake[engine_id], uses), reason)
 
     async def stop(self, engine: Engine) -> Engine | None:
@@ -151,6 +152,7 @@ class Sleeper:
         situations: list[Situation],
         uses: Mapping[str, LastUse],
         needed: Collection[str],
+        evaluated: Collection[str],
     ) -> dict[str, str]:
         settings, now = self._settings, time.time()
         live: dict[str, list[State]] = {}
@@ -158,7 +160,9 @@ class Sleeper:
             live.setdefault(situation.engine.engine_id, []).append(situation.state)
         leads = [one for one in situations if one.is_lead]
         idle = [
-            found for one in leads if (found := idleness(one.engine, live[one.engine.engine_id], uses, needed, now))
+            found
+            for one in leads
+            if (found := idleness(one.engine, live[one.engine.engine_id], uses, needed, now, evaluated))
         ]
         known = now - self._upgraded_at
         idle = [Idle(name, min(seconds, known), min(quiet, known)) for name, seconds, quiet in idle]

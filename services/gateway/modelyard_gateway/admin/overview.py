@@ -86,7 +86,10 @@ async def _queues(context: Context) -> list[Queue]:
     """From the log, not the consumers: a submission that waits for memory has no message left."""
     await context.projection.catch_up()
     held = {job for job, claim in (await context.buckets.claims.all()).items() if claim.is_held}
-    due, now = [*context.projection.due(), *await _evaluations_due(context)], time.time()
+    due, now = list(context.projection.due()), time.time()
+    due += [
+        (one.evaluation_id, "evaluate", one.created.timestamp()) for one in await context.buckets.evaluations.queued()
+    ]
     queues = []
     for stage in ("upload", "deploy", "check", "profile", "score", "reap", "evaluate"):
         jobs = [Waiter(name, max(now - since, 0)) for name, of, since in due if of == stage]
@@ -94,13 +97,6 @@ async def _queues(context: Context) -> list[Queue]:
         longest = jobs[0].seconds if jobs else 0
         queues.append(Queue(stage, len(jobs) - len(waiting), len(waiting), next(iter(waiting), None), longest))
     return queues
-
-
-async def _evaluations_due(context: Context) -> list[tuple[str, str, float]]:
-    """From the queue, so that those which have ended are not read. The oldest is first."""
-    rows = [await context.buckets.evaluations.get(name) for name in await context.broker.events.woken("evaluate")]
-    found = sorted((row for row in rows if row and row.is_open), key=lambda row: row.created)
-    return [(row.evaluation_id, "evaluate", row.created.timestamp()) for row in found]
 
 
 def _devices(ledger: Ledger, hardware: Hardware) -> list[DeviceUse]:

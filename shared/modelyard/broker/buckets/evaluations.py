@@ -1,5 +1,6 @@
 """Evaluations. An open one is a job for the evaluator, and one that has ended never changes again."""
 
+import asyncio
 from datetime import UTC, datetime
 
 from modelyard.broker.buckets.bucket import Bucket
@@ -29,6 +30,17 @@ class Evaluations:
     async def all(self) -> list[Evaluation]:
         """The newest first."""
         return sorted((await self._bucket.items()).values(), key=lambda one: one.created, reverse=True)
+
+    async def queued(self) -> list[Evaluation]:
+        """The open ones, the oldest first. They are found by the evaluator's queue, so no ended one is read."""
+        rows = await asyncio.gather(*map(self.get, await self._events.woken("evaluate")))
+        return sorted((row for row in rows if row and row.is_open), key=lambda row: row.created)
+
+    async def submissions_in_use(self) -> set[str]:
+        """The models and the judges of those."""
+        queued = await self.queued()
+        judges = {one.judge.name for one in queued if one.judge.name and one.judge.kind != "external"}
+        return judges.union(*(one.models for one in queued))
 
     async def update(self, evaluation_id: str, **fields: object) -> Evaluation | None:
         """Changes it only while it is open."""
