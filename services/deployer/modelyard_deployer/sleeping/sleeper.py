@@ -79,7 +79,10 @@ class Sleeper:
             awake = {now.engine.engine_id: now.engine for now in situations}
             evaluated = await self._buckets.evaluations.submissions_in_use() if is_crowded else set()
             for engine_id, reason in self._choose(engines, ledger, situations, uses, needed, evaluated).items():
-                await self._begin(awake[engine_id], _last_use(awake[engine_id], uses), reason)
+                # A checker notes its requests up to a second after its event, which must not wake the engine again.
+                states = (now.state for now in situations if now.engine.engine_id == engine_id)
+                last_event = max(state.history[-1].timestamp.timestamp() for state in states)
+                await self._begin(awake[engine_id], max(_last_use(awake[engine_id], uses), last_event), reason)
 
     async def stop(self, engine: Engine) -> Engine | None:
         """Finishes putting an engine to sleep. Its lead's stage does this, so that only one worker does."""
