@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from collections import Counter
 
 import pytest
 from tokenizers import Tokenizer
@@ -153,6 +154,16 @@ async def test_two_models_and_their_judge_take_turns_in_room_for_one_engine(inst
         assert [len(orders.starts(name)) for name in names] == starts
 
 
+async def test_beside_a_judge_only_the_first_rounds_references_are_read(installation, evaluating):
+    dataset = await evaluating.dataset(40)
+    async with installation.services("deployer", "evaluator"):
+        await asyncio.gather(installation.serve("a", **ONE), installation.serve("judge", kind="scorer"))
+        result = (await evaluating.run("judged", dataset, ["a"], ("scorer", "judge"))).result
+    kinds = Counter(key.partition("/")[0] for key in evaluating.stored(dataset))
+    assert kinds == {"examples": 3, "replies": 3, "scores": 3, "likelihoods": 1}
+    assert (result.models["a"].bits_per_byte > 0, "of the first 16 examples" in result.notes[0]) == (True, True)
+
+
 async def test_it_yields_to_chats_on_the_same_engine_and_then_fills_the_batch(installation, evaluating):
     dataset, orders, uses = await evaluating.dataset(32), installation.orders, installation.buckets.last_use
     async with installation.services("deployer", "evaluator"):
@@ -171,6 +182,7 @@ async def test_it_yields_to_chats_on_the_same_engine_and_then_fills_the_batch(in
         assert "new is the only model" in (await evaluating.ended("polite")).result.conclusion
 
 
+@pytest.mark.slow
 async def test_a_reply_that_its_reward_model_did_not_choose_is_not_stored(installation, evaluating):
     dataset, orders = await evaluating.dataset(2), installation.orders
     async with installation.services("deployer", "evaluator", max_attempts=1000):

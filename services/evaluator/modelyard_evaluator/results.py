@@ -86,6 +86,8 @@ def _gaps(evaluation: Evaluation, tallies: Mapping[str, Tally], taken: Mapping[s
     dataset = evaluation.dataset
     if 0 < dataset.references < dataset.rows:
         yield f"Only {dataset.references} of the {dataset.rows} examples have a reference reply, for bits_per_byte."
+    if 0 < (read := max(len(tally.likelihoods.first()) for tally in tallies.values())) < max(taken.values()):
+        yield f"With a judge, bits_per_byte is of the first {read} examples, which are the same for every model."
     shapes = [shape for name, tally in tallies.items() for shape in tally.shapes.first(taken[name])]
     if refused := shapes.count(None):
         yield f"Replies that are missing because the model refused the chat, and so were not compared: {refused}."

@@ -40,7 +40,10 @@ class Rounds:
         blocks: Blocks,
         progress: Progress,
     ) -> None:
-        self._has_references = evaluation.dataset.references > 0
+        dataset = evaluation.dataset
+        self._has_references = dataset.references > 0
+        # Reading a reference costs as much as a reply. Beside a judge it decides nothing, so one round is enough.
+        self._reads_once = judge is not None and dataset.references == dataset.rows
         self._entrants, self._baseline = entrants, entrants[evaluation.baseline]
         self._judge, self._judge_state = judge, judge_state
         self._engines, self._blocks, self._progress = engines, blocks, progress
@@ -81,7 +84,8 @@ class Rounds:
         """One model's steps stay together, so that a batch holds no more adapters than the engine has slots for."""
         tally = self._by_address[entrant.address]
         steps: list[Step] = [partial(self._reply, entrant, block) for block in tally.shapes.lacking(examples)]
-        if self._has_references and (lacking := tally.likelihoods.lacking(examples)):
+        is_read = self._reads_once and bool(tally.likelihoods.blocks)
+        if self._has_references and not is_read and (lacking := tally.likelihoods.lacking(examples)):
             lead_in = await lead_in_of(self._engines.models, entrant)
             steps += [partial(self._read, entrant, lead_in, block) for block in lacking]
         return steps
