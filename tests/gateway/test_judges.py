@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from datetime import UTC, datetime
 
 import pytest
@@ -10,6 +11,7 @@ from pydantic import SecretStr
 from typer.testing import CliRunner
 
 from modelyard.broker import backups
+from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.domain.chat.formatter import PRESETS
 from modelyard.domain.chat.messages import Chat
@@ -140,6 +142,16 @@ async def test_an_external_judges_faults_have_their_own_codes_and_quote_nothing(
     assert (await api.ok("GET", "/judges"))[0]["calls_today"] == calls
 
 
+async def test_calls_that_an_error_cancels_give_their_slots_back(api, installation, service):
+    async def all_are_free():
+        return not await locks.items()
+
+    service.answer, locks = lambda _: failure(401), installation.broker.bucket(catalog.LOCKS)
+    for _ in range(3):
+        assert await api.refused("POST", "/judges/outside/verdicts", {"pairs": [PAIR] * 8}) == (502, "judge_refused")
+        await eventually(all_are_free)
+
+
 async def test_the_cap_and_the_limit_on_calls_at_once_hold_for_all_workers_together(api, service, opened):
     at_once, counts, two_have_come = [], [], asyncio.Event()
 
@@ -226,9 +238,13 @@ async def test_a_deployed_model_judges_without_its_recipe_also_through_the_opena
     model.writes("<think>\n" + "A\n" * 2000)
     assert await verdict(api, "a") == UNREAD
 
-    model.writes("B")
+    # The engine gives the token that it writes a log-probability of -1, and its rival -0.5.
+    a, b = map(model.tokenizer.token_to_id, "AB")
+    installation.orders.give("a", "write", json.dumps({"free": [[b, "B"], [2, ""]], "rival": a}))
+    weighed = pytest.approx((1 / (1 + math.exp(-0.5)), 1 / (1 + math.exp(0.5))))
+    assert await verdict(api, "a") == weighed
     await add(api, f"http://127.0.0.1:{api.settings.port}/v1", model="a", key=KEY)
-    assert [await verdict(api), await verdict(api, left="long " * 2000)] == [(0, 1), "too long"]
+    assert [await verdict(api), await verdict(api, left="long " * 2000)] == [weighed, "too long"]
     await add(api, f"http://127.0.0.1:{api.settings.port}/v1", model="a")
     assert "its key is wrong" in (await error(api))[2]
 

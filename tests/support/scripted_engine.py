@@ -8,6 +8,7 @@ takes: the seconds that each chat takes.  stuck: the pid of a replica that answe
 busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
 unmetered: have no /metrics.
 write: JSON with the tokens of every candidate, as [id, text], under `free` and, for a request with a schema, `grammar`.
+Its `rival` is the id of a likelier token.
 An adapter behaves as `scripted` in its config says: works, ignored, refused, crashes, or crashes in chats.
 """
 
@@ -189,7 +190,7 @@ def main():
 
             def choice(index, part, reason):
                 names = [f"token_id:{token}" for token, _ in part]
-                top = [{name: -1, "token_id:40": -0.5} for name in names]
+                top = [{name: -1, f"token_id:{script.get('rival', 40)}": -0.5} for name in names]
                 logprobs = {"token_logprobs": [-1] * len(part), "tokens": names, "top_logprobs": top}
                 text = "".join(text for _, text in part)
                 return {"index": index, "text": text, "finish_reason": reason, "logprobs": logprobs}

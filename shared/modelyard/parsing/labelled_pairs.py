@@ -54,7 +54,8 @@ def _pair(row: Row) -> LabelledPair:
     keys = next((keys for keys in _REPLY_KEYS if given.keys() >= set(keys)), None)
     if keys is None:
         raise ValueError("it needs the two replies, as left and right")
-    chat = shape({key: given[key] for key in _CHAT_KEYS if key in given}).fields
+    asked = {key: given[key] for key in _CHAT_KEYS if given.get(key, "") != ""}
+    chat = shape(asked).fields if asked else {}
     if not chat.get("messages"):
         raise ValueError("it needs a prompt, or OpenAI's messages")
     if isinstance(last := chat["messages"][-1], dict) and last.get("role") == "assistant":

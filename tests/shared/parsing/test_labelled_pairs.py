@@ -35,7 +35,7 @@ def test_the_usual_shapes_give_the_same_pair(data):
         ({"left": ["a"]}, "left should be text"),
         ({"left": "\ud800"}, "it holds half of a surrogate pair"),
         ({"left": "x" * 200_000}, "it has more than 120,000 bytes"),
-        ({"prompt": None}, "it has no messages"),
+        ({"prompt": None}, "it needs a prompt"),
         ({"messages": [*ASKED, {"role": "assistant", "content": "So."}]}, "its messages should end before"),
     ],
 )

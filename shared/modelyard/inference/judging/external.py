@@ -2,9 +2,6 @@
 
 import asyncio
 import random
-import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
@@ -17,6 +14,7 @@ from modelyard.broker.connection import Broker
 from modelyard.errors import OutageError, SubmissionError
 from modelyard.inference.judging.answers import Said
 from modelyard.inference.judging.responses import Response, refused, said_in, seconds_to_wait
+from modelyard.inference.judging.slots import Slots
 from modelyard.settings import Settings
 from modelyard.system import clock
 from modelyard.system.proxies import proxy_for
@@ -42,17 +40,14 @@ class ExternalService:
     ) -> None:
         self._name, self._url, self._model = name, judge.url, judge.model
         self._judges = broker.bucket(catalog.JUDGES)
-        self._locks = DistributedLocks(broker.bucket(catalog.LOCKS), settings.lease)
+        self._slots = Slots(DistributedLocks(broker.bucket(catalog.LOCKS), settings.lease), name, judge.concurrency)
         self._cipher = TokenCipher(settings.token_key)
         self._session = session
         self._timeout = settings.chat_timeout
         self._refused_options = 0
-        self._slots = asyncio.Queue[int]()
-        for slot in random.sample(range(judge.concurrency), judge.concurrency):
-            self._slots.put_nowait(slot)
 
     async def ask(self, question: str) -> Said | None:
-        async with self._slot():
+        async with self._slots.one():
             for attempt in range(_TRIES - 1):
                 try:
                     return await self._ask(question)
@@ -61,16 +56,6 @@ class ExternalService:
                         raise
                     await asyncio.sleep(max(error.retry_after, _FIRST_DELAY * 2**attempt * random.uniform(0.75, 1.25)))
             return await self._ask(question)
-
-    @asynccontextmanager
-    async def _slot(self) -> AsyncIterator[None]:
-        """Each slot is a lock, which other evaluations and workers wait for."""
-        slot = await self._slots.get()
-        try:
-            async with self._locks.kept(f"judge/{self._name}/{slot}", uuid.uuid4().hex):
-                yield
-        finally:
-            self._slots.put_nowait(slot)
 
     async def _ask(self, question: str) -> Said | None:
         request = {"model": self._model, "messages": [{"role": "user", "content": question}]}
