@@ -16,7 +16,7 @@ def test_a_restored_installation_has_the_same_records_and_does_no_work_again(scr
         wait_for(lambda: all(one["ready_replicas"] for one in old.client.records(status="deployed")))
         old.client.add_dataset("chats", ["Hello?", "Who is there?"])
         old.client.add_judge("outside", "http://127.0.0.1:9/v1", "large", key="not-a-real-key")
-        asking = {"models": ["prod", "sample-two_v2"], "dataset": "chats", "judge": "sample-judge_v1"}
+        asking = {"models": ["prod", "sample-lora_v1"], "dataset": "chats", "judge": "sample-judge_v1"}
         evaluated = old.client.wait_for_evaluation(old.client.evaluate(**asking)["evaluation_id"])
         assert evaluated["status"] == "done"
         before, kept = seen_through(old.client), (old.client.dataset("chats"), old.client.judges(), [evaluated])

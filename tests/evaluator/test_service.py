@@ -164,6 +164,28 @@ async def test_beside_a_judge_only_the_first_rounds_references_are_read(installa
     assert (result.models["a"].bits_per_byte > 0, "of the first 16 examples" in result.notes[0]) == (True, True)
 
 
+@pytest.mark.slow
+async def test_a_chat_that_a_model_refuses_is_stored_as_unanswered_and_a_lost_tokenizer_is_not(
+    installation, evaluating
+):
+    dataset, strict = await evaluating.dataset(2), GenerationParams(max_input_tokens=4, overflow="refuse")
+    async with installation.services("deployer", "evaluator"):
+        await installation.serve("strict", generation_params=strict)
+        assert (await evaluating.run("refused", dataset, ["strict"])).result.models["strict"].unanswered == 2
+
+        await installation.serve("lost")
+        ref, stored = (
+            (await installation.broker.events.state("lost")).require(ev.Uploaded).artifact,
+            evaluating.stored(dataset),
+        )
+        await asyncio.to_thread(installation.store.remove, ref, "tokenizer.json")
+        for copy in installation.settings.home.glob(f"cache/*/{ref.address}*/tokenizer.json"):
+            copy.unlink()
+        await evaluating.start("unread", dataset, ["lost"])
+        assert (await evaluating.ended("unread", "failed")).error.code == "artifact_missing"
+    assert evaluating.stored(dataset) == stored
+
+
 async def test_it_yields_to_chats_on_the_same_engine_and_then_fills_the_batch(installation, evaluating):
     dataset, orders, uses = await evaluating.dataset(32), installation.orders, installation.buckets.last_use
     async with installation.services("deployer", "evaluator"):

@@ -18,6 +18,7 @@ from modelyard.inference.vocabulary import Piece, Vocabulary
 from modelyard_evaluator.engines import Engines
 from modelyard_evaluator.entrants import Entrant
 from modelyard_evaluator.progress import Progress
+from modelyard_evaluator.replies import REFUSALS
 
 _SAMPLE = Conversation([{"role": "user", "content": "Hi"}])
 _SAMPLE_REPLY = "Zq7"
@@ -92,7 +93,9 @@ async def likelihood_of(
         return None
     try:
         reading = await reading_of(engines.models, entrant, lead_in, example)
-    except SubmissionError:
+    except SubmissionError as refusal:
+        if refusal.code not in REFUSALS:
+            raise
         return None
     if reading is None:
         return None

@@ -12,6 +12,9 @@ from modelyard_evaluator.engines import Engines
 from modelyard_evaluator.entrants import Entrant, Unusable, without_scorer
 from modelyard_evaluator.progress import Progress
 
+REFUSALS = ("context_length_exceeded", "template_failed")
+"""The errors that the same recipe would give again for the same chat. No other is stored."""
+
 
 async def reply_to(engines: Engines, entrant: Entrant, progress: Progress, example: Example) -> StoredReply:
     """Every model gets the same seed for an example."""
@@ -19,6 +22,8 @@ async def reply_to(engines: Engines, entrant: Entrant, progress: Progress, examp
         request = partial(_answer, engines, entrant, progress, example)
         answer = await engines.ask(entrant.state, entrant.params.best_of, progress, request)
     except SubmissionError as refusal:
+        if refusal.code not in REFUSALS:
+            raise
         return StoredReply(text="", error=refusal.message)
     best = answer.candidates[0][0]
     return StoredReply(
