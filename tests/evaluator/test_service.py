@@ -179,7 +179,7 @@ async def test_a_chat_that_a_model_refuses_is_stored_as_unanswered_and_a_lost_to
             evaluating.stored(dataset),
         )
         await asyncio.to_thread(installation.store.remove, ref, "tokenizer.json")
-        for copy in installation.settings.home.glob(f"cache/*/{ref.address}*/tokenizer.json"):
+        for copy in installation.settings.home.glob(f"cache/*/{ref.address}*/files/tokenizer.json"):
             copy.unlink()
         await evaluating.start("unread", dataset, ["lost"])
         assert (await evaluating.ended("unread", "failed")).error.code == "artifact_missing"
