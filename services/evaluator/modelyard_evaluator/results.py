@@ -65,6 +65,7 @@ def _described(model: ModelResult, tally: Tally, taken: int) -> ModelResult:
     bits_per_byte = sum(one.bits for one in read) / sum(one.size for one in read) if read else None
     unreadable = [(one.as_first, one.as_second).count(None) for one in tally.verdicts.present(taken)]
     fields = {
+        "tried": taken,
         "bits_per_byte": bits_per_byte if model.bits_per_byte is None else model.bits_per_byte,
         "mean_length": _mean([shape.length for shape in shapes]),
         "empty": _mean([shape.length == 0 for shape in shapes]),

@@ -39,6 +39,8 @@ class ModelResult(BaseModel, frozen=True):
     rank: int
     examples: int
     """How many it was compared on."""
+    tried: int = 0
+    """How many it was given, from the first. Some may have given no reply or no verdict."""
     win_rate: float | None
     """Against the baseline."""
     win_rate_interval: tuple[float, float] | None
