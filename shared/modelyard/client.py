@@ -320,6 +320,44 @@ class Client:
         """Deactivates your candidates that are clearly outside the best `top`, except those with a `spared_as`."""
         return self._send("POST", _evaluation_path(evaluation_id, "keep"), {"top": top, "dry_run": dry_run})
 
+    def evaluation_pairs(
+        self,
+        evaluation_id: str,
+        model: str | None = None,
+        *,
+        order: Literal["worst", "best"] = "worst",
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> results.PairPage:
+        """One page of a candidate's replies beside the baseline's. Without a model, the best candidate's."""
+        path = _evaluation_path(evaluation_id, "pairs")
+        return self._send("GET", _with_query(path, model=model, order=order, offset=offset, limit=limit))
+
+    def export_evaluation(
+        self,
+        evaluation_id: str,
+        model: str | None = None,
+        *,
+        format: Literal["csv", "jsonl"] = "jsonl",
+        all: bool = False,
+    ) -> Iterator[bytes]:
+        """The pieces of a file of the pairs, or of one candidate's. Those without a verdict come only with `all`."""
+        path = _evaluation_path(evaluation_id, "export")
+        return self._transport.download(_with_query(path, model=model, format=format, all=all or None))
+
+    def ballot(self, evaluation_id: str) -> results.Ballot | None:
+        """A pair to vote on, without the models' names. None if no pair is left for this key."""
+        return self._send("GET", _evaluation_path(evaluation_id, "ballot"))["ballot"]
+
+    def vote_on_pair(
+        self, evaluation_id: str, ballot_id: str, winner: Literal["left", "right", "tie"]
+    ) -> results.CountedVote:
+        return self._send("POST", _evaluation_path(evaluation_id, "votes"), {"ballot_id": ballot_id, "winner": winner})
+
+    def agreement(self, evaluation_id: str) -> results.Agreement:
+        """Between the evaluation's judge and the votes on its pairs."""
+        return self._send("GET", _evaluation_path(evaluation_id, "agreement"))
+
     def create_key(
         self, name: str, role: Literal["admin", "developer", "app"] = "developer", quota: Fields | None = None
     ) -> results.CreatedKey:

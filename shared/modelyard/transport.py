@@ -64,6 +64,10 @@ class Transport:
             # Only its query: behind a proxy the gateway may not know its own address.
             path = f"{urlsplit(path).path}?{urlsplit(response.links['next']['url']).query}"
 
+    def download(self, path: str) -> Iterator[bytes]:
+        with self._open("GET", path) as response:
+            yield from response.iter_bytes()
+
     def events(self, path: str, body: object) -> Iterator[Any]:
         """Server-sent events, as OpenAI's API sends them."""
         with self._open("POST", path, body) as response:

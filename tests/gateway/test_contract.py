@@ -63,6 +63,12 @@ def use_everything(client):
     assert [client.cancel_evaluation(started)] == [client.wait_for_evaluation(started)] == client.evaluations()
     with pytest.raises(ModelyardError, match="no verdict"):
         client.keep_best(started, 1)
+    for read in (client.evaluation_pairs, lambda name: list(client.export_evaluation(name))):
+        with pytest.raises(ModelyardError, match="compared no replies"):
+            read(started)
+    with pytest.raises(ModelyardError, match="not given to this key"):
+        client.vote_on_pair(started, "unknown", "tie")
+    assert (client.ballot(started), client.agreement(started)["votes"]) == (None, 0)
     assert client.delete_evaluation(started) == {"evaluation_id": started}
 
     assert client.vote(client.battle(HI)["battle_id"], "tie")["counted"]

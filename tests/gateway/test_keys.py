@@ -28,6 +28,8 @@ AUDIENCES = {
     "GET /datasets, PUT /datasets/{}, GET /datasets/{}, DELETE /datasets/{}, "
     "POST /models/find, POST /evaluations, GET /evaluations, GET /evaluations/{}, DELETE /evaluations/{}, "
     "POST /evaluations/{}/cancel, POST /evaluations/{}/keep, "
+    "GET /evaluations/{}/pairs, GET /evaluations/{}/export, GET /evaluations/{}/ballot, POST /evaluations/{}/votes, "
+    "GET /evaluations/{}/agreement, "
     "GET /models/, GET /models/{}, GET /models/{}/events, GET /models/{}/flagged, GET /aliases, "
     "GET /aliases/{}/history, GET /engines, GET /cost",
     "admin": "POST /models/import, POST /models/{}/pin, PUT /aliases/{}, DELETE /aliases/{}, POST /arena/retire, "

@@ -15,9 +15,9 @@ from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.state import fold
 from modelyard.parsing.submissions import merged, validate
+from modelyard_gateway.http.spreadsheets import as_csv
 from modelyard_gateway.web import form
 from modelyard_gateway.web.history import timeline_of
-from modelyard_gateway.web.pages.leaderboard_page import as_csv
 from tests.support import samples
 from tests.support.buckets import Buckets
 from tests.support.installation import KEY

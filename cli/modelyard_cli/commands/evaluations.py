@@ -1,15 +1,17 @@
-"""The evaluations commands: list, show, cancel and delete."""
+"""The evaluations commands: list, show, export, cancel and delete."""
 
-from typing import Annotated
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
-from modelyard import Client
+from modelyard import Client, ModelyardError
 from modelyard_cli.commands.options import AsJson
 from modelyard_cli.evaluating import report
-from modelyard_cli.output import local_time, print_error, show, show_json, show_table
+from modelyard_cli.output import local_time, print_error, say, show, show_json, show_table
 
-app = typer.Typer(help="List, show, cancel and delete evaluations.")
+app = typer.Typer(help="List, show, export, cancel and delete evaluations.")
 
 EvaluationId = Annotated[str, typer.Argument(metavar="ID", help="An evaluation's id.", show_default=False)]
 _LIMIT = 100
@@ -61,6 +63,36 @@ def show_(evaluation_id: EvaluationId, as_json: AsJson = False) -> None:
         print_error(**error)
     report.show_result(evaluation, sources)
     return show(f"The replies are at {link}")
+
+
+@app.command()
+def export(
+    evaluation_id: EvaluationId,
+    file: Annotated[
+        Path | None, typer.Argument(dir_okay=False, help="By default, standard output.", show_default=False)
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Only this candidate's pairs.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="CSV, also if FILE does not end in .csv.")] = False,
+    is_all: Annotated[bool, typer.Option("--all", help="Also the pairs that have no verdict.")] = False,
+) -> None:
+    """Write each pair of replies with its verdict, as JSON Lines or CSV. `leaderboard --from` reads both."""
+    kind: Literal["csv", "jsonl"] = "csv" if as_csv or (file and file.suffix.lower() == ".csv") else "jsonl"
+    pieces = Client().export_evaluation(evaluation_id, model, format=kind, all=is_all)
+    if file is None and sys.stdout.isatty():
+        return show(b"".join(pieces).decode().replace("\r\n", "\n").rstrip())
+    if file is None:
+        return sys.stdout.buffer.writelines(pieces)
+    # A refusal comes with the first piece, and should leave an existing file as it is.
+    first = next(pieces, b"")
+    try:
+        with file.open("wb") as target:
+            target.write(first)
+            target.writelines(pieces)
+    except OSError as error:
+        raise ModelyardError(
+            "invalid_request", f"Cannot write {file}: {error.strerror}.", "Name another file."
+        ) from None
+    return say(f"The pairs are in {file}")
 
 
 @app.command()

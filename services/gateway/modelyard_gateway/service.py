@@ -34,6 +34,7 @@ from modelyard_gateway.context import Context
 from modelyard_gateway.datasets import removal as dataset_removal
 from modelyard_gateway.datasets import routes as dataset_routes
 from modelyard_gateway.engines import routes as engine_routes
+from modelyard_gateway.evaluations import pair_routes
 from modelyard_gateway.evaluations import routes as evaluation_routes
 from modelyard_gateway.http import errors
 from modelyard_gateway.http.chat_slots import ChatSlots
@@ -60,6 +61,7 @@ _API = (
     dataset_routes,
     judge_routes,
     evaluation_routes,
+    pair_routes,
     auth_routes,
     admin_routes,
 )

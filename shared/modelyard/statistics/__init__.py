@@ -1,1 +1,1 @@
-"""Pure statistics for comparing models. They need NumPy and SciPy, so the client does not import them."""
+"""Pure statistics for comparing models. Most need NumPy and SciPy, so the client does not import them."""

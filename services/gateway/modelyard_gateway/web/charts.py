@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from modelyard.domain.submissions.record import Record
+from modelyard.statistics.proportions import wilson_interval
 
 _TICKS = 5
 _LETTER = 7
@@ -80,9 +81,7 @@ def score_interval(record: Record) -> tuple[float, float] | None:
     count = score * (1 - score) / error**2 if error > 1e-6 else record.family_friendly_replies
     if not count or count < 0:
         return None
-    weight = 1.96**2 / count
-    middle, half = score + weight / 2, math.sqrt(weight * score * (1 - score) + weight**2 / 4)
-    return (middle - half) / (1 + weight), (middle + half) / (1 + weight)
+    return wilson_interval(score, count)
 
 
 def charts_of(record: Record) -> list[Chart]:

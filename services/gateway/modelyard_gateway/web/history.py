@@ -6,10 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from modelyard.domain.submissions.events import Failed, Submitted, Uploaded
 from modelyard.domain.submissions.state import State
-from modelyard.domain.submissions.submission import Submission
+from modelyard.domain.submissions.submission import PROMOTION_FIELDS, Submission
 
 _STEPS = {"uploaded": "Prepare", "deployed": "Deploy", "checked": "Check", "profiled": "Profile", "scored": "Score"}
 _ENDINGS = ("failed", "deactivated", "teardown_requested", "torndown")
+_NOT_IN_REPLIES = (*PROMOTION_FIELDS, "model_name", "private", "replicas", "dedicated")
 
 
 class Step(NamedTuple):
@@ -66,6 +67,27 @@ def changes_in(versions: list[State]) -> dict[str, list[Change]]:
         fields = [field for field in {**new, **old} if new.get(field) != old.get(field)]
         changes[newer.submission_id] = [Change(field, old.get(field), new.get(field)) for field in fields]
     return changes
+
+
+def differences_in(states: list[State]) -> dict[str, dict[str, object]]:
+    """For each submission, its values of the fields in which their recipes are not all the same."""
+    recipes = {state.submission_id: _recipe_in_use(state) for state in states if state.get(Submitted)}
+    fields = dict.fromkeys(field for recipe in recipes.values() for field in recipe if field not in _NOT_IN_REPLIES)
+    first = next(iter(recipes.values()), {})
+    differing = [field for field in fields if any(one.get(field) != first.get(field) for one in recipes.values())]
+    return {name: {field: recipe.get(field) for field in differing} for name, recipe in recipes.items()}
+
+
+def _recipe_in_use(state: State) -> dict[str, Any]:
+    """With the sampling as it was fitted to the model."""
+    recipe = _recipe(state)
+    if isinstance(recipe["formatter"], dict):
+        recipe |= recipe["formatter"] | {"formatter": "custom"}
+    if uploaded := state.get(Uploaded):
+        recipe |= uploaded.generation_params.model_dump(mode="json")
+        recipe["commit"] = uploaded.commit and uploaded.commit[:10]
+        recipe["weights"] = "+".join(artifact.address[:8] for artifact in uploaded.artifacts)
+    return recipe
 
 
 def _recipe(state: State) -> dict[str, Any]:

@@ -45,6 +45,10 @@ def page_of(submission_id: str) -> str:
     return f"/ui/models/{quote(submission_id, safe='')}"
 
 
+def evaluation_page_of(evaluation_id: str) -> str:
+    return f"/ui/evaluations/{quote(evaluation_id, safe='')}"
+
+
 _TEMPLATES = Environment(
     loader=PackageLoader("modelyard_gateway.web"),
     autoescape=True,
@@ -54,6 +58,7 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": format_bytes, "literal": literal, "page": page_of}
+_TEMPLATES.filters["evaluation_page"] = evaluation_page_of
 # In the files' addresses, so that a browser drops its copies after an upgrade.
 _TEMPLATES.globals["edition"] = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(STATIC.iterdir())))).hexdigest()[:8]
 

@@ -10,6 +10,10 @@ from modelyard.errors import ModelyardError
 from modelyard_gateway.web.pages import (
     arena_page,
     cost_page,
+    datasets_page,
+    evaluation_page,
+    evaluations_page,
+    judges_page,
     leaderboard_page,
     list_page,
     sign_in_page,
@@ -22,7 +26,7 @@ from modelyard_gateway.web.rendering import STATIC, render
 
 def install(app: FastAPI) -> None:
     pages = (list_page, submit_page, submission_page, leaderboard_page, arena_page, cost_page, system_page)
-    for page in (*pages, sign_in_page):
+    for page in (*pages, evaluations_page, evaluation_page, datasets_page, judges_page, sign_in_page):
         app.include_router(page.router, include_in_schema=False)
     app.mount("/ui/static", StaticFiles(directory=STATIC))
 

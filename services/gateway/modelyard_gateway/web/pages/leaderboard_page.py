@@ -1,9 +1,6 @@
 """The leaderboard, on a page and as a spreadsheet."""
 
-import csv
-import io
-import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -12,6 +9,7 @@ from fastapi.responses import StreamingResponse
 from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.leaderboard import Column, View
 from modelyard_gateway.http.bodies import Route
+from modelyard_gateway.http.spreadsheets import UTF8_MARK, as_csv
 from modelyard_gateway.web.auth import Anyone
 from modelyard_gateway.web.charts import Scale, rating_against_throughput
 from modelyard_gateway.web.rendering import HEADERS, render
@@ -58,8 +56,7 @@ async def export(visitor: Anyone, live: bool = False, sort: Column = "rating", a
     names = await leaderboard.ranked(visitor.context, View(live, sort, ascending))
 
     async def parts() -> AsyncIterator[str]:
-        # The mark makes Excel read it as UTF-8.
-        yield "\ufeff" + as_csv([_EXPORTED])
+        yield UTF8_MARK + as_csv([_EXPORTED])
         for start in range(0, len(names), _PAGE):
             rows = []
             for record in await leaderboard.entries(visitor, names[start : start + _PAGE]):
@@ -70,15 +67,3 @@ async def export(visitor: Anyone, live: bool = False, sort: Column = "rating", a
 
     headers = HEADERS | {"Content-Disposition": 'attachment; filename="leaderboard.csv"'}
     return StreamingResponse(parts(), headers=headers, media_type="text/csv")
-
-
-def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    file = io.StringIO()
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    return file.getvalue()
-
-
-def _inert(text: str) -> str:
-    """An apostrophe goes before whatever could start a formula, also where a spreadsheet might split the cell."""
-    return re.sub(r"""(^|[;,\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""", r"\1'", text)

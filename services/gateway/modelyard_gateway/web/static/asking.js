@@ -2,7 +2,8 @@
 
 export async function ask(address, body) {
   const headers = { "X-CSRF-Token": document.querySelector("meta[name=csrf]").content };
-  const options = body === undefined ? {} : { method: "POST", body: body instanceof URLSearchParams ? body : JSON.stringify(body) };
+  const isRaw = body instanceof URLSearchParams || body instanceof Blob;
+  const options = body === undefined ? {} : { method: "POST", body: isRaw ? body : JSON.stringify(body) };
   const response = await fetch(address, { headers, ...options }).catch(() => {
     throw new Error("The gateway does not answer.");
   });

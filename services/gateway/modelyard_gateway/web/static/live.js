@@ -35,7 +35,9 @@ async function refresh() {
   }
 }
 
-if (parts.length) setTimeout(() => keep(refresh, 1500), 1500);
+// A part that will not change again comes back without its mark.
+const isLive = () => parts.some((part) => "live" in part.dataset);
+if (parts.length) setTimeout(() => keep(() => isLive() && refresh(), 1500), 1500);
 
 const filters = document.querySelector("[data-filters]");
 let typing;
