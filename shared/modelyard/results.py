@@ -22,6 +22,15 @@ class AddedDataset(TypedDict):
     cancelled: list[str]
 
 
+class Agreement(TypedDict):
+    votes: int
+    voters: int
+    compared: int
+    agreed: int
+    rate: float | None
+    interval: list[float] | None
+
+
 class ArtifactUse(TypedDict):
     uri: str
     reused: bool
@@ -45,6 +54,13 @@ class BadRow(TypedDict):
     row: int
     battle_id: str | None
     message: str
+
+
+class Ballot(TypedDict):
+    ballot_id: str
+    messages: list[dict[str, Any]]
+    left: str
+    right: str
 
 
 class BattlesReport(TypedDict):
@@ -138,6 +154,14 @@ class CostSum(TypedDict):
     unpriced_seconds: float
 
 
+class CountedVote(TypedDict):
+    left: str
+    right: str
+    winner: Literal["left", "right", "tie"]
+    judges_share: float | None
+    pair: ReplyPair
+
+
 class CreatedKey(TypedDict):
     key_id: str
     name: str
@@ -229,6 +253,27 @@ class EvaluationProgress(TypedDict):
 class EventTime(TypedDict):
     event: str
     timestamp: str
+
+
+class ExportedPair(TypedDict):
+    left: str
+    right: str
+    winner: float | None
+    group: int
+    left_length: int | None
+    right_length: int | None
+    messages: list[dict[str, Any]]
+    reference: str | None
+    left_reply: str
+    right_reply: str
+    left_error: str | None
+    right_error: str | None
+    left_score: float | None
+    right_score: float | None
+    left_bits_per_byte: float | None
+    right_bits_per_byte: float | None
+    as_first: float | None
+    as_second: float | None
 
 
 class ExternalJudge(TypedDict):
@@ -347,6 +392,7 @@ class ModelList(TypedDict):
 class ModelResult(TypedDict):
     rank: int
     examples: int
+    tried: int
     win_rate: float | None
     win_rate_interval: list[float] | None
     length_controlled_win_rate: float | None
@@ -372,12 +418,32 @@ class MovedAlias(TypedDict):
     submission_id: str
 
 
+class NextBallot(TypedDict):
+    ballot: Ballot | None
+
+
 class Outcome(TypedDict):
     battle_id: str
     left: str
     right: str
     winner: Literal["left", "right", "tie"]
     counted: bool
+
+
+class PairPage(TypedDict):
+    model: str
+    total: int
+    worse: int
+    better: int
+    without_verdict: int
+    pairs: list[ReplyPair]
+
+
+class PairSide(TypedDict):
+    model: str
+    reply: StoredReply
+    score: float | None
+    bits_per_byte: float | None
 
 
 class PairVerdict(TypedDict):
@@ -611,6 +677,16 @@ class Reply(TypedDict):
     output_limit_lowered: bool
 
 
+class ReplyPair(TypedDict):
+    row: int
+    messages: list[dict[str, Any]]
+    reference: str | None
+    baseline: PairSide
+    candidate: PairSide
+    share: float | None
+    verdict: PairVerdict | None
+
+
 class Requirement(TypedDict):
     kind: Literal["better", "not-worse"]
     margin: float
@@ -663,6 +739,14 @@ class ShownExample(TypedDict):
 
 class SignInLink(TypedDict):
     path: str
+
+
+class StoredReply(TypedDict):
+    text: str
+    tokens: int
+    is_cut_off: bool
+    dropped_input_tokens: int
+    error: str | None
 
 
 class SweepReport(TypedDict):

@@ -13,6 +13,7 @@ from tests.support.stack import Shell
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'></textarea><i id=leak>"
 PAGES = ("/", "/ui/submit", "/ui/leaderboard", "/ui/arena", "/ui/cost", "/ui/system")
+PAGES += ("/ui/evaluations", "/ui/evaluate", "/ui/datasets", "/ui/judges")
 
 
 @pytest.fixture(scope="module")
