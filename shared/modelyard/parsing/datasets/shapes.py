@@ -69,10 +69,10 @@ def shape(row: object) -> Shaped:
     if (key := _first(given, _SYSTEM_KEYS)) and not (messages and _role(messages[0]) == "system"):
         messages.insert(0, {"role": "system", "content": _text(given[key], key)})
     fields = {key: given[key] for key in CHAT_FIELDS if key in given} | {"messages": messages}
-    if isinstance(fields.get("tools"), str):
+    if isinstance(tools := fields.get("tools"), str):
         # Tables and Arrow have no type for them, so they are often kept as text.
         try:
-            fields["tools"] = json.loads(fields["tools"])
+            fields["tools"] = json.loads(tools)
         except (ValueError, RecursionError):
             raise ValueError("tools should be a list, or its JSON") from None
     return Shaped(fields, has_later_turns)
