@@ -35,7 +35,7 @@ def result(verdicts, replies=None, **fields):
         ([WIN] * 32, {}, "new wins after 32 examples: it has a win rate of 100% (", "against the baseline old."),
         ([LOSS] * 32, {}, "The baseline old wins after 32 examples: the best candidate, new,", "against it."),
         ([WIN, LOSS] * 16, {}, "There is no winner: 32 examples did not tell", "apart."),
-        ([TIE] * 512, {}, "There is no winner: ", "are within 2 points of each other in win rate."),
+        ([TIE] * 512, {}, "There is no winner: ", "no model is more than 2 points better in win rate."),
         ([UNREADABLE] * 32, {}, "There is no winner, because no example gave", "that could be read."),
         ([WIN] * 32, {"requirement": Requirement()}, "new wins", "was shown to be better than the baseline."),
         ([TIE] * 4, {"requirement": Requirement(kind="not-worse")}, "There is no", "by more than 5 points."),

@@ -195,6 +195,13 @@ def test_with_a_preset_the_form_shows_no_default_that_is_not_in_effect_and_takes
     assert form.request_of(typed).as_given() == given | {"generation_params": {"best_of": 8}}
 
 
+def test_the_form_takes_the_evaluation_that_a_promotion_requires():
+    typed = {"model_repo": "a/b", "alias": "prod", "evaluate": "{dataset: support, require: not-worse}"}
+    request = form.request_of(form.DEFAULTS | typed)
+    assert request.as_given()["evaluate"] == {"dataset": "support", "require": "not-worse"}
+    assert form.request_of(form.values_of(request)).as_given() == request.as_given()
+
+
 async def test_a_variable_that_is_deleted_in_the_form_stays_deleted(api, installation):
     await installation.upload("a", asked={"chat_template_kwargs": {"think": False, "mood": "calm"}})
     async with signed_in(api) as browser:

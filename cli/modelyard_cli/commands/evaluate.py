@@ -116,7 +116,8 @@ def evaluate(
                 baseline=baseline,
                 judge=judge,
                 criteria=criteria,
-                all=judge_all,
+                # A model that was dropped early is known to be behind the leader, but not behind the others.
+                all=judge_all or keep is not None,
                 tolerance=tolerance,
             )
             evaluation = evaluate_survivors(client, submissions, candidates, start)

@@ -30,7 +30,8 @@ def _verdict(evaluation: Evaluation, decision: Decision) -> str:
         return "There is no winner, because no example gave a comparison with the baseline that could be read."
     close = _listed([name for name in compared if not models[name].behind])
     if decision.reason == "tolerance":
-        return f"There is no winner: {close} are within {_points(evaluation.tolerance)} of each other in win rate."
+        lead = f"no model is more than {_points(evaluation.tolerance)} better in win rate"
+        return f"There is no winner: {compared[0]} is as good a choice as any, because {lead}."
     if sum(not models[name].behind for name in compared) < 2:
         return f"There is no winner: {compared[0]} leads, but after {examples} it is not clearly ahead of all others."
     return f"There is no winner: {examples} did not tell {close} apart."

@@ -16,7 +16,7 @@ Values = dict[str, str]
 CUSTOM = "custom"
 _PARAMS = tuple(GenerationParams.model_fields)
 _PLAIN = tuple(name for name in SubmitRequest.model_fields if name not in ("formatter", "generation_params"))
-_STRUCTURED = ("stopping_words", "reward_formatter", "engine_args", KWARGS)
+_STRUCTURED = ("stopping_words", "reward_formatter", "engine_args", "evaluate", KWARGS)
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _SAMPLE = (
     ("memory_template", "A cheerful guide to Lisbon."),
