@@ -61,6 +61,7 @@ async def test_a_verdict_comes_early_and_nothing_is_done_twice(installation, eva
         bits = {name: one.bits_per_byte * len(REFERENCE) * math.log(2) for name, one in first.result.models.items()}
         assert bits == pytest.approx({"good": 1.5 * tokens, "plain": 2 * tokens})
         assert (first.result.winner, first.progress.done, first.progress.total) == ("good", 16, 128)
+        assert [one.tried for one in first.result.models.values()] == [16, 16]
         assert first.result.conclusion.startswith("good wins after 16 examples: it needs ")
         assert "cannot see sampling" in first.result.notes[0]
         [reply, *_] = await evaluating.store.read(dataset, series.replies(first.addresses["good"]), 0)
