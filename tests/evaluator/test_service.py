@@ -20,6 +20,7 @@ from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference import draining
 from modelyard_deployer.sleeping import plan
 from modelyard_evaluator import engines, pacing, progress
+from modelyard_gateway.evaluations.pairs import StoredPairs, blocks_for
 from tests.support.evaluations import REFERENCE, Evaluating
 from tests.support.waiting import eventually
 
@@ -43,6 +44,16 @@ def replies_asked(installation, engine):
     return [request for request in installation.orders.requests(engine) if request.get("seed")]
 
 
+async def summary_of(evaluating, name, model):
+    """The stored leads, which have to be those that the gateway finds in the pairs."""
+    row = await evaluating.evaluations.get(name)
+    pairs = StoredPairs(evaluating.store, row)
+    leads = series.leads(row.judge_address, row.addresses[row.baseline], row.addresses[model])
+    summary = await evaluating.store.read(row.dataset, leads, pairs.counts[model])
+    assert summary == [one.lead for n in blocks_for(pairs.counts[model]) for one in await pairs.judgments(model, n)]
+    return summary
+
+
 async def test_a_verdict_comes_early_and_nothing_is_done_twice(installation, evaluating, nats):
     dataset, orders = await evaluating.dataset(128), installation.orders
     async with installation.services("deployer", "evaluator"):
@@ -61,7 +72,7 @@ async def test_a_verdict_comes_early_and_nothing_is_done_twice(installation, eva
         bits = {name: one.bits_per_byte * len(REFERENCE) * math.log(2) for name, one in first.result.models.items()}
         assert bits == pytest.approx({"good": 1.5 * tokens, "plain": 2 * tokens})
         assert (first.result.winner, first.progress.done, first.progress.total) == ("good", 16, 128)
-        assert [one.tried for one in first.result.models.values()] == [16, 16]
+        assert [lead > 0 for lead in await summary_of(evaluating, "first", "good")] == [True] * 16
         assert first.result.conclusion.startswith("good wins after 16 examples: it needs ")
         assert "cannot see sampling" in first.result.notes[0]
         [reply, *_] = await evaluating.store.read(dataset, series.replies(first.addresses["good"]), 0)
@@ -109,6 +120,7 @@ async def test_it_resumes_after_its_worker_and_its_engine_have_died_and_can_be_c
             # The scripted scorer prefers each further input of a request.
             assert (result.winner, result.judgments, len(replies_asked(installation, "a"))) == ("b", 64, 32)
             assert "it has a win rate of 100%" in result.conclusion
+            assert [lead > 0 for lead in await summary_of(evaluating, "resumed", "b")] == [True] * 32
 
             other = await evaluating.dataset(20, name="other")
             orders.give("b", "hang")
@@ -145,6 +157,7 @@ async def test_two_models_and_their_judge_take_turns_in_room_for_one_engine(inst
         await evaluating.saying("turns", "to wake. ")
         result = (await evaluating.ended("turns")).result
         starts = [len(orders.starts(name)) for name in names]
+        assert await summary_of(evaluating, "turns", "b") == [0] * 4
         assert max(starts) == 2
         assert (result.winner, result.judgments, result.first_position_rate) == (None, 8, 1)
         assert (

@@ -81,7 +81,8 @@ def export(
     if file is None and sys.stdout.isatty():
         return show(b"".join(pieces).decode().replace("\r\n", "\n").rstrip())
     if file is None:
-        return sys.stdout.buffer.writelines(pieces)
+        sys.stdout.buffer.writelines(pieces)
+        return None
     # A refusal comes with the first piece, and should leave an existing file as it is.
     first = next(pieces, b"")
     try:

@@ -57,13 +57,14 @@ class Blocks:
             raise self._missing()
         return items
 
-    async def write(self, series: Series[Item], block: int, items: list[Item]) -> None:
+    async def write(self, series: Series[Item], block: int, items: list[Item], *, is_counted: bool = True) -> None:
         # Its thread goes on after a cancellation, so `opened` has to be able to wait for it.
         writing = asyncio.create_task(self._store.write(self._dataset, series, block, items))
         self._writes.add(writing)
         writing.add_done_callback(self._writes.discard)
         await asyncio.shield(writing)
-        _ITEMS.labels(series.path.partition("/")[0], "made").inc(len(items))
+        if is_counted:
+            _ITEMS.labels(series.path.partition("/")[0], "made").inc(len(items))
 
     async def _is_named(self) -> bool:
         dataset, datasets = self._dataset, self._buckets.datasets

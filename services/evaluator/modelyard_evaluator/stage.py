@@ -22,6 +22,7 @@ from modelyard_evaluator.entrants import Entrant, NotChecked, Unusable, entrant_
 from modelyard_evaluator.job import Finished
 from modelyard_evaluator.progress import Progress
 from modelyard_evaluator.rounds import Rounds
+from modelyard_evaluator.summaries import write_summaries
 
 
 class Evaluator:
@@ -83,6 +84,10 @@ class Evaluator:
                 decision = await asyncio.to_thread(decision_of, evaluation, rounds.tallies)
                 result = await asyncio.to_thread(result_of, evaluation, rounds.tallies, decision, left_out)
                 if decision.stop:
+                    addressed = {"addresses": addresses, "judge_address": judge and judge.address}
+                    await write_summaries(
+                        blocks, evaluation.model_copy(update=addressed), rounds.tallies, decision.taken
+                    )
                     seen = EvaluationProgress(done=max(decision.taken.values()), total=evaluation.dataset.rows)
                     return Finished(result, decision.requirement_met, seen)
                 with suppress(BrokerError):

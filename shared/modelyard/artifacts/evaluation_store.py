@@ -50,6 +50,11 @@ def verdicts(judge: str, baseline: str, model: str) -> Series[PairVerdict | None
     return Series(f"verdicts/{judge}/{baseline}/{model}", _VERDICTS)
 
 
+def leads(judge: str | None, baseline: str, model: str) -> Series[float | None]:
+    """Its blocks are summaries. The number of one is that of the examples up to its end."""
+    return Series(f"leads/{judge or 'likelihood'}/{baseline}/{model}", _SCORES)
+
+
 class EvaluationStore:
     def __init__(self, store: Store) -> None:
         self.store = store

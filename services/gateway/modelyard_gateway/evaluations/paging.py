@@ -1,7 +1,7 @@
 """A candidate's pairs in the order of their verdicts, a page at a time.
 
-The order needs one number from every pair, and 100,000 pairs lie in 6,250 blocks. So the first reader stores those
-numbers in a few large summaries under the dataset's prefix, and later readers need only these and the page's blocks.
+The order needs one number from every pair, and 100,000 pairs lie in 6,250 blocks. So the evaluator ends by storing
+those numbers in a few large summaries. If it has not got that far, the first reader makes them.
 """
 
 import math
@@ -9,18 +9,15 @@ import time
 from functools import partial
 from typing import Literal
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
-from modelyard.artifacts.evaluation_store import Series
-from modelyard.domain.evaluations.addresses import address_of
+from modelyard.artifacts import evaluation_store as series
 from modelyard.domain.evaluations.dataset import BLOCK
+from modelyard.domain.evaluations.leads import SUMMARY
 from modelyard_gateway.evaluations.pairs import ReplyPair, StoredPairs, blocks_for, read_each
 
 Order = Literal["worst", "best"]
 MAX_PAGE = 100
-SUMMARY = 256 * BLOCK
-"""Examples in one summary."""
-_LEADS = TypeAdapter(list[float | None])
 
 
 class PairPage(BaseModel):
@@ -66,13 +63,14 @@ async def page_of_pairs(
 
 async def _leads(stored: StoredPairs, model: str, deadline: float) -> list[float | None]:
     evaluation, count = stored.evaluation, stored.counts[model]
-    addresses = evaluation.addresses[evaluation.baseline], evaluation.addresses[model]
-    made_by = address_of(evaluation.judge_address, addresses, model == evaluation.baseline)
+    if model == evaluation.baseline:
+        return [None] * count
+    addresses = evaluation.addresses
+    summaries = series.leads(evaluation.judge_address, addresses[evaluation.baseline], addresses[model])
     leads: list[float | None] = []
     has_made_one = False
     for start in range(0, count, SUMMARY):
         end = min(start + SUMMARY, count)
-        summaries = Series(f"leads/{made_by}/{start}", _LEADS)
         if (summary := await stored.store.read(evaluation.dataset, summaries, end)) is None:
             if has_made_one and time.monotonic() >= deadline:
                 raise StillSorting

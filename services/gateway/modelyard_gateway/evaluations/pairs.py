@@ -12,6 +12,7 @@ from modelyard.artifacts.evaluation_store import EvaluationStore, Item, Series
 from modelyard.domain.chat.conversation import Conversation
 from modelyard.domain.evaluations.dataset import BLOCK
 from modelyard.domain.evaluations.evaluation import Evaluation
+from modelyard.domain.evaluations.leads import lead_by_likelihood, lead_by_score, lead_by_verdict
 from modelyard.domain.evaluations.records import Likelihood, PairVerdict, StoredReply
 from modelyard.inference.replies.sampler import all_of
 from modelyard_gateway.context import Context
@@ -45,7 +46,6 @@ class ReplyPair(BaseModel):
 class Judgment(NamedTuple):
     share: float | None = None
     lead: float | None = None
-    """The candidate's, in the judge's own unit. The lowest is the worst regression."""
     verdict: PairVerdict | None = None
     scores: tuple[float | None, float | None] = (None, None)
     """The baseline's and the candidate's, as are the bits per byte."""
@@ -162,22 +162,18 @@ async def read_each(read: Callable[[int], Awaitable[T]], blocks: Sequence[int]) 
 
 
 def _by_verdict(verdict: PairVerdict | None) -> Judgment:
-    # Rounded, because the mean of p and 1 - p may miss 0.5 in its last digit.
-    share = None if verdict is None or verdict.share is None else round(verdict.share, 9)
-    return Judgment(share, None if share is None else share - 0.5, verdict)
+    lead = lead_by_verdict(verdict)
+    return Judgment(None if lead is None else round(0.5 + lead, 9), lead, verdict)
 
 
 def _by_score(baseline: float | None, candidate: float | None) -> Judgment:
-    lead = None if baseline is None or candidate is None else candidate - baseline
+    lead = lead_by_score(baseline, candidate)
     return Judgment(_whole_share(lead), lead, scores=(baseline, candidate))
 
 
 def _by_likelihood(baseline: Likelihood | None, candidate: Likelihood | None) -> Judgment:
     first, second = (one.bits / one.size if one and one.size else None for one in (baseline, candidate))
-    lead = None
-    if baseline and candidate and baseline.size and candidate.size:
-        # As in the evaluation's win rate, fewer bits win.
-        lead = (baseline.bits - candidate.bits) / max(baseline.size, candidate.size)
+    lead = lead_by_likelihood(baseline, candidate)
     return Judgment(_whole_share(lead), lead, bits_per_byte=(first, second))
 
 
