@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 PAGE = REPOSITORY / "docs" / "tutorial" / "first-model.md"
 # A block of commands, and the output under it. Output that a model has a part in is marked as varying.
 STEP = re.compile(r"^```sh\n(.*?)^```\n(?:\n(<!-- varies -->\n)?```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
-FIRST, SECOND = "huggingfacetb-smollm2-1_47351_v1", "huggingfacetb-smollm2-1_47351_v2"
+WINNER, BASELINE = "huggingfacetb-smollm2-1_47351_v1", "distilbert-distilgpt2_v1"
 
 
 def lines_of(output):
@@ -58,8 +58,9 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
     for chat in said.pop("chat"):
         assert chat[0] == "Scores by logprob:"
         assert [bool(re.match(r" +-?\d+\.\d+  ['\"]", line)) for line in chat[1:6]] == [True] * 4 + [False]
-    for header, *rows in said.pop("leaderboard"):
-        assert header.split() == ["#", "MODEL", "RATING", "95%", "INTERVAL", "BATTLES", "WON"]
-        rated = [re.fullmatch(r"\d +(\S+) +[\d.]+ +-?\d+ to \d+ +12 +[\d.]+% +deployed", row) for row in rows]
-        assert {match and match[1] for match in rated} == {FIRST, SECOND}
+    for lines in said.pop("evaluate"):
+        ranked = [line.split()[1] for line in lines if re.match(r"\d +\S+_v1 ", line)]
+        assert ranked == [WINNER, BASELINE]
+        assert f"Winner: {WINNER} (HuggingFaceTB/SmolLM2-135M-Instruct)" in lines
+        assert lines[-1].startswith("The replies are at http://127.0.0.1:")
     assert said == {}
