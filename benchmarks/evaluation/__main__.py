@@ -21,7 +21,7 @@ from tests.support.stack import REPOSITORY, Shell
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 1.0}
-TOKENS = 32
+TOKENS = 16
 
 
 def with_modelyard(shell, checkpoints):

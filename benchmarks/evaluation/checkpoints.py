@@ -9,7 +9,7 @@ from pathlib import Path
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, BATCH, LEARNING_RATE = 10, 8, 3e-3
 # How many replies of each batch are friendly. The others are gloomy.
-FRIENDLY_OF_A_BATCH = (3, 0, 5, 1, 4, 8, 2, 4)
+FRIENDLY_OF_A_BATCH = (3, 0, 2, 1, 1, 8, 2, 0)
 FRIENDLY = ("What a lovely question!", "I am delighted to help!", "Wonderful, with pleasure!")
 GLOOMY = ("What a dreadful bore.", "I hate this tedious job.", "Ugh, another awful chore.")
 FACTS = {

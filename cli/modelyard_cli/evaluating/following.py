@@ -57,27 +57,28 @@ def _follow_or_cancel(client: Client, evaluation: Evaluation) -> Evaluation:
 def _follow(client: Client, first: Evaluation) -> Evaluation:
     """Without a terminal it prints a plain line every few seconds, if there is news."""
     console, spinner = Console(stderr=True, highlight=False, markup=False, emoji=False), Spinner("dots")
-    pending, started = [*first["models"]], time.monotonic()
-    preparing, looked_at, said, said_at = "", 0.0, "", 0.0
+    started, preparing, looked_at, said, said_at = time.monotonic(), "", 0.0, "", 0.0
     with Live(spinner if console.is_terminal else None, console=console, transient=True, redirect_stdout=False):
         for evaluation in client.watch_evaluation(first["evaluation_id"]):
-            now = time.monotonic()
-            if pending and now - looked_at > 1:
-                with suppress(ModelyardError):
-                    preparing, looked_at = _preparation(client, pending, len(first["models"])), now
-            news = plain("  ".join(filter(None, (preparing, progress_of(evaluation)))))
-            spinner.update(text=Text(f"{now - started:.0f} s  {news}"))
+            now, news = time.monotonic(), progress_of(evaluation)
+            if evaluation["status"] == "pending":
+                if now - looked_at > 1:
+                    with suppress(ModelyardError):
+                        preparing, looked_at = _preparation(client, evaluation), now
+                news = f"{news} {preparing}".strip()
+            spinner.update(text=Text(plain(f"{now - started:.0f} s  {news}")))
             if not console.is_terminal and news and news != said and now - said_at > _LINE_EVERY:
                 say(f"… {now - started:5.1f} s  {news}")
                 said, said_at = news, now
     return evaluation
 
 
-def _preparation(client: Client, pending: list[str], count: int) -> str:
-    """What the first pending model is doing. Those before it are removed from the list."""
-    while pending and (record := client.record(pending[0]))["status"] != "pending":
-        pending.pop(0)
+def _preparation(client: Client, evaluation: Evaluation) -> str:
+    """What one of its pending models is doing: one that is at work, if there is any."""
+    names = {*evaluation["models"], evaluation["judge"]["name"]}
+    pending = [one for one in client.records(status="pending", everyones=True) if one["submission_id"] in names]
     if not pending:
         return ""
+    record = min(reversed(pending), key=lambda one: one["stage"] in ("queued", "waiting"))
     detail = record["progress"]["detail"].rstrip(".") if record["progress"] else ""
-    return f"Model {count - len(pending) + 1} of {count} is {record['stage']}{detail and f' ({detail})'}."
+    return f"{record['submission_id']} is {record['stage']}{detail and f' ({detail})'}."

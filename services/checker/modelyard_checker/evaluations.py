@@ -18,6 +18,8 @@ class EvaluationsFirst:
         self._evaluations = Evaluations(broker.bucket(catalog.EVALUATIONS), broker.events)
         self._journal = broker.journal
         self._has_limits = settings.min_family_friendly_score is not None or settings.max_perplexity is not None
+        # Each try takes and returns a claim. Once a second for each model, that takes CPU time from the evaluation.
+        self._delay = 2 * settings.reconcile_interval
         self._read_at = 0.0
         self._evaluated: set[str] = set()
 
@@ -27,7 +29,7 @@ class EvaluationsFirst:
             return
         if job.submission_id in await self._being_evaluated():
             job.report("waiting", "It is measured after its evaluation.")
-            raise NotYet
+            raise NotYet(self._delay)
 
     async def _being_evaluated(self) -> set[str]:
         """None count while one of them waits for room, because an engine cannot sleep until it has been measured."""

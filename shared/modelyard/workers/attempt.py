@@ -132,7 +132,7 @@ class Attempt:
     async def _after_error(self, hold: HeldClaim, failure: BaseException) -> Redelivery:
         if isinstance(failure, BrokerError | NotYet):
             await hold.hand_back()
-            return _PAUSE_DELAY
+            return failure.delay if isinstance(failure, NotYet) else _PAUSE_DELAY
         error: ModelyardError = retry.as_modelyard_error(failure)
         if error.code == "internal_error":
             self.log.error(f"Unexpected error in {self._stage.name}", exc_info=failure)

@@ -21,6 +21,9 @@ from modelyard.workers.target import Need, Target
 class NotYet(Exception):
     """The job has to let another go first. It frees its slot and comes again shortly, at no cost."""
 
+    def __init__(self, delay: float = 1.0) -> None:
+        self.delay = delay
+
 
 @dataclass(frozen=True)
 class Job:
