@@ -3,6 +3,7 @@ import json
 
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.submission import GenerationParams
 from tests.support import samples
 from tests.support.buckets import Buckets
 from tests.support.waiting import eventually
@@ -53,6 +54,15 @@ async def test_a_battle_is_blind_until_its_one_vote(api, installation):
         assert list(await api.ok("GET", "/leaderboard?live=true")) == ["a", "unmeasured"]
         assert list(await api.ok("GET", "/leaderboard?limit=1&offset=1")) == ["b"]
         assert "offset=2" in api.headers["Link"]
+
+
+async def test_a_chat_that_is_too_long_for_a_battle_is_the_voters_to_shorten(api, installation):
+    async with installation.services("deployer"):
+        await installation.serve("cuts")
+        await installation.serve("refuses", generation_params=GenerationParams(max_input_tokens=60, overflow="refuse"))
+        status, answer = await api.call("POST", "/arena/chat", {"memory": "long " * 100})
+    assert (status, answer["error"]["code"], "refuses" in str(answer)) == (400, "context_length_exceeded", False)
+    assert not [line for line in await installation.broker.journal.lines("refuses") if "battle" in line.entry]
 
 
 async def test_a_battle_with_a_failed_side_counts_for_nobody_and_that_model_sits_out(api, installation):

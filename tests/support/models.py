@@ -7,6 +7,9 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+REASONING_CHATML = CHATML + (
+    "{% if add_generation_prompt and enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+)
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 # Every width divides by 128, which the strictest scheme needs. The embedding has more rows than there are tokens.
 TINY = {
@@ -31,6 +34,13 @@ PROSE = (
 
 def tiny_llama(folder, *, seed=0, shards=1, **config) -> Path:
     return tiny_model(folder, "LlamaForCausalLM", seed=seed, shards=shards, **TINY | config)
+
+
+def tiny_reasoner(folder, seed=0) -> Path:
+    """Its template marks reasoning with <think>, and takes `enable_thinking`."""
+    folder = tiny_llama(folder, seed=seed)
+    edit_json(folder / "tokenizer_config.json", chat_template=REASONING_CHATML)
+    return folder
 
 
 def tiny_scorer(folder) -> Path:

@@ -23,6 +23,8 @@ from modelyard_gateway.web.rendering import page_of, render
 
 router = APIRouter(prefix="/ui", route_class=Route)
 _AT_FIELD = dict.fromkeys(("scorer_not_found", "not_a_scorer", "scorer_failed"), "reward_model")
+# These may be the fault of the sample chat, and so do not say that the model would be refused.
+_OF_A_CHAT = ("context_length_exceeded", "template_failed")
 
 
 @router.get("/submit")
@@ -68,6 +70,8 @@ async def _act(visitor: Visitor, request: Request, replayed: State | None) -> Re
             asked = form.request_of(values)
         if action == "inspect":
             verdict = await inspect_model(visitor, asked, preview=form.SAMPLE_CHAT)
+            if verdict.error and verdict.error.code in _OF_A_CHAT:
+                verdict = await inspect_model(visitor, asked)
             if verdict.plan and values["formatter"] == "auto":
                 # As a start for whoever wants to change one of them.
                 values |= form.template_values(verdict.plan.formatter)
