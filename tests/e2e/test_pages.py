@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, tab
+from tests.support.models import tiny_reasoner
 from tests.support.stack import Shell
 
 pytestmark = pytest.mark.slow
@@ -126,6 +127,45 @@ def test_submit_watch_chat_resubmit_and_tear_down(page, stack, hub, orders, new_
     press(page, "Tear down")
     expect(page.locator("h1 .badge")).to_have_text("torndown")
     expect(page.locator("#chat")).to_be_hidden()
+
+
+def test_a_model_that_reasons_from_the_form_to_the_chat_and_the_arena(page, stack, hub, orders, tmp_path):
+    hub.add("test/thinker", tiny_reasoner(tmp_path, seed=7))
+    name = "test-thinker_v1"
+    orders.give(name, "say", f"<think>\n{MARKUP}\n</think>\n\nthe answer")
+    page.goto("/ui/submit")
+    page.get_by_label("Repo", exact=True).fill("test/thinker")
+    page.get_by_label("Preset").select_option("api")
+    expect(page.get_by_label("best_of")).to_have_value("")
+    page.get_by_label("max_input_tokens").fill("20")
+    press(page, "Inspect first")
+    # The sample chat is too long for it, which is no reason to refuse the model.
+    expect(page.locator("#outcome")).to_contain_text(re.compile("accepted.*own chat template.*It reasons", re.DOTALL))
+    page.get_by_label("max_input_tokens").fill("200")
+    page.get_by_label("overflow").select_option("truncate")
+    page.get_by_label("Variables for its own template").fill("{enable_thinking: false}")
+    press(page, "Inspect first")
+    expect(page.locator("#preview")).to_contain_text(re.compile("Is it far.*</think>.*The exact prompt", re.DOTALL))
+    page.get_by_label("Variables for its own template").fill("{enable_thinking: true}")
+    expect(page.locator("#preview")).not_to_contain_text("The exact prompt")
+    press(page, "Submit")
+    expect(page.locator(".timeline .done")).to_have_count(5)
+    expect(page.locator("#prompt")).to_contain_text(re.compile("chat_template.*true.*reasoning", re.DOTALL))
+    assert stack.client.record(name)["best_of"] == 1
+
+    page.get_by_label("Your message").fill("long " * 300)
+    press(page, "Send")
+    expect(page.locator("#chat li.bot")).to_have_text("the answer")
+    expect(page.locator("#chat li.reasoning")).to_have_text(f"Reasoning{MARKUP}")
+    expect(page.locator("#chat li.aside")).to_contain_text("did not fit")
+
+    stack.until(stack.client.resubmit(name), stage="serving")
+    page.goto("/ui/arena")
+    page.get_by_label("Your message").fill("hi")
+    with page.expect_response("**/ui/arena/chat") as battle:
+        press(page, "Send")
+    expect(page.locator("div.duel p")).to_have_text(["the answer"] * 2)
+    assert "onerror" not in battle.value.text()
 
 
 def test_a_failure_shows_in_the_list_as_it_happens_and_leads_with_its_cause(page, stack):

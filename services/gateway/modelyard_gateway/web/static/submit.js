@@ -3,6 +3,7 @@ import { ask, pageIn, tell } from "./asking.js";
 
 const form = () => document.getElementById("submission");
 const fields = (submitter) => new URLSearchParams(new FormData(form(), submitter));
+let typing;
 
 document.addEventListener("submit", async (event) => {
   if (event.target !== form()) return;
@@ -17,8 +18,12 @@ document.addEventListener("submit", async (event) => {
     if (response.redirected) return location.assign(response.url);
     const fresh = (await pageIn(response)).getElementById("submission");
     // An inspection takes a while, and the person may have typed on.
-    for (const [name, value] of fields()) if (value !== body.get(name) && fresh.elements[name]) fresh.elements[name].value = value;
+    const typedOn = [...fields()].filter(([name, value]) => value !== body.get(name) && fresh.elements[name]);
+    for (const [name, value] of typedOn) fresh.elements[name].value = value;
     form().replaceWith(fresh);
+    // A sketch that is still on its way must not replace the exact prompt, unless that is out of date already.
+    if (typedOn.length) sketchSoon();
+    else typing = clearTimeout(typing);
     (fresh.querySelector("[aria-invalid]") ?? document.getElementById("outcome")).focus();
   } catch (error) {
     tell(document.getElementById("form-problem"), error.message);
@@ -39,7 +44,6 @@ function leaveToPreset(preset) {
 
 // After a change to one of these, the exact prompt of an earlier inspection no longer holds.
 const IN_THE_PROMPT = ["model_repo", "revision", "base_repo", "base_revision", "chat_template_kwargs", "max_input_tokens", "max_context_tokens"];
-let typing;
 document.addEventListener("input", ({ target }) => {
   const { formatter, preset } = form().elements;
   if (target === preset) leaveToPreset(preset);
@@ -49,6 +53,10 @@ document.addEventListener("input", ({ target }) => {
     if (formatter.value === "custom") document.getElementById("templates").open = true;
   } else if (target.closest("#templates")) formatter.value = "custom";
   else if (!IN_THE_PROMPT.includes(target.name)) return;
+  sketchSoon();
+});
+
+function sketchSoon() {
   clearTimeout(typing);
   const turn = (typing = setTimeout(async () => {
     try {
@@ -58,4 +66,4 @@ document.addEventListener("input", ({ target }) => {
       tell(document.getElementById("preview"), error.message);
     }
   }, 150));
-});
+}
