@@ -12,7 +12,7 @@ LENGTH = st.integers(2, 9000)
 
 def lengths(params, **fields):
     uploaded = samples.uploaded(generation_params=params, **fields)
-    asked = [choose(uploaded) for choose in (for_stress, for_profile, for_score)]
+    asked = [for_stress(uploaded, 20), for_profile(uploaded), for_score(uploaded)]
     return [(one.max_input_tokens, one.max_output_tokens) for one in asked]
 
 
@@ -21,8 +21,8 @@ def test_only_limits_and_reasoning_are_shortened():
     assert lengths(apart) == [(4000, 3000)] * 3
     assert lengths(apart, **THINKS) == [(4000, 64), (4000, 3000), (4000, 3000)]
     shared = GenerationParams(max_input_tokens=8192, max_output_tokens=8192, max_context_tokens=8192)
-    assert lengths(shared) == [(1024, 64), (1024, 64), (1024, 256)]
-    assert lengths(shared, **THINKS)[2] == (1024, 2048)
+    assert lengths(shared) == [(1044, 64), (1024, 64), (7936, 256)]
+    assert lengths(shared, **THINKS)[2] == (6144, 2048)
 
 
 @given(LENGTH, LENGTH, LENGTH)

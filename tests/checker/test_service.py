@@ -30,12 +30,13 @@ async def test_the_check_uses_the_submissions_formatter_and_parameters(installat
 async def test_a_shared_context_is_checked_through_the_template_at_usual_lengths(installation, tmp_path):
     lengths = dict.fromkeys(("max_input_tokens", "max_output_tokens", "max_context_tokens"), 8192)
     params = GenerationParams(overflow="refuse", best_of=1, **lengths)
+    wordy = TEMPLATE | {"chat_template": ChatTemplate(source="Own: " + "#" * 2000 + CHATML)}
     async with installation.services("deployer", "checker", stress_requests=8):
-        await installation.upload("a", generation_params=params, **TEMPLATE)
+        await installation.upload("a", generation_params=params, **wordy)
         await installation.event("a", ev.Checked)
     chats, tokenizer = installation.orders.requests("a")[1:], Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert {chat["max_tokens"] for chat in chats} == {64}
-    assert 900 < max(len(chat["prompt"]) for chat in chats) <= 1024
+    assert 2900 < max(len(chat["prompt"]) for chat in chats) <= len(chats[0]["prompt"]) + 1024
     assert all(tokenizer.decode(chat["prompt"]).startswith("Own: ") for chat in chats)
 
 

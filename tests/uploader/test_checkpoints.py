@@ -166,7 +166,7 @@ async def test_another_method_passes_through_only_for_the_engine_that_loads_it(d
 async def test_a_scorer_is_left_as_it_is_unless_asked_and_keeps_its_head_either_way(uploader, tmp_path):
     folder = tiny_scorer(tmp_path / "scorer")
     uploaded = await uploader.upload(uploader.publish(folder))
-    assert (uploaded.kind, uploaded.quantization, uploaded.preamble) == ("scorer", "none", None)
+    assert (uploaded.kind, uploaded.quantization, uploaded.prompt_format) == ("scorer", "none", "chat_template")
     assert uploaded.size.kv_bytes_per_token > 0
     scores = (logits(model, AutoModelForSequenceClassification) for model in (folder, await uploader.fetch(uploaded)))
     assert torch.equal(*scores)

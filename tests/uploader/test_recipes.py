@@ -133,6 +133,20 @@ async def test_a_preview_is_what_transformers_gives_whether_the_model_is_stored_
 
 
 @pytest.mark.slow
+async def test_a_template_with_a_long_text_of_its_own_gets_room_for_it(uploader, llama):
+    edit_json(llama / "config.json", max_position_embeddings=8192)
+    edit_json(llama / "tokenizer_config.json", chat_template="{{ word * 1500 }}" + CHATML)
+    repo, fields = uploader.publish(llama), {"chat_template_kwargs": {"word": "#"}}
+    verdict = await uploader.verdict(repo, preview=Conversation(CHAT), **fields)
+    assert (verdict.preview.dropped_input_tokens, verdict.preview.model_input.count("#")) == (0, 1500)
+    assert 2524 < verdict.plan.generation_params.max_input_tokens < 2560
+    refused = await uploader.verdict(repo, generation_params={"max_input_tokens": 1024}, **fields)
+    assert refused.error.code == "context_too_short"
+    edit_json(llama / "tokenizer_config.json", chat_template="{{ ' the' * 300 }}" + CHATML)
+    assert (await uploader.plan(uploader.publish(llama))).generation_params.max_input_tokens == 1024
+
+
+@pytest.mark.slow
 async def test_a_scorer_reads_an_answered_chat_through_its_template(uploader, tmp_path):
     scorer, chat = tiny_scorer(tmp_path / "scorer"), [CHAT[1], CHAT[0]]
     verdict = await uploader.verdict(uploader.publish(scorer), preview=Conversation(chat))

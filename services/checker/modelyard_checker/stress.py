@@ -15,7 +15,7 @@ from modelyard.workers.stage import Job
 from modelyard_checker.adapter_check import adapter_effect
 from modelyard_checker.conversations import answered, conversations
 from modelyard_checker.engine_wait import live_engine
-from modelyard_checker.lengths import for_stress, with_params
+from modelyard_checker.lengths import for_score, for_stress, with_params
 from modelyard_checker.neighbours import engine_id_of
 from modelyard_checker.report import Outcome, describe, report_of
 from modelyard_checker.scoring import perplexity_text
@@ -40,13 +40,7 @@ class StressCheck:
 
     async def run(self, job: Job) -> Checked:
         load = load_for(job.state.require(Deployed).runtime, self._settings)
-        uploaded = job.state.require(Uploaded)
-        params = for_stress(uploaded)
-        state, chats = with_params(job.state, params), conversations(load.requests, params.max_input_tokens)
-        if uploaded.kind == "scorer":
-            chats = list(map(answered, chats))
-        # Load the tokenizer and the template now, so that loading does not count towards a request's time.
-        await self._models.prepare(state, chats[0])
+        state, chats = await self._prepare(job.state, load.requests)
         for number in range(1, self._settings.stress_rounds + 1):
             engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)
             outcomes: list[Outcome] = []
@@ -65,6 +59,14 @@ class StressCheck:
             f"All {number} stress rounds had failures; the last had {report.failures} of {report.requests}. {cause}",
             "If requests timed out, lower best_of or max_output_tokens, or raise MODELYARD_STRESS_TIMEOUT.",
         )
+
+    async def _prepare(self, state: State, count: int) -> tuple[State, list[Chat]]:
+        uploaded = state.require(Uploaded)
+        as_read = answered if uploaded.kind == "scorer" else lambda chat: chat
+        # This also loads the tokenizer and the template, so that loading does not count towards a request's time.
+        shortest = await self._models.prepare(state, as_read(conversations(1, 0)[0]), for_score(uploaded))
+        params = for_stress(uploaded, len(shortest.tokens))
+        return with_params(state, params), list(map(as_read, conversations(count, params.max_input_tokens)))
 
     async def _adapter_effect(self, job: Job, engine: EngineClient, load: Load) -> float | None:
         uploaded = job.state.require(Uploaded)

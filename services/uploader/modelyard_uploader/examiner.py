@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache
 
-from modelyard.domain.submissions.recipe import ModelKind
 from modelyard.domain.submissions.submission import Submission
 from modelyard.errors import SubmissionError
-from modelyard_uploader.findings import Findings, Layers, OwnChat, Pair, TokenNames, Tokens
+from modelyard_uploader.findings import Description, Findings, Layers, OwnChat, Pair, Tokens
+from modelyard_uploader.planning.lengths import LONG_TEMPLATE
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint, fingerprint_of
 from modelyard_uploader.sources.files import File
@@ -21,6 +21,7 @@ from modelyard_uploader.subprocesses.fork_client import OutOfTime
 
 P = ParamSpec("P")
 T = TypeVar("T")
+ReadTokenizer = Callable[[], Awaitable[bytes]]
 
 _REMEMBERED_DIGESTS = 100_000
 _REMEMBERED_FACTS = 128
@@ -41,11 +42,11 @@ class Examiner:
             return await self._run(tasks.examine, checkpoint, scratch)
 
     async def chat(
-        self, template: FoundTemplate, names: TokenNames, kind: ModelKind, submission: Submission
+        self, template: FoundTemplate, model: Description, submission: Submission, tokenizer: ReadTokenizer
     ) -> OwnChat:
         if not isinstance(template, TemplateSource):
             return OwnChat(unusable_because=template) if template else OwnChat()
-        kwargs = submission.chat_template_kwargs or {}
+        names, kind, kwargs = model.token_names, model.kind, submission.chat_template_kwargs or {}
         key = hashlib.sha256(json.dumps([template, dict(names), kwargs, kind]).encode()).hexdigest()
         if (found := self._chats.get(key)) is None:
             try:
@@ -53,7 +54,11 @@ class Examiner:
             except OutOfTime:
                 return OwnChat(unusable_because=f"rendering it takes more than {tasks.TEMPLATE_SECONDS} s")
             self._chats[key] = found
-        return found
+        # No text has more tokens than bytes, so most templates need no tokenizer here.
+        if len(found.shortest_prompt.encode()) <= LONG_TEMPLATE:
+            return found
+        count = await self._run(tasks.count_tokens, await tokenizer(), found.shortest_prompt)
+        return found.model_copy(update={"own_tokens": count})
 
     async def pairs(self, adapter: Adapter, config: File) -> list[Pair] | str:
         key = await self.fingerprint([adapter.weights, config])

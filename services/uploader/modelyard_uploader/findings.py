@@ -119,6 +119,10 @@ class OwnChat(BaseModel, frozen=True):
     template: ChatTemplate | None = None
     unusable_because: str = "it has none"
     style: ChatStyle | None = None
+    shortest_prompt: str = ""
+    """Nearly all of it is the template's own text, which cannot be truncated."""
+    own_tokens: int | None = None
+    """Its length. It is counted only if it may be long."""
     reasons: bool = False
     """The model reasons even if a request does not ask for that."""
     notes: list[str] = []

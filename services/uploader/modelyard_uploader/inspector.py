@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pydantic import ValidationError
 
@@ -124,11 +125,12 @@ class Inspector:
 
     async def tokenizer(self, inspection: Inspection) -> bytes:
         """The tokenizer.json of the artifact, whether that is stored yet or not."""
-        resources, ref = self._resources, inspection.described_by
-        if ref and (body := await resources.in_thread(resources.store.get, ref, TOKENIZER)):
+        return await self._tokenizer(inspection.checkpoint, inspection.contents, inspection.described_by)
+
+    async def _tokenizer(self, checkpoint: Checkpoint, contents: Contents | None, ref: ArtifactRef | None) -> bytes:
+        if ref and (body := await self._resources.in_thread(self._resources.store.get, ref, TOKENIZER)):
             return body
-        contents = inspection.contents or (await self.examiner.examine(inspection.checkpoint)).contents
-        return contents.documents[TOKENIZER]
+        return (contents or (await self.examiner.examine(checkpoint)).contents).documents[TOKENIZER]
 
     async def _inspect_adapter(
         self, access: Access, checkpoint: Checkpoint, submitted: Submitted, mode: AdapterMode
@@ -173,7 +175,8 @@ class Inspector:
         if found.quantized_copy:
             attachment = await attachment_of(resources, self.examiner, checkpoint, found.checkpoint)
         names = attachment.token_names or found.description.token_names
-        chat = await self.examiner.chat(found.checkpoint.template, names, found.description.kind, submitted)
+        adapted = found.description.model_copy(update={"token_names": names})
+        chat = await self.examiner.chat(found.checkpoint.template, adapted, submitted, partial(self.tokenizer, found))
         hardware = await resources.buckets.hardware.get(SINGLE_ROW)
         plan = make_plan(found.description, chat, submitted, hardware, resources.settings, attachment.adapter)
         return replace(found, commit=checkpoint.commit, private=checkpoint.private, plan=plan, attachment=attachment)
@@ -209,7 +212,8 @@ class Inspector:
         else:
             description, contents = await self.examiner.examine(checkpoint)
         require_quota(description, submitted.max_parameters)
-        chat = await self.examiner.chat(checkpoint.template, description.token_names, description.kind, submitted)
+        tokenizer = partial(self._tokenizer, checkpoint, contents, ref)
+        chat = await self.examiner.chat(checkpoint.template, description, submitted, tokenizer)
         hardware = await self._resources.buckets.hardware.get(SINGLE_ROW)
         plan = make_plan(description, chat, submitted, hardware, self._resources.settings)
         return Inspection(checkpoint.commit, checkpoint, description, contents, plan, checkpoint.private, ref)

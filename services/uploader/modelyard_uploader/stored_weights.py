@@ -15,7 +15,7 @@ from modelyard_uploader.inspector import Inspection
 from modelyard_uploader.planning.plan import make_plan, require_quota
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.template_files import TemplateSource
-from modelyard_uploader.stored_artifacts import read_description, read_legacy_style
+from modelyard_uploader.stored_artifacts import TOKENIZER, read_description, read_legacy_style
 
 
 async def from_stored_weights(
@@ -61,7 +61,14 @@ async def _chat_of(
     chosen = earlier.require(Submitted).chat_template_kwargs or {}
     own = {role: str(token) for role, token in template.variables.items() if role not in chosen}
     names = model.token_names.model_copy(update={"special": model.token_names.special | own})
-    return await examiner.chat(TemplateSource(template.source, template.tool_source), names, model.kind, submitted)
+
+    async def tokenizer() -> bytes:
+        if body := await resources.in_thread(resources.store.get, stored.artifact, TOKENIZER):
+            return body
+        raise resources.store.missing(stored.artifact, TOKENIZER)
+
+    source = TemplateSource(template.source, template.tool_source)
+    return await examiner.chat(source, model.model_copy(update={"token_names": names}), submitted, tokenizer)
 
 
 def as_before(found: Inspection, earlier: Uploaded, submitted: Submitted) -> Inspection:

@@ -49,7 +49,8 @@ def chat_of(source: TemplateSource, names: TokenNames, kwargs: dict[str, JsonVal
     if kind == "chat":
         template = _with_formats(template, style, names)
     reasons = template.reasoning_format is not None and not _is_thinking_off(template)
-    return OwnChat(template=template, style=style, reasons=reasons, notes=notes)
+    shortest = _rendered(template, ["user"], kind)
+    return OwnChat(template=template, style=style, shortest_prompt=shortest, reasons=reasons, notes=notes)
 
 
 def _storable(source: TemplateSource, variables: dict[str, JsonValue]) -> ChatTemplate:

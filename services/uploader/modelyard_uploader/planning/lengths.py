@@ -7,6 +7,8 @@ from modelyard.errors import SubmissionError
 
 API_CONTEXT = 8192
 REASONING_OUTPUT = 2048
+LONG_TEMPLATE = 768
+"""A template with more tokens of its own leaves less than a quarter of the usual input for the chat."""
 _LENGTHS = ("max_input_tokens", "max_output_tokens", "max_context_tokens")
 
 
@@ -35,6 +37,19 @@ def for_api(params: GenerationParams, limit: int | None, notes: list[str]) -> Ge
         max_input_tokens=min(context, MAX_CONTEXT_TOKENS),
         max_output_tokens=min(context, MAX_OUTPUT_TOKENS),
     )
+
+
+def with_room_for_template(params: GenerationParams, own_tokens: int, notes: list[str]) -> GenerationParams:
+    if own_tokens <= LONG_TEMPLATE or "max_input_tokens" in params.model_fields_set:
+        return params
+    notes.append(f"The chat template has {own_tokens} tokens of its own, which are added to max_input_tokens.")
+    return with_defaults(params, max_input_tokens=params.max_input_tokens + own_tokens)
+
+
+def require_room_for_template(params: GenerationParams, own_tokens: int) -> None:
+    if own_tokens > params.input_limit:
+        message = f"The chat template takes {own_tokens} tokens for the shortest chat, and {params.input_limit} fit."
+        raise SubmissionError("context_too_short", message, "Raise max_input_tokens, or choose a formatter.")
 
 
 def fit_context(params: GenerationParams, limit: int | None, notes: list[str]) -> GenerationParams:

@@ -5,7 +5,14 @@ from modelyard.domain.submissions.recipe import Recipe
 from modelyard.domain.submissions.submission import GenerationParams, Submission
 from modelyard.errors import SubmissionError
 from modelyard_uploader.findings import Description, OwnChat
-from modelyard_uploader.planning.lengths import REASONING_OUTPUT, fit_context, for_api, with_defaults
+from modelyard_uploader.planning.lengths import (
+    REASONING_OUTPUT,
+    fit_context,
+    for_api,
+    require_room_for_template,
+    with_defaults,
+    with_room_for_template,
+)
 
 
 def recipe_for(model: Description, chat: OwnChat, submission: Submission, notes: list[str]) -> Recipe:
@@ -18,11 +25,13 @@ def recipe_for(model: Description, chat: OwnChat, submission: Submission, notes:
     if template or preamble is not None:
         params = with_defaults(params, stopping_words=[])
     is_api, needs_room = submission.preset == "api", is_auto and chat.reasons
+    own_tokens = (chat.own_tokens or 0) if template else 0
     if is_api:
         params = for_api(params, model.context_limit, notes)
     else:
         params = with_defaults(params, max_output_tokens=REASONING_OUTPUT) if needs_room else params
-        params = fit_context(params, model.context_limit, notes)
+        params = fit_context(with_room_for_template(params, own_tokens, notes), model.context_limit, notes)
+    require_room_for_template(params, own_tokens)
     if chat.template and chat.template.reasoning_format:
         notes.append(_remark_on_reasoning(chat, params, is_api or needs_room))
     return Recipe(model.kind, "chat_template" if template else "formatter", formatter, preamble, chat.template, params)

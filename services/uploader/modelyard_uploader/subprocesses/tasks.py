@@ -82,6 +82,13 @@ def read_chat_template(
     return chat_template.chat_of(source, names, kwargs, kind)
 
 
+def count_tokens(tokenizer_json: bytes, text: str) -> int:
+    from tokenizers import Tokenizer
+
+    _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
+    return len(Tokenizer.from_buffer(tokenizer_json).encode(text, add_special_tokens=False))
+
+
 def hash_files(files: Sequence[File], threads: int) -> list[str]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(digest_of, files))
