@@ -647,6 +647,17 @@ async def test_every_candidate_of_a_random_model_fits_the_schema_and_its_neighbo
         jsonschema_rs.validate(SCHEMA, json.loads(reply.text))
 
 
+async def test_an_adapter_chooses_otherwise_than_its_base_within_a_schema(speller, adapters):
+    await speller.load_adapter("lora-0", adapters["lora-0"].folder, timeout=TIMEOUT)
+    decoding = Decoding({"type": "string", "pattern": "^[a-z]{40}$"})
+    base, adapted, again = [
+        await client.complete(PROMPT, long_reply(temperature=0), timeout=TIMEOUT, decoding=decoding)
+        for client in (speller, speller.serving("lora-0"), speller)
+    ]
+    assert base[0].text == again[0].text != adapted[0].text
+    assert re.fullmatch("[a-z]{40}", json.loads(adapted[0].text))
+
+
 async def test_each_request_has_its_own_schema_with_logprobs_among_what_it_allows(engines, speller):
     # vLLM's default library takes the first schema, and would ignore `multipleOf` in the second.
     cases = [({"const": 5}, "5"), ({"type": "integer", "minimum": 1, "maximum": 9, "multipleOf": 7}, "7")]

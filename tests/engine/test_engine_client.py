@@ -102,10 +102,18 @@ async def test_a_plain_request_has_only_the_fields_that_older_engines_take(sessi
     assert set(sent) == sampling | others
 
 
-async def test_an_older_engines_refusal_says_what_to_do(session):
-    older = answering({"error": {"message": "logit_bias: the built-in engine has no such field"}}, 400)
-    with pytest.raises(EngineError, match=r"older release.*logit_bias") as refusal:
-        await ask(session, older, logit_bias={1: 1})
+@pytest.mark.parametrize(
+    "said",
+    [
+        "logit_bias: the built-in engine has no such field",
+        "prompt_logprobs: Input should be 0",
+        "prompt_logprobs: the prompt may have 1024 tokens, but has 1500.",
+    ],
+)
+async def test_an_older_engines_refusal_says_what_to_do(session, said):
+    async with client_of(session, answering({"error": {"message": said}}, 400)) as client:
+        with pytest.raises(EngineError, match=f"older release.*{said}") as refusal:
+            await client.read([1, 2], top_logprobs=1, timeout=60)
     assert (refusal.value.code, refusal.value.status) == ("option_refused", 400)
 
 

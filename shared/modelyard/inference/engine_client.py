@@ -21,7 +21,7 @@ GREEDY_BELOW = 1e-5
 _PLAIN = Decoding()
 _TOKEN_ID = "token_id:"
 # How the built-in engine refuses what it could not do before it took these options.
-_OUTDATED = re.compile(r"has no such field|^prompt_logprobs: (Input should be 0|the limit is)")
+_OUTDATED = re.compile(r"has no such field|^prompt_logprobs: (Input should be 0|the prompt may have|the limit is)")
 # llguidance's errors point into the grammar around the schema, which the caller has never seen.
 _GRAMMAR_PLACE = re.compile(r"at \d+\(\d+\): |\n +1 \| %llguidance.*|\n<non-verbose/>", re.DOTALL)
 _QUOTED_CHARACTERS = 1000
