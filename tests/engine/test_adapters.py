@@ -68,7 +68,7 @@ def test_each_request_of_a_step_gets_the_logits_of_peft_with_its_own_adapter(tmp
     for adapter, reference in zip(adapters, references, strict=True):
         slots.bring(adapter, adapters)
         with slots.applying([adapter]):
-            read = read_logprobs(decoder, PROMPT)
+            read = [row[token] for row in read_logprobs(decoder, PROMPT, 0)[0] for token in row]
             states.append(decoder.prefill(PROMPT, Size(len(PROMPT), 2, 8))[0])
         assert read == pytest.approx(reference.logprobs(PROMPT[:1], PROMPT[1:]), abs=2e-3)
 
