@@ -46,7 +46,7 @@ class Prompter:
         prompt = builder.build(chat) if is_small else await asyncio.to_thread(builder.build, chat)
         if prompt.dropped and params.overflow == "refuse":
             raise too_long(len(prompt.tokens) + prompt.dropped, params.input_limit)
-        return prompt._replace(stop_tokens=builder.stop_tokens(params.stopping_words))
+        return prompt._replace(stop_tokens=sorted({*recipe.end_tokens, *builder.stop_tokens(params.stopping_words)}))
 
     async def _by_template(
         self, vocabulary: Vocabulary, recipe: Recipe, template: ChatTemplate, chat: Chat | Conversation
@@ -64,4 +64,4 @@ class Prompter:
         builder = TemplateBuilder(vocabulary, tokens, render, conversation, params.input_limit)
         prompt = await builder.build(history, may_drop=params.overflow != "refuse")
         words = [vocabulary.special[word] for word in params.stopping_words if word in vocabulary.special]
-        return prompt._replace(stop_tokens=sorted({*template.end_tokens, *words}))
+        return prompt._replace(stop_tokens=sorted({*recipe.end_tokens, *words}))

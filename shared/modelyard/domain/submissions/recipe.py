@@ -23,6 +23,11 @@ class Recipe(NamedTuple):
         return self.chat_template if self.prompt_format == "chat_template" else None
 
     @property
+    def end_tokens(self) -> list[int]:
+        """They end a reply whatever the prompt's format is. The engine may not know them."""
+        return self.chat_template.end_tokens if self.chat_template else []
+
+    @property
     def supports(self) -> list[Feature]:
         if self.kind == "scorer":
             return []

@@ -109,11 +109,3 @@ class ReplyReader:
         except (ValueError, TypeError, RecursionError):
             # A TypeError comes from a schema that is not valid.
             return [], start + body
-
-
-def answer_of(template: ChatTemplate | None, prompt: str, text: str) -> str:
-    """A candidate's text without its reasoning. Ask the engine for it with `Decoding(special_tokens=True)`."""
-    if not (template and template.reasoning_format):
-        return text.strip()
-    found = ReplyReader(template, prompt).feed(text, is_last=True)
-    return "".join(one.text for one in found if one.kind == "answer").strip()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from modelyard.domain.chat.conversation import Conversation
 from modelyard.domain.chat.template import ChatTemplate
 from modelyard.inference.replies.formats import detect_formats
-from modelyard.inference.replies.reader import ReplyReader, answer_of
+from modelyard.inference.replies.reader import ReplyReader
 from modelyard.inference.replies.trimming import Trimmer
 from modelyard.inference.templates.rendering import render
 
@@ -117,7 +117,6 @@ AS_MODELS_WRITE = [
 def test_what_models_write_but_templates_do_not_is_read_too(reasoning, tools, prompt, text, expected):
     template = ChatTemplate(source="", reasoning_format=reasoning, tool_format=tools)
     assert read(template, prompt, [text]) == read(template, prompt, text) == expected
-    assert tools or answer_of(template, prompt, text) == expected[1]
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tests.shared.inference.templates.samples import (
     call_of,
     prompt_of,
     read_back,
+    recipe_of,
     tool_round,
     turns,
     vocabulary_for,
@@ -144,3 +145,9 @@ TOKENS = TemplateTokens(Vocabulary(TOKENIZER.to_str()), ChatTemplate(source=" ".
 @given(st.lists(st.sampled_from(WORDS), max_size=12).map("".join))
 def test_cached_segments_give_the_tokens_of_the_whole_text(text):
     assert TOKENS.encode(TOKENS.segments(text)).tolist() == TOKENIZER.encode(text).ids
+
+
+@pytest.mark.parametrize("prompt_format", ["chat_template", "formatter"])
+async def test_the_templates_end_token_stops_a_reply_in_either_format(prompter, prompt_format):
+    recipe = recipe_of(LENIENT, end_tokens=[7])._replace(prompt_format=prompt_format)
+    assert (await prompter.build(vocabulary_for(LENIENT), recipe, Conversation(turns("u:Hi")))).stop_tokens == [7]
