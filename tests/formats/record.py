@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.adapters import save_adapter
 from tests.support.hub import FakeHub
-from tests.support.models import tiny_llama, tiny_scorer
+from tests.support.models import tiny_llama, tiny_reasoner, tiny_scorer
 from tests.support.scripted_engine import Orders
 from tests.support.stack import Shell
 from tests.support.waiting import wait_for
@@ -53,6 +53,9 @@ def populate(shell, hub, folder):
     shell.until(client.alias_history("staging")[1]["submission_id"], status="torndown")
     client.rollback("staging")
     shell.until(client.submit({"model_repo": "sample/absent"}), status="failed")
+    hub.add("sample/thinker", tiny_reasoner(folder / "thinker", seed=2))
+    for recipe in ({"chat_template_kwargs": {"enable_thinking": False}}, {"preset": "api"}):
+        shell.until(client.submit({"model_repo": "sample/thinker"} | recipe), stage="serving")
     client.import_record(
         {"submission_id": "old_v3", "model_repo": "old", "timestamp": "2024-09-20", "celo_rating": 1249}
     )

@@ -64,6 +64,12 @@ def test_the_first_recording_has_every_event():
     assert len({one["event"] for log in events.values() for one in log}) == 10
 
 
+def test_the_second_recording_has_both_prompt_formats_a_templates_variables_and_a_preset():
+    records = json.loads(RECORDINGS[1].with_suffix(".json").read_text())["records"].values()
+    kinds = {(one["prompt_format"], bool(one["chat_template_kwargs"]), one["preset"]) for one in records}
+    assert kinds >= {("formatter", False, None), ("chat_template", True, None), ("chat_template", False, "api")}
+
+
 async def test_a_restore_touches_nothing_unless_the_file_is_whole_and_nats_is_empty(installation, tmp_path):
     settings, whole = installation.settings, RECORDINGS[0].read_bytes()
     middle = len(whole) // 4
