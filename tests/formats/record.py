@@ -3,11 +3,13 @@
 Run it once for each new format. A recording is never made again, as it stands for what people have stored.
 """
 
+import base64
 import json
 import sys
 import tempfile
 from pathlib import Path
 
+from modelyard.artifacts.store import DATASETS
 from tests.support.adapters import save_adapter
 from tests.support.hub import FakeHub
 from tests.support.models import tiny_llama, tiny_reasoner, tiny_scorer
@@ -56,6 +58,7 @@ def populate(shell, hub, folder):
     hub.add("sample/thinker", tiny_reasoner(folder / "thinker", seed=2))
     for recipe in ({"chat_template_kwargs": {"enable_thinking": False}}, {"preset": "api"}):
         shell.until(client.submit({"model_repo": "sample/thinker"} | recipe), stage="serving")
+    evaluate(client, [one, two], judge)
     client.import_record(
         {"submission_id": "old_v3", "model_repo": "old", "timestamp": "2024-09-20", "celo_rating": 1249}
     )
@@ -63,9 +66,28 @@ def populate(shell, hub, folder):
     return {"in force": key["key"], "revoked": revoked["key"], "token key": shell.files.token_key()}
 
 
+def evaluate(client, models, scorer):
+    client.add_judge("outside", "http://127.0.0.1:9/v1", "big", "not-a-real-key", max_calls=7)
+    rows = [{"instruction": f"Count to {number}.", "output": "one two"} for number in range(3)]
+    client.add_dataset("counting", rows)
+    for judge in (None, scorer, models[0]):
+        name = client.evaluate(models, dataset="counting", judge=judge)["evaluation_id"]
+        assert client.wait_for_evaluation(name)["status"] == "done"
+        if ballot := client.ballot(name):
+            client.vote_on_pair(name, ballot["ballot_id"], "left")
+
+
+def dataset_objects(shell):
+    """A backup holds only what is in NATS."""
+    access = shell.s3_access()
+    s3, keys = access.client(), [key for key in shell.stored() if f"/{DATASETS}/" in key]
+    return {key: base64.b64encode(s3.get_object(Bucket=access.bucket, Key=key)["Body"].read()).decode() for key in keys}
+
+
 def seen_through(client):
     """All that the API says of what is stored."""
     records = {record["submission_id"]: client.record(record["submission_id"]) for record in client.records()}
+    evaluations = [one["evaluation_id"] for one in client.evaluations()]
     return {
         "records": records,
         "events": {name: client.events(name) for name in records},
@@ -76,6 +98,11 @@ def seen_through(client):
         "histories": {name: client.alias_history(name) for name in client.aliases()},
         "keys": client.keys(),
         "credentials": client.credentials(),
+        "judges": client.judges(),
+        "datasets": {one["name"]: client.dataset(one["name"]) for one in client.datasets() if one["name"] != "default"},
+        "evaluations": {name: client.evaluation(name) for name in evaluations},
+        "pairs": {name: client.evaluation_pairs(name) for name in evaluations},
+        "agreement": {name: client.agreement(name) for name in evaluations},
     }
 
 
@@ -90,7 +117,7 @@ def main(name):
             shell.up()
             secrets = populate(shell, hub, folder)
             shell("backup", Path(__file__).with_name(f"{name}.zip"))
-            expected = seen_through(shell.client) | {"secrets": secrets}
+            expected = seen_through(shell.client) | {"secrets": secrets, "objects": dataset_objects(shell)}
     Path(__file__).with_name(f"{name}.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import json
 import zipfile
 from pathlib import Path
@@ -31,9 +32,11 @@ def within(old, new):
 
 
 @pytest.mark.parametrize("recording", RECORDINGS, ids=lambda path: path.stem)
-async def test_a_recorded_installation_opens_whole(installation, recording):
+async def test_a_recorded_installation_opens_whole(installation, store, recording):
     expected = json.loads(recording.with_suffix(".json").read_text())
     secrets = expected.pop("secrets")
+    for key, body in expected.pop("objects", {}).items():
+        store.client.put_object(Bucket=store.access.bucket, Key=key, Body=base64.b64decode(body))
     for record in expected["records"].values():
         for field in OF_THE_MOMENT:
             record.pop(field, None)
@@ -68,6 +71,13 @@ def test_the_second_recording_has_both_prompt_formats_a_templates_variables_and_
     records = json.loads(RECORDINGS[1].with_suffix(".json").read_text())["records"].values()
     kinds = {(one["prompt_format"], bool(one["chat_template_kwargs"]), one["preset"]) for one in records}
     assert kinds >= {("formatter", False, None), ("chat_template", True, None), ("chat_template", False, "api")}
+
+
+def test_the_second_recording_has_each_series_of_an_evaluation_and_a_vote():
+    recorded = json.loads(RECORDINGS[1].with_suffix(".json").read_text())
+    series = {key.split("/")[4] for key in recorded["objects"]}
+    assert series >= {"examples", "replies", "likelihoods", "scores", "verdicts", "leads"}
+    assert any(agreement["votes"] for agreement in recorded["agreement"].values())
 
 
 async def test_a_restore_touches_nothing_unless_the_file_is_whole_and_nats_is_empty(installation, tmp_path):

@@ -113,10 +113,13 @@ class Shell:
             self.until(submission_id, status="torndown")
         assert self.remains() == []
 
+    def s3_access(self):
+        variables = self.files.variables()
+        return S3Access.of(Settings(**{key[10:].lower(): variables[key] for key in variables if "_S3_" in key}))
+
     def stored(self):
         """Every object and open upload in the bucket."""
-        variables = self.files.variables()
-        access = S3Access.of(Settings(**{key[10:].lower(): variables[key] for key in variables if "_S3_" in key}))
+        access = self.s3_access()
         s3 = access.client()
         objects = s3.list_objects_v2(Bucket=access.bucket).get("Contents", [])
         uploads = s3.list_multipart_uploads(Bucket=access.bucket).get("Uploads", [])
