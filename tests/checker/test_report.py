@@ -31,6 +31,8 @@ def test_figures_are_those_of_the_old_system(outside_data):
 def test_the_load_follows_the_runtime_unless_it_is_set():
     assert (load_for("process", Settings()), load_for("kserve", Settings())) == ((5, 120), (30, 20))
     assert load_for("process", Settings(stress_requests=9, stress_timeout=2)) == (9, 2)
+    assert load_for("kserve", Settings(), only_adapter_is_new=True).requests == 6
+    assert load_for("kserve", Settings(stress_requests=9), only_adapter_is_new=True).requests == 9
 
 
 def test_conversations_differ_and_a_full_round_has_long_ones():

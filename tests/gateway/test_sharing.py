@@ -171,6 +171,18 @@ async def test_adapters_are_loaded_checked_brought_back_and_unloaded(api, instal
         await installation.nothing_remains()
 
 
+async def test_a_further_adapter_with_the_same_recipe_gets_a_shorter_stress_check(api, installation):
+    recipes, requests = {"first": 1, "same": 1, "other": 2}, {}
+    async with installation.services("deployer", "checker", **QUICK | {"stress_requests": None}):
+        for name, top_k in recipes.items():
+            params = GenerationParams(top_k=top_k)
+            await installation.upload(name, artifact="base", adapter=(8, "works"), generation_params=params)
+            checked = await installation.event(name, ev.Checked)
+            requests[name] = (checked.requests, checked.adapter_effect)
+    assert await engines_of(api, recipes) == ["first"] * 3
+    assert requests == {"first": (5, 0.5), "same": (1, 0.5), "other": (5, 0.5)}
+
+
 @pytest.mark.slow
 async def test_a_bad_adapter_fails_its_own_submission_and_never_its_neighbours(api, installation):
     codes = {

@@ -1,4 +1,4 @@
-"""What the checker does about the other users of a submission's engine: taking turns, and reusing their profiles."""
+"""What the checker does about the other users of a submission's engine: taking turns, and reusing their results."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from modelyard.broker.buckets.distributed_locks import DistributedLocks
 from modelyard.broker.buckets.engines import EngineRegistry, turn_on
 from modelyard.broker.connection import Broker
 from modelyard.domain.engines.engine import User
-from modelyard.domain.submissions.events import Deployed, Profiled, Uploaded
+from modelyard.domain.submissions.events import Checked, Deployed, Profiled, Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.inference.engine_client import GREEDY_BELOW
 from modelyard.settings import Settings
@@ -60,6 +60,15 @@ class Neighbours:
             await job.held.enter_async_context(turn)
         finally:
             self._waiting.remove((job.stage, engine_id))
+
+    async def have_checked_recipe(self, job: Job) -> bool:
+        """Whether the job's adapter has the recipe of another adapter that has passed its check on this engine."""
+        own = job.state.require(Uploaded)
+        for user in (user for user in await self._users(job) if user.adapter and own.adapter):
+            state = await self._events.state(user.submission_id)
+            if state.get(Checked) and state.require(Uploaded).recipe == own.recipe:
+                return True
+        return False
 
     async def profile_for(self, job: Job) -> Profiled | None:
         own = job.state.require(Uploaded)

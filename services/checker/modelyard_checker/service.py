@@ -31,7 +31,7 @@ async def setup(service: Service) -> None:
 
     async def check(job: Job) -> Checked:
         await neighbours.take_turn(job)
-        return await stress.run(job)
+        return await stress.run(job, only_adapter_is_new=await neighbours.have_checked_recipe(job))
 
     async def profile(job: Job) -> Profiled:
         if earlier := await earlier_result(broker.events, job, Profiled) or await neighbours.profile_for(job):

@@ -28,9 +28,10 @@ class Load(NamedTuple):
     timeout: float
 
 
-def load_for(runtime: str, settings: Settings) -> Load:
+def load_for(runtime: str, settings: Settings, *, only_adapter_is_new: bool = False) -> Load:
     usual = Load(5, 120) if runtime == "process" else Load(30, 20)
-    return Load(settings.stress_requests or usual.requests, settings.stress_timeout or usual.timeout)
+    requests = usual.requests // 5 if only_adapter_is_new else usual.requests
+    return Load(settings.stress_requests or requests, settings.stress_timeout or usual.timeout)
 
 
 class StressCheck:
@@ -38,8 +39,8 @@ class StressCheck:
         self._models = models
         self._settings = settings
 
-    async def run(self, job: Job) -> Checked:
-        load = load_for(job.state.require(Deployed).runtime, self._settings)
+    async def run(self, job: Job, *, only_adapter_is_new: bool) -> Checked:
+        load = load_for(job.state.require(Deployed).runtime, self._settings, only_adapter_is_new=only_adapter_is_new)
         state, chats = await self._prepare(job.state, load.requests)
         for number in range(1, self._settings.stress_rounds + 1):
             engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)

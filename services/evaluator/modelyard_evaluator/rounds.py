@@ -55,9 +55,14 @@ class Rounds:
         """Fills the tally of each of these models up to that many examples."""
         groups: dict[str, list[Step]] = defaultdict(list)
         sleepers: set[str] = set()
+        # One model's steps stay together, so that a batch holds no more adapters than the engine has slots for.
         for entrant, examples in self._distinct(wanted):
-            groups[engine_id_of(entrant.state)] += await self._answering(entrant, examples)
+            lacking = self._by_address[entrant.address].shapes.lacking(examples)
+            groups[engine_id_of(entrant.state)] += [partial(self._reply, entrant, block) for block in lacking]
             sleepers |= set() if await self._engines.is_awake(entrant.state) else {engine_id_of(entrant.state)}
+        # Readings come after all replies, because between them they would leave the batch nearly empty.
+        for entrant, examples in self._distinct(wanted):
+            groups[engine_id_of(entrant.state)] += await self._reading(entrant, examples)
         judging = self._judging(wanted)
         self._progress.begin_round(max(wanted.values()), BLOCK * (sum(map(len, groups.values())) + len(judging)))
         # Those that are awake go first, because there may be room for only one engine.
@@ -80,15 +85,13 @@ class Rounds:
         await all_of(work(steps) for steps, workers in shared for _ in range(workers))
         self._progress.waits.clear()
 
-    async def _answering(self, entrant: Entrant, examples: int) -> list[Step]:
-        """One model's steps stay together, so that a batch holds no more adapters than the engine has slots for."""
+    async def _reading(self, entrant: Entrant, examples: int) -> list[Step]:
         tally = self._by_address[entrant.address]
-        steps: list[Step] = [partial(self._reply, entrant, block) for block in tally.shapes.lacking(examples)]
         is_read = self._reads_once and bool(tally.likelihoods.blocks)
         if self._has_references and not is_read and (lacking := tally.likelihoods.lacking(examples)):
             lead_in = await lead_in_of(self._engines.models, entrant)
-            steps += [partial(self._read, entrant, lead_in, block) for block in lacking]
-        return steps
+            return [partial(self._read, entrant, lead_in, block) for block in lacking]
+        return []
 
     def _judging(self, wanted: Mapping[str, int]) -> list[Step]:
         judge = self._judge
