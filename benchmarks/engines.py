@@ -20,7 +20,7 @@ from modelyard.domain.engines.sizing import GIB
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference.engine_client import EngineClient
 from modelyard.runtimes.commands import VLLM_MODULE
-from modelyard_uploader.resources import cores
+from modelyard_uploader.machine import cores
 from tests.engine.running import NAME, Engine, engine_spec
 
 CASES = {"512 tokens in": (512, 1), "1,024 tokens in": (1024, 1), "Four of 512 at once": (512, 4)}

@@ -16,7 +16,7 @@ from modelyard.broker.connection import connect
 from modelyard.domain.submissions import events as ev
 from modelyard.settings import Settings
 from modelyard_cli.stack import programs
-from modelyard_uploader.resources import cores
+from modelyard_uploader.machine import cores
 from tests.support.hub import FakeHub, Link
 from tests.support.models import edit_json, tiny_llama
 from tests.support.servers import minio_server, nats_server

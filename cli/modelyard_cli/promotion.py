@@ -13,7 +13,9 @@ _LOOK_EVERY = 2
 
 
 def with_stored_dataset(client: Client, fields: dict[str, Any]) -> dict[str, Any]:
-    """If `evaluate` names a file, that is added as a dataset."""
+    """If `evaluate` or `calibration` names a file, that is added as a dataset."""
+    if isinstance(calibration := fields.get("calibration"), str):
+        fields = fields | {"calibration": name_or_file(client, calibration)}
     gate = fields.get("evaluate")
     if not (isinstance(gate, dict) and isinstance(gate.get("dataset"), str)):
         return fields

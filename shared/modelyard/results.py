@@ -75,6 +75,23 @@ class BlindReplies(TypedDict):
     right: str
 
 
+class Calibration(TypedDict):
+    dataset: str | None
+    digest: str
+    conversations: int
+    tokens: int
+    seed: int
+    libraries: str
+
+
+class CalibrationCost(TypedDict):
+    device: str
+    memory_bytes: int
+    gpu_bytes: int
+    scratch_bytes: int
+    seconds: int
+
+
 class ChangedCredential(TypedDict):
     name: str
 
@@ -465,6 +482,8 @@ class PlanSummary(TypedDict):
     parameters: int
     quantization: str
     quantized_copy: str | None
+    calibrated_on: Calibration | None
+    calibration_cost: CalibrationCost | None
     reused: bool
     download_bytes: int
     weight_bytes: int
@@ -604,9 +623,11 @@ class Record(TypedDict):
     max_input_tokens: int | None
     max_output_tokens: int | None
     quantization_mode: str | None
+    calibration: str | None
     adapter_mode: str | None
     served_as: ServedAs | None
     quantization: str | None
+    calibrated_on: Calibration | None
     model_kind: str | None
     supports: list[Literal["reasoning", "tools", "response_format", "logprobs", "logit_bias", "completions"]] | None
     model_architecture: str | None

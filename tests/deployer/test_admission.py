@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.domain.engines.ledger import Ledger, Reservation
+from modelyard.domain.engines.ledger import Ledger, Reservation, free_memory
 from modelyard.domain.engines.sizing import GIB, Device, Hardware, Need, need_of
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import SubmissionError
-from modelyard_deployer.placement import admit, free_memory, reason_to_wait
+from modelyard_deployer.placement import admit, reason_to_wait
 from tests.support.samples import SIZE
 
 LLAMA_70B = ModelSize(

@@ -11,6 +11,14 @@ from tests.support.waiting import wait_for
 EXAMPLES = REPOSITORY / "examples"
 
 
+def test_inspect_estimates_a_calibration_on_a_file(shell, new_repo, tmp_path):
+    (file := tmp_path / "tuning.txt").write_text("How are you?\nWhere am I?\n")
+    shown = shell("inspect", new_repo("test/tuned"), "--quantization", "w4a16_gptq", "--calibration", file).stdout
+    assert all(text in shown for text in ("2 conversations of tuning-", "on cpu", "of main memory", "are few"))
+    [name] = [one["name"] for one in shell.json("datasets", "list") if one["name"].startswith("tuning-")]
+    shell("datasets", "remove", name)
+
+
 def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path):
     repo = new_repo("test/life")
     file = tmp_path / "try.yaml"

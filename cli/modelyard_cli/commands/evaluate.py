@@ -13,6 +13,7 @@ from modelyard_cli.commands.options import (
     AdapterMode,
     AsJson,
     BaseRepo,
+    Calibration,
     Dedicated,
     FormatterName,
     Grid,
@@ -61,6 +62,7 @@ def evaluate(
     dry_run: DryRun = False,
     revision: Revision = None,
     quantization: Quantization = None,
+    calibration: Calibration = None,
     formatter: FormatterName = None,
     preset: Preset = None,
     dedicated: Dedicated = None,
@@ -84,7 +86,12 @@ def evaluate(
         raise typer.BadParameter("--criteria are for a chat judge, so they need --judge.")
     token = changes_from([], hf_auth_token=own_token(send_token))
     recipe = token | changes_from(
-        sets or [], quantization_mode=quantization, formatter=formatter, preset=preset, dedicated=dedicated
+        sets or [],
+        quantization_mode=quantization,
+        calibration=calibration,
+        formatter=formatter,
+        preset=preset,
+        dedicated=dedicated,
     )
     # A baseline is often the base of the candidates, so what selects their weights does not apply to it.
     changes = recipe | changes_from([], revision=revision, adapter_mode=adapter_mode, base_repo=base_repo)

@@ -56,6 +56,13 @@ Preset = Annotated[
 Dedicated = Annotated[
     bool | None, typer.Option("--dedicated/--no-dedicated", help="Give the model an engine that no other may join.")
 ]
+Calibration = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DATASET",
+        help="For w4a16_gptq and w4a16_autoround: a dataset's name, or a file to add. Default: bundled conversations.",
+    ),
+]
 AdapterMode = Annotated[str | None, typer.Option(help="How a LoRA adapter is served: auto, attach or merge.")]
 BaseRepo = Annotated[str | None, typer.Option(help="A LoRA adapter's base, in place of the one that it names.")]
 Sets = Annotated[

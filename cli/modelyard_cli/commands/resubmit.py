@@ -14,6 +14,7 @@ def resubmit(
     submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Omit the id to use filters.")] = None,
     sets: options.Sets = None,
     grid: options.Grid = None,
+    calibration: options.Calibration = None,
     preset: options.Preset = None,
     dedicated: options.Dedicated = None,
     adapter_mode: options.AdapterMode = None,
@@ -50,6 +51,7 @@ def resubmit(
     changes = changes_from(
         sets or [],
         hf_auth_token=options.own_token(send_token),
+        calibration=calibration,
         preset=preset,
         dedicated=dedicated,
         adapter_mode=adapter_mode,
@@ -61,13 +63,14 @@ def resubmit(
     )
     if changes.get("evaluate") and not submission_id:
         raise typer.BadParameter("--evaluate needs one id, and does not work with filters")
-    if grid:
-        if dry_run or not submission_id:
-            raise typer.BadParameter("--grid needs one id, and does not work with filters or --dry-run")
-        return _resubmit_grid(submission_id, changes, grid, same_revision, wait, as_json)
+    if grid and (dry_run or not submission_id):
+        raise typer.BadParameter("--grid needs one id, and does not work with filters or --dry-run")
     client = Client()
+    changes = changes if dry_run else with_stored_dataset(client, changes)
+    if grid and submission_id:
+        return _resubmit_grid(submission_id, changes, grid, same_revision, wait, as_json)
     if submission_id and not dry_run:
-        again_as = client.resubmit(submission_id, with_stored_dataset(client, changes), same_revision=same_revision)
+        again_as = client.resubmit(submission_id, changes, same_revision=same_revision)
         return announce(client, again_as, wait, as_json, changes)
     if submission_id:
         chosen = [submission_id]

@@ -1,6 +1,7 @@
 """The commands that submit a model: run, submit and inspect."""
 
 import signal
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from modelyard_cli.commands.options import (
     AliasName,
     AsJson,
     BaseRepo,
+    Calibration,
     Dedicated,
     Evaluate,
     FormatterName,
@@ -39,7 +41,10 @@ Source = Annotated[
     typer.Argument(help="A Hub repo or URL, a model's folder, or a JSON, YAML or record file (- for standard input)."),
 ]
 Name = Annotated[str | None, typer.Option(help="A display name for the model.")]
-Quantization = Annotated[str | None, typer.Option(help="The quantization: auto, none, fp8, fp8_block, w8a8 or w4a16.")]
+Quantization = Annotated[
+    str | None,
+    typer.Option(help="The quantization: auto, none, fp8, fp8_block, w8a8, w4a16, w4a16_gptq or w4a16_autoround."),
+]
 _PROMPT_FORMATS = {"chat_template": "chat_template (the model's own)", "formatter": "formatter"}
 
 
@@ -91,6 +96,7 @@ def submit(
     revision: Revision = None,
     name: Name = None,
     quantization: Quantization = None,
+    calibration: Calibration = None,
     formatter: FormatterName = None,
     preset: Preset = None,
     dedicated: Dedicated = None,
@@ -123,6 +129,7 @@ def submit(
         revision=revision,
         model_name=name,
         quantization_mode=quantization,
+        calibration=calibration,
         formatter=formatter,
         preset=preset,
         dedicated=dedicated,
@@ -145,12 +152,14 @@ def _submit_grid(
 ) -> None:
     from modelyard.parsing.grid import Recipe, recipes_of
     from modelyard_cli.grid import grid_from, submit_all
+    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.sources import is_document, submission_from
 
     # Like a flag, a grid goes on top of a file.
     values = grid_from(grid, changes if is_document(source) else changes | {"model_repo": source})
     submission = submission_from(source, changes)
     recipes, client = recipes_of(submission, values), Client()
+    submission = with_stored_dataset(client, submission)
 
     def send(recipe: Recipe) -> str:
         return client.submit(recipe.on_top_of(submission), idempotency_key=recipe.idempotency_key(key))
@@ -163,6 +172,7 @@ def run(
     revision: Revision = None,
     name: Name = None,
     quantization: Quantization = None,
+    calibration: Calibration = None,
     formatter: FormatterName = None,
     preset: Preset = None,
     dedicated: Dedicated = None,
@@ -176,6 +186,7 @@ def run(
 ) -> None:
     """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none is running."""
     from modelyard_cli.progress import follow
+    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(
@@ -185,6 +196,7 @@ def run(
         revision=revision,
         model_name=name,
         quantization_mode=quantization,
+        calibration=calibration,
         formatter=formatter,
         preset=preset,
         dedicated=dedicated,
@@ -195,7 +207,7 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with temporary_stack() as (client, keep_stack):
-        submission_id, reply, kept = client.submit(submission), None, False
+        submission_id, reply, kept = client.submit(with_stored_dataset(client, submission)), None, False
         say(f"Submitted {submission_id}")
         try:
             # Ask after the measurements, so that the question does not slow the profile's requests.
@@ -231,6 +243,7 @@ def inspect(
     source: Source,
     revision: Revision = None,
     quantization: Quantization = None,
+    calibration: Calibration = None,
     formatter: FormatterName = None,
     preset: Preset = None,
     dedicated: Dedicated = None,
@@ -244,6 +257,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Check a model and show what it needs, without downloading its weights. Exits with status 1 if it is refused."""
+    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(
@@ -252,6 +266,7 @@ def inspect(
         send_token,
         revision=revision,
         quantization_mode=quantization,
+        calibration=calibration,
         formatter=formatter,
         preset=preset,
         dedicated=dedicated,
@@ -259,7 +274,7 @@ def inspect(
         base_repo=base_repo,
     )
     with temporary_stack() as (client, _):
-        verdict = client.inspect(submission, manifest=manifest)
+        verdict = client.inspect(with_stored_dataset(client, submission), manifest=manifest)
     if as_json:
         show_json(verdict)
     if error := verdict["error"]:
@@ -270,6 +285,19 @@ def inspect(
         show(yaml.safe_dump_all(verdict["manifest"] or [], sort_keys=False).rstrip())
     elif verdict["plan"] and not as_json:
         _show_plan(verdict["plan"])
+
+
+def _calibration_rows(plan: PlanSummary) -> Iterator[tuple[str, str]]:
+    from modelyard.domain.durations import roughly
+    from modelyard.domain.engines.sizing import format_bytes
+
+    if used := plan.get("calibrated_on"):
+        source = f"conversations of {used['dataset']}" if used["dataset"] else "bundled conversations"
+        yield "Calibrated on", f"{used['conversations']:,} {source} ({used['tokens']:,} tokens)"
+    if cost := plan.get("calibration_cost"):
+        needs = {"main memory": cost["memory_bytes"], "GPU memory": cost["gpu_bytes"], "scratch": cost["scratch_bytes"]}
+        yield "Calibration time", f"{roughly(cost['seconds'])} on {cost['device']}"
+        yield "Calibration space", ", ".join(f"{format_bytes(size)} of {what}" for what, size in needs.items() if size)
 
 
 def _show_plan(plan: PlanSummary) -> None:
@@ -293,6 +321,7 @@ def _show_plan(plan: PlanSummary) -> None:
         ("Parameters", f"{plan['parameters']:,}"),
         ("Quantization", plan["quantization"]),
         ("Quantized copy", plan["quantized_copy"]),
+        *_calibration_rows(plan),
         ("Bytes to move", "none; it is stored already" if plan["reused"] else format_bytes(plan["download_bytes"])),
         ("Weights", format_bytes(plan["weight_bytes"])),
         ("KV cache", format_bytes(plan["kv_cache_bytes"])),

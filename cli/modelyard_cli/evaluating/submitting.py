@@ -5,6 +5,7 @@ from modelyard.results import Problem, Record
 from modelyard_cli.evaluating.arguments import Model
 from modelyard_cli.output import say
 from modelyard_cli.progress import failure_of, follow
+from modelyard_cli.promotion import with_stored_dataset
 
 
 class Submissions:
@@ -21,10 +22,10 @@ class Submissions:
             name = self._client.record(model.source)["submission_id"]
         elif same := [name for known, name in self._known if known.submission == model.submission]:
             name = same[0]
-        elif found := self._client.find(model.submission):
+        elif found := self._client.find(fields := with_stored_dataset(self._client, model.submission)):
             say(f"{model.source} is live already, as {(name := found)}")
         else:
-            self.new.append(name := self._client.submit(model.submission))
+            self.new.append(name := self._client.submit(fields))
             say(f"Submitted {model.source} as {name}")
         self._known.append((model, name))
         self.sources.setdefault(name, model.source)

@@ -118,6 +118,10 @@ class Capacity:
     async def release(self, engine_id: str) -> None:
         await self.admit(lambda ledger: ledger.without(engine_id))
 
+    async def release_unless_renewed(self, entry: Reservation) -> None:
+        """A later attempt at an upload makes its entry under the same name."""
+        await self.admit(lambda ledger: ledger.without(entry.engine_id) if entry in ledger.reservations else ledger)
+
     def _fresh(self, engine: Engine, replicas: int, first: int | None) -> Reservation:
         fit = engine.setup.fit(self.hardware)
         placement.require_possible(fit, first or 1)

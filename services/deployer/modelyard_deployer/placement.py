@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from modelyard.domain.engines.ledger import Ledger, Reservation
+from modelyard.domain.engines.ledger import Ledger, Reservation, free_memory
 from modelyard.domain.engines.sizing import Fit, Hardware, Need, format_bytes
 from modelyard.errors import SubmissionError
 
@@ -51,14 +51,6 @@ def _on_a_node(entry: Reservation, hardware: Hardware) -> Reservation:
         return entry
     replica = entry.devices[0] if entry.devices else [device.id for device in node.devices[: entry.need.devices]]
     return entry.model_copy(update={"devices": [replica] * entry.replicas})
-
-
-def free_memory(ledger: Ledger, hardware: Hardware) -> dict[str, int]:
-    free = {device.id: device.memory for device in hardware.devices}
-    for entry in ledger.reservations:
-        for device in (device for replica in entry.devices or [] for device in replica if device in free):
-            free[device] -= entry.need.memory
-    return free
 
 
 def could_ever_fit(need: Need, replicas: int, hardware: Hardware) -> bool:

@@ -14,6 +14,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.errors import SubmissionError
 from modelyard.runtimes.runtime import EngineStatus, Runtime
 from modelyard.settings import Settings
+from modelyard.system import clock
 from modelyard_deployer.buckets import Buckets
 from modelyard_deployer.capacity import Capacity, placeholder
 from modelyard_deployer.plan import Situation, condition_of, due_step, following, next_endpoints, next_step
@@ -54,6 +55,7 @@ class Reconciler:
         # In this order, because an engine gets its row before its reservation.
         ledger, engines = await self._capacity.admit(), await self._buckets.engines.all()
         waiting = await self._without_row(ledger, engines)
+        await self._tend_uploads(ledger)
         situations: list[Situation] = []
         for engine_id in (engine.engine_id for engine in engines if engine.phase == "awake"):
             for now in await self._observe(engine_id, ledger):
@@ -66,7 +68,7 @@ class Reconciler:
         """Adopts the engines of an earlier release. Returns the submissions that wait for a scorer before they join."""
         known, users = {engine.engine_id for engine in engines}, {name for one in engines for name in one.user_ids}
         waiting = []
-        for entry in (entry for entry in ledger.reservations if entry.engine_id not in known):
+        for entry in (entry for entry in ledger.of_engines if entry.engine_id not in known):
             state = await self._broker.events.state(entry.engine_id)
             if not state.live or entry.engine_id in users:
                 if entry.devices is None and await self._buckets.engines.get(entry.engine_id) is None:
@@ -80,6 +82,21 @@ class Reconciler:
                 else:
                     await self._wake(state)
         return waiting
+
+    async def _tend_uploads(self, ledger: Ledger) -> None:
+        """Frees the memory of an uploader that has died, and says why one that is alive has to wait."""
+        for entry in ledger.reservations:
+            if (name := entry.upload_of) is None:
+                continue
+            claim = await self._buckets.claims.get("upload", name)
+            # After an outage of NATS, an uploader that is still at work needs a moment to renew its claim.
+            if not (claim and claim.holder and clock.now() < claim.until + self._settings.lease):
+                await self._capacity.release_unless_renewed(entry)
+            elif entry.devices is None:
+                detail = f"Calibrating cannot start yet. {self._capacity.reason_to_wait(entry, ledger)}"
+                progress = Progress(worker_stage="upload", activity="waiting", detail=detail)
+                if await self._broker.journal.progress(name) != progress:
+                    self._broker.journal.report(name, progress)
 
     async def _observe(self, engine_id: str, ledger: Ledger) -> list[Situation]:
         engine, held = await self._buckets.engines.get(engine_id), ledger.find(engine_id)

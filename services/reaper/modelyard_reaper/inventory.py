@@ -35,7 +35,7 @@ async def take_inventory(
         problems.append(with_hint(error.message, error.hint))
     routed = {*await buckets.endpoints.items(), *await buckets.conditions.items(), *await buckets.last_use.items()}
     running = set(await runtime.engines())
-    in_ledger = {entry.engine_id for entry in (await buckets.ledger.get(SINGLE_ROW) or Ledger()).reservations}
+    in_ledger = {entry.engine_id for entry in (await buckets.ledger.get(SINGLE_ROW) or Ledger()).of_engines}
     rows = await buckets.engines.all()
     # An engine with a row belongs to its users. Any other is named by its submission.
     known, users = {row.engine_id for row in rows}, {name for row in rows for name in row.user_ids}

@@ -7,8 +7,12 @@ from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache
 
+from modelyard.domain.chat.conversation import Conversation
+from modelyard.domain.chat.messages import Chat
+from modelyard.domain.submissions.recipe import Recipe
 from modelyard.domain.submissions.submission import Submission
 from modelyard.errors import SubmissionError
+from modelyard_uploader.calibration.prompts import Prompts
 from modelyard_uploader.findings import Description, Findings, Layers, OwnChat, Pair, Tokens
 from modelyard_uploader.planning.lengths import LONG_TEMPLATE
 from modelyard_uploader.resources import Resources
@@ -59,6 +63,9 @@ class Examiner:
             return found
         count = await self._run(tasks.count_tokens, await tokenizer(), found.shortest_prompt)
         return found.model_copy(update={"own_tokens": count})
+
+    async def prompts(self, tokenizer: bytes, recipe: Recipe, chats: list[Chat | Conversation], length: int) -> Prompts:
+        return await self._run(tasks.build_prompts, tokenizer, recipe, chats, length)
 
     async def pairs(self, adapter: Adapter, config: File) -> list[Pair] | str:
         key = await self.fingerprint([adapter.weights, config])

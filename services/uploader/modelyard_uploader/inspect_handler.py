@@ -9,7 +9,14 @@ from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from modelyard.broker.connection import BrokerError
-from modelyard.broker.rpc.inspect import INSPECT_SUBJECT, InspectAnswer, InspectRequest, PlanSummary, Verdict
+from modelyard.broker.rpc.inspect import (
+    INSPECT_SUBJECT,
+    CalibrationCost,
+    InspectAnswer,
+    InspectRequest,
+    PlanSummary,
+    Verdict,
+)
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import ArtifactRef, Submitted
 from modelyard.domain.validation_messages import validation_message
@@ -18,6 +25,7 @@ from modelyard.runtimes.kubernetes.kinds import Object
 from modelyard.runtimes.kubernetes.manifests import preview
 from modelyard.runtimes.kubernetes.pod import Site
 from modelyard.system.retry import as_modelyard_error
+from modelyard_uploader.calibration.room import cost_of
 from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.previews import Previews
 from modelyard_uploader.resources import Resources
@@ -105,6 +113,8 @@ class InspectHandler:
             parameters=found.description.parameters,
             quantization=found.plan.quantization,
             quantized_copy=found.quantized_copy,
+            calibrated_on=found.calibration.summary if found.calibration else None,
+            calibration_cost=await self._calibration_cost(found),
             reused=not to_move,
             download_bytes=to_move,
             weight_bytes=found.plan.size.weight_bytes,
@@ -122,6 +132,12 @@ class InspectHandler:
             generation_params=recipe.generation_params,
             notes=found.notes,
         )
+
+    async def _calibration_cost(self, found: Inspection) -> CalibrationCost | None:
+        if not (found.calibration and found.contents) or await self._inspector.is_stored(found):
+            return None
+        site = await self._resources.site()
+        return await cost_of(self._resources, site, found.plan.quantization, found.contents, found.calibration)
 
     async def _refuse(self, message: Msg, failure: Exception) -> None:
         error = as_modelyard_error(failure)

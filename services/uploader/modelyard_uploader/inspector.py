@@ -8,9 +8,10 @@ from pydantic import ValidationError
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions.events import Adapter, ArtifactRef, ServedAs, Submitted, Uploaded
-from modelyard.domain.submissions.submission import AdapterMode, QuantizationMode
+from modelyard.domain.submissions.submission import CALIBRATED_MODES, AdapterMode, QuantizationMode
 from modelyard.errors import SubmissionError
 from modelyard_uploader.attaching import Attachment, attachment_of, require_able_to_attach
+from modelyard_uploader.calibration.preparation import Prepared, prepare
 from modelyard_uploader.examiner import Examiner
 from modelyard_uploader.findings import Contents, Description
 from modelyard_uploader.planning.attachment import not_attachable
@@ -52,10 +53,12 @@ class Inspection:
     base_repo: str | None = None
     base_commit: str | None = None
     attachment: Attachment | None = None
+    calibration: Prepared | None = None
 
     @property
     def notes(self) -> list[str]:
-        return [*self.remarks, *self.checkpoint.notes, *self.plan.notes]
+        on_calibration = self.calibration.notes if self.calibration else []
+        return [*self.remarks, *self.checkpoint.notes, *self.plan.notes, *on_calibration]
 
     def as_event(self, artifact: ArtifactRef, uri: str, reused: bool, adapter: Adapter | None) -> Uploaded:
         return Uploaded(
@@ -66,6 +69,7 @@ class Inspection:
             private=self.private,
             quantized_copy=self.quantized_copy,
             quantization=self.plan.quantization,
+            calibrated_on=self.calibration.summary if self.calibration else None,
             architecture=self.description.architecture,
             **self.plan.recipe._asdict(),
             size=self.plan.size,
@@ -84,6 +88,15 @@ class Inspector:
 
     async def inspect(self, submitted: Submitted, token: str | None, mode: AdapterMode | None = None) -> Inspection:
         """`mode` takes the place of the submission's own, to rebuild the very weights of an earlier one."""
+        found = await self._inspect_weights(submitted, token, mode)
+        if not ((scheme := found.plan.scheme) and scheme.is_calibrated):
+            return found
+        assert found.contents is not None
+        ready = await prepare(self._resources, self.examiner, submitted, found.description, found.contents, found.plan)
+        plan = replace(found.plan, scheme=scheme._replace(calibration=ready.identity))
+        return replace(found, plan=plan, calibration=ready, private=found.private or bool(submitted.calibration))
+
+    async def _inspect_weights(self, submitted: Submitted, token: str | None, mode: AdapterMode | None) -> Inspection:
         resources, settings = self._resources, self._resources.settings
         credentials = await resources.buckets.credentials.items()
         access = Access(
@@ -114,11 +127,14 @@ class Inspector:
     async def address(self, inspection: Inspection) -> str:
         return await address_to_use(self._resources, *await self.addresses(inspection))
 
+    async def is_stored(self, inspection: Inspection) -> bool:
+        """False for a folder that has not been hashed yet."""
+        known = self._known_addresses(inspection.checkpoint, [inspection.plan.scheme])
+        return any([await is_stored(self._resources, address) for address in known])
+
     async def bytes_to_move(self, inspection: Inspection) -> int:
-        """A folder that has not been hashed yet counts in full."""
         resources, checkpoint, attachment = self._resources, inspection.checkpoint, inspection.attachment
-        known = self._known_addresses(checkpoint, [inspection.plan.scheme])
-        count = 0 if any([await is_stored(resources, address) for address in known]) else checkpoint.download_bytes
+        count = 0 if await self.is_stored(inspection) else checkpoint.download_bytes
         if attachment and not await is_stored(resources, attachment.adapter.artifact.address):
             count += attachment.layout.source.size
         return count
@@ -223,6 +239,9 @@ class Inspector:
     ) -> tuple[Description, ArtifactRef] | None:
         """The description that was stored with the same files, if any. With it, they need not be examined again."""
         resources = self._resources
+        # Estimating a calibration takes every matrix, which a description does not list.
+        if mode in CALIBRATED_MODES:
+            return None
         for address in self._known_addresses(checkpoint, possible_schemes(mode)):
             with suppress(ValidationError):
                 ref = await ready_ref(resources, address)

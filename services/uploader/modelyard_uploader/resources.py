@@ -1,7 +1,6 @@
 """What all of one uploader's jobs share: the store, the fork server, threads, scratch space and the shard slots."""
 
 import asyncio
-import os
 import shutil
 import uuid
 from collections.abc import AsyncIterator, Callable
@@ -12,25 +11,18 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from modelyard.artifacts.store import Store
+from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.file_locks import locked
 from modelyard_uploader.buckets import Buckets
 from modelyard_uploader.building.shard_task import Method
+from modelyard_uploader.machine import Machine, Site, cores, detect
 from modelyard_uploader.subprocesses.fork_client import ForkServer
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def cores() -> int:
-    """The cores that this process may use. In a container that is its quota, not the node's count."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, -(-quota // period))
-    return count
 
 
 def shards_in_flight(settings: Settings) -> int:
@@ -52,16 +44,32 @@ class Resources:
         self.shards = shards_in_flight(settings)
         self.shard_slots = asyncio.Semaphore(self.shards)
         self._scratch = (settings.scratch_dir or settings.home / "scratch").expanduser().absolute()
+        self._machine: Machine | None = None
         # A separate pool: a slow Hub could otherwise use up the loop's threads, which the health probe needs.
         self._threads = ThreadPoolExecutor(store_connections(settings))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def method(self, shards: int) -> Method:
+    def method(self, shards: int, gpus: tuple[str, ...] = ()) -> Method:
         """Options for a model with this many shards. The fewer shards run at once, the more cores each gets."""
         threads = max(cores() // min(shards, self.shards) - 1, 1)
-        return Method(self.settings.fast_fp8, self.settings.quantize_on == "auto", min(threads, 8))
+        return Method(self.settings.fast_fp8, gpus, min(threads, 8))
+
+    async def machine(self) -> Machine:
+        self._machine = self._machine or await self.in_thread(detect, self.settings)
+        return self._machine
+
+    async def site(self) -> Site:
+        return (await self.machine()).site(await self.buckets.hardware.get(SINGLE_ROW))
+
+    def scratch_space(self) -> int:
+        """What is free, and what a running calibration will give back. It blocks."""
+        used = 0
+        with suppress(OSError):
+            used = sum(file.stat().st_size for file in self._scratch.glob("job-*/model/*"))
+        folder = next(folder for folder in (self._scratch, *self._scratch.parents) if folder.exists())
+        return shutil.disk_usage(folder).free + used
 
     async def in_thread(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self._threads.submit(call, *args, **kwargs))

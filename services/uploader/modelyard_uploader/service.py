@@ -8,12 +8,15 @@ from modelyard.domain.submissions.recipe import Recipe
 from modelyard.domain.submissions.submission import AdapterMode
 from modelyard.errors import OutageError, SubmissionError, TransientError
 from modelyard.workers.service import Service
+from modelyard.workers.slots import leave_slot
 from modelyard.workers.stage import Job, Stage
 from modelyard_uploader.attaching import stored_at
 from modelyard_uploader.buckets import Buckets
 from modelyard_uploader.building.adapter_builder import build_adapter
 from modelyard_uploader.building.build_or_reuse import obtain
 from modelyard_uploader.building.builder import Build
+from modelyard_uploader.calibration.builder import CalibratedBuild
+from modelyard_uploader.calibration.turns import Turns
 from modelyard_uploader.inspect_handler import InspectHandler
 from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.resources import Resources, store_connections
@@ -41,14 +44,14 @@ async def setup(service: Service, fork_server: ForkServer | None = None) -> None
     inspect_handler = InspectHandler(service.broker.client, resources, inspector)
     await inspect_handler.start()
     service.cleanups.push_async_callback(inspect_handler.stop)
-    await service.add_stage(
-        Stage("upload", partial(upload, service.broker.events, resources, inspector), slots=settings.upload_slots)
-    )
+    run = partial(upload, service.broker.events, resources, inspector, Turns())
+    await service.add_stage(Stage("upload", run, slots=settings.upload_slots))
 
 
-async def upload(events: EventLog, resources: Resources, inspector: Inspector, job: Job) -> Uploaded:
+async def upload(events: EventLog, resources: Resources, inspector: Inspector, turns: Turns, job: Job) -> Uploaded:
+    turns.require_worth_trying(job)
     try:
-        return await _upload(events, resources, inspector, job)
+        return await _upload(events, resources, inspector, turns, job)
     except TransientError as error:
         patience = resources.settings.hub_outage_timeout
         if patience and error.code in ("hub_unreachable", "hub_busy") and await resources.in_thread(is_hub_down):
@@ -58,7 +61,7 @@ async def upload(events: EventLog, resources: Resources, inspector: Inspector, j
         raise
 
 
-async def _upload(events: EventLog, resources: Resources, inspector: Inspector, job: Job) -> Uploaded:
+async def _upload(events: EventLog, resources: Resources, inspector: Inspector, turns: Turns, job: Job) -> Uploaded:
     submitted = job.state.require(Submitted)
     job.report("inspecting", submitted.model_repo)
     own = await resources.buckets.tokens.get(submitted.request_id) if submitted.request_id else None
@@ -87,11 +90,15 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
         job.report("inspecting", "hashing the folder's files")
     address = await inspector.address(found)
     addresses = {*await inspector.addresses(found), *(found.attachment.addresses if found.attachment else ())}
+    or_data = ", or the dataset or the library of its calibration has changed" * bool(found.calibration)
     if earlier and not addresses.issuperset(ref.address for ref in earlier.artifacts):
-        raise weights_gone(submitted, f"{submitted.model_repo} now gives other weights.")
+        raise weights_gone(submitted, f"{submitted.model_repo} now gives other weights{or_data}.")
     # The adapter comes first, so that a broken one is refused before its base is downloaded.
     adapter = await _obtain_adapter(resources, job, found)
-    ref, reused = await obtain(resources, job, address, partial(_build, resources, inspector, job, found))
+    if found.calibration:
+        # It may take hours, and so may waiting for another submission that calibrates the same.
+        leave_slot()
+    ref, reused = await obtain(resources, job, address, partial(_build, resources, inspector, turns, job, found))
     if reused:
         job.log.info(
             "The base is stored already" if adapter else "The same files are stored already, so no weights move"
@@ -115,10 +122,16 @@ async def _obtain_adapter(resources: Resources, job: Job, found: Inspection) -> 
     return stored_at(resources, attachment.adapter, ref)
 
 
-async def _build(resources: Resources, inspector: Inspector, job: Job, found: Inspection, ref: ArtifactRef) -> None:
+async def _build(
+    resources: Resources, inspector: Inspector, turns: Turns, job: Job, found: Inspection, ref: ArtifactRef
+) -> None:
     contents = found.contents or (await inspector.examiner.examine(found.checkpoint)).contents
     adapter = found.checkpoint.adapter.weights if found.checkpoint.adapter else None
-    await Build(resources, job, ref, found.plan.scheme, found.description, contents, adapter).run()
+    parts = resources, job, ref, found.plan.scheme, found.description, contents, adapter
+    if found.calibration is None:
+        return await Build(*parts).run()
+    with turns.take(job):
+        return await CalibratedBuild(*parts, prepared=found.calibration).run()
 
 
 def _announce(job: Job, found: Inspection) -> None:

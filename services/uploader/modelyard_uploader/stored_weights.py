@@ -35,6 +35,9 @@ async def from_stored_weights(
     ref, adapter = refs[0], earlier.adapter and stored_at(resources, earlier.adapter, refs[1])
     if (description := await resources.in_thread(read_description, store, ref)) is None:
         return None
+    if (used := earlier.calibrated_on) and not submitted.rollback and submitted.calibration != used.dataset:
+        message = f"The weights of {submitted.artifact_of} were stored with another calibration."
+        raise SubmissionError("invalid_submission", message, "Keep its `calibration`, or omit artifact_of.")
     places = {"artifact": ref, "artifact_uri": store.uri(ref), "adapter": adapter}
     stored = earlier.model_copy(update=places | {"reused": True, "context_limit": description.context_limit})
     if submitted.rollback:

@@ -9,3 +9,10 @@ def seconds_in(text: str) -> float | None:
     """None if the text is not a number with a unit."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip())
     return float(match[1]) * _SECONDS[match[2]] if match else None
+
+
+def roughly(seconds: float) -> str:
+    """For an estimate, as in `about 20 minutes`."""
+    if seconds < 90:
+        return "about a minute" if seconds >= 45 else "less than a minute"
+    return f"about {seconds / 60:.0f} minutes" if seconds < 5400 else f"about {seconds / 3600:.0f} hours"

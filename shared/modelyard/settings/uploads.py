@@ -24,7 +24,7 @@ class UploadSettings(BaseModel):
     fast_fp8: bool = True
     """Whether to quantize to `fp8` with plain torch. That is faster than llmcompressor, and gives the same bytes."""
     quantize_on: Literal["auto", "cpu"] = "auto"
-    """Where to quantize. `auto` uses an idle NVIDIA GPU if there is one, and `cpu` always uses the CPU."""
+    """Where to quantize. `auto` uses an NVIDIA GPU if there is one, and `cpu` always uses the CPU."""
     quantized_copy_pattern: str | None = None
     """How your quantized copies on the Hub are named, such as `MyOrg/{name}-FP8`. You can also use `{owner}`."""
     max_model_size: ByteSize | None = None

@@ -16,6 +16,7 @@ from modelyard.settings import Settings
 from modelyard.workers.attempt import Attempt
 from modelyard.workers.health import Health
 from modelyard.workers.logs import only_for_operators
+from modelyard.workers.slots import Slots
 from modelyard.workers.target import AnyStage
 
 _UNSETTLED_DELAY = 2.0
@@ -33,7 +34,7 @@ class WorkerLoop:
         self._claims = claims
         self._settings = settings
         self._health = health
-        self._slots = asyncio.Semaphore(stage.slots)
+        self._slots = Slots(stage.slots)
         self._running: dict[Attempt, asyncio.Event] = {}
         self._draining = False
         self._drained = asyncio.Event()
@@ -73,18 +74,22 @@ class WorkerLoop:
             await settled.wait()
 
     async def _handle(self, message: Msg) -> None:
-        # A stage has several feeds, so a delivery may have to wait for a slot.
-        async with self._heartbeat(message), self._slots:
-            if self._draining or (self._health.problem and self._stage.needs_readiness):
-                with suppress(BrokerError):
-                    await message.nak(delay=0.1)
-            else:
-                await self._attempt(message)
+        await self._slots.run(self._settle(message))
         # This subscriber fetches nothing until its handler returns, which leaves the queue to workers that can work.
         if self._draining:
             await self._drained.wait()
         elif self._stage.needs_readiness:
             await self._health.wait_until_ready()
+
+    async def _settle(self, message: Msg) -> None:
+        async with self._heartbeat(message):
+            # A stage has several feeds, so a delivery may have to wait for a slot.
+            await self._slots.take()
+            if self._draining or (self._health.problem and self._stage.needs_readiness):
+                with suppress(BrokerError):
+                    await message.nak(delay=0.1)
+            else:
+                await self._attempt(message)
 
     async def _attempt(self, message: Msg) -> None:
         key = message.subject.rpartition(".")[2]

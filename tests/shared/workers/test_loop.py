@@ -10,6 +10,7 @@ from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.workers.service import running
+from modelyard.workers.slots import leave_slot
 from modelyard.workers.stage import Stage
 from tests.support.buckets import Buckets
 from tests.support.samples import submitted, uploaded
@@ -317,3 +318,22 @@ async def test_suspects_run_one_at_a_time_if_a_lease_ends_between_reading_and_ta
         for name in "ab":
             await event_of(broker, name, ev.Uploaded)
     assert counts == [1, 1]
+
+
+async def test_a_job_that_leaves_its_slot_lets_others_pass_and_is_still_handed_back(settings, broker):
+    started = []
+
+    async def run(job):
+        started.append(job.submission_id)
+        if job.submission_id == "long":
+            leave_slot()
+            await asyncio.Event().wait()
+        return uploaded()
+
+    async with worker(settings, run):
+        for name in ("long", "short", "last"):
+            await broker.events.append(name, submitted())
+        await event_of(broker, "last", ev.Uploaded)
+        assert await Buckets(broker).claims.is_held("upload", "long")
+    claim = await Buckets(broker).claims.get("upload", "long")
+    assert (started, claim.holder, claim.attempts) == (["long", "short", "last"], None, 0)

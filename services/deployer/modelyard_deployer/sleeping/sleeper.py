@@ -67,6 +67,7 @@ class Sleeper:
         if is_upgrading := await self._membership.is_upgrading():
             self._upgraded_at = time.time()
         is_crowded = any(now.no_room for now in situations)
+        is_crowded |= any(entry.upload_of and not entry.devices for entry in ledger.reservations)
         if not (sleepers or is_crowded or self._settings.idle_timeout):
             return
         needed = await self._needed([*waiting, *(now.state for now in situations)])

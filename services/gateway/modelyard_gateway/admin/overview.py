@@ -38,6 +38,8 @@ class DeviceUse(NamedTuple):
     memory: int
     holders: list[str]
     """The ids of engines."""
+    uploads: list[str]
+    """The submissions that are being quantized on it."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ async def overview_of(context: Context) -> Overview:
         replicas_by_node=dict(replicas),
         gpus=in_pods + sum(device.is_gpu and device.reserved > 0 for device in devices),
         engines=await engines_for(context, ROOT),
-        without_room=[one.engine_id for one in ledger.reservations if one.devices is None and not one.awaits_scorer],
+        without_room=[one.engine_id for one in ledger.of_engines if one.devices is None and not one.awaits_scorer],
         alerts=held | {name: one.alert for name, one in (await buckets.conditions.items()).items() if one.alert},
         storage=await buckets.storage.get(SINGLE_ROW),
     )
@@ -103,8 +105,8 @@ def _devices(ledger: Ledger, hardware: Hardware) -> list[DeviceUse]:
     found = []
     for device in hardware.devices:
         shares = [entry for entry in ledger.reservations for replica in entry.devices or [] if device.id in replica]
-        holders = list(dict.fromkeys(entry.engine_id for entry in shares))
-        found.append(
-            DeviceUse(device.name, device.is_gpu, sum(one.need.memory for one in shares), device.memory, holders)
-        )
+        holders = list(dict.fromkeys(entry.engine_id for entry in shares if not entry.upload_of))
+        uploads = [entry.upload_of for entry in shares if entry.upload_of]
+        reserved = sum(one.need.memory for one in shares)
+        found.append(DeviceUse(device.name, device.is_gpu, reserved, device.memory, holders, uploads))
     return found

@@ -4,6 +4,7 @@ from importlib.resources import files
 
 from modelyard.domain.evaluations.dataset import BUNDLED, Dataset
 from modelyard.domain.evaluations.evaluation import JudgeRef
+from modelyard.domain.submissions.events import Submitted
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.datasets.adding import Upload, add_dataset
 from modelyard_gateway.datasets.removal import owner_lock
@@ -36,6 +37,17 @@ async def dataset_for(caller: Caller, name: str) -> Dataset:
     if dataset := await datasets.find(developer_uid, name):
         return dataset
     raise no_such_dataset(name)
+
+
+async def require_calibration(caller: Caller, event: Submitted) -> None:
+    """The uploader reads the dataset of the submission's owner, who in an admin's resubmit is not the caller."""
+    # Stored weights outlast the dataset that they were calibrated on.
+    if (name := event.calibration_dataset) is None or event.artifact_of:
+        return
+    if event.developer_uid == caller.key.developer_uid:
+        await dataset_for(caller, name)
+    elif not await caller.context.buckets.datasets.find(event.developer_uid, name):
+        raise no_such_dataset(name)
 
 
 def no_such_dataset(name: str) -> Refusal:

@@ -83,6 +83,7 @@ def _asked_for(state: State) -> dict[str, Any]:
     return {
         **submitted.model_dump(include={*copied, *ADMIN_FIELDS, "reward_repo", "reward_formatter", "imported"}),
         **in_effect.generation_params.model_dump(include={"best_of", "max_input_tokens", "max_output_tokens"}),
+        "calibration": submitted.calibration,
         "dedicated": submitted.dedicated,
         "generation_params": in_effect.generation_params,
         "formatter": in_effect.formatter,
@@ -114,6 +115,7 @@ def _found(state: State) -> dict[str, Any]:
             "base_commit": uploaded.base_commit,
             "served_as": uploaded.served_as,
             "quantization": uploaded.quantization,
+            "calibrated_on": uploaded.calibrated_on,
             "model_kind": uploaded.kind,
             "prompt_format": uploaded.prompt_format,
             "supports": uploaded.recipe.supports,

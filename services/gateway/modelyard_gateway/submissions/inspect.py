@@ -6,6 +6,7 @@ from modelyard.domain.submissions.ids import submission_id
 from modelyard.errors import ModelyardError
 from modelyard.parsing.submissions import SubmitRequest
 from modelyard_gateway.auth.roles import Caller
+from modelyard_gateway.datasets.lookup import require_calibration
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.submissions.submit import next_version, submitted_event
 
@@ -29,6 +30,7 @@ async def inspect_model(
         preview=preview,
         wants_fingerprint=wants_fingerprint,
     )
+    await require_calibration(caller, question.submission)
     if len(question.model_dump_json(exclude_unset=True).encode()) > _MAX_QUESTION_BYTES:
         message = f"Before a model is submitted, it and the chat may have {_MAX_QUESTION_BYTES // 1024} KiB together."
         raise Refusal("too_large", message, "Send a shorter chat, or submit the model and preview its id.")

@@ -48,6 +48,9 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
         may_use = (caller.key.role == "admin" or not own.is_lent) and not changes.get("hf_auth_token")
         fields |= {"hf_auth_token": caller.context.cipher.token_of(own)} if may_use else {}
     request = validate(merged(fields, changes))
+    if request.calibration_dataset not in (None, submitted.calibration_dataset) and fields.get("private") is False:
+        # Nor must it publish weights that were calibrated on a dataset since.
+        request = validate(merged({key: value for key, value in fields.items() if key != "private"}, changes))
     if same_revision and uploaded and _is_from_folder(state):
         _require_same_weights(state.submission_id, submitted, uploaded, request)
     return request
@@ -64,12 +67,13 @@ def _require_same_weights(name: str, submitted: Submitted, uploaded: Uploaded, r
     if (
         request.model_repo != submitted.model_repo
         or request.quantization_mode not in modes
+        or request.calibration_dataset != submitted.calibration_dataset
         or request.base_repo not in (submitted.base_repo, uploaded.base_repo)
         or request.adapter_mode not in (submitted.adapter_mode, uploaded.served_as and uploaded.served_as.mode)
     ):
         message = f"{name} is from a folder, so its revision is its stored weights, whose quantization is {modes[1]}."
         hint = (
-            "Keep its model_repo, base_repo, adapter_mode and quantization_mode. "
+            "Keep its model_repo, base_repo, adapter_mode, quantization_mode and calibration. "
             "Without --same-revision, the folder is read as it is now."
         )
         raise Refusal("not_replayable", message, hint)

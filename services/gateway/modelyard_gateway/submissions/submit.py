@@ -21,7 +21,7 @@ from modelyard.parsing.submissions import SubmitRequest
 from modelyard.system.disk import lack_of_space
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
-from modelyard_gateway.datasets.lookup import dataset_to_judge
+from modelyard_gateway.datasets.lookup import dataset_to_judge, require_calibration
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.judges.lookup import judge_for
 from modelyard_gateway.submissions import quotas
@@ -46,6 +46,7 @@ async def submit_model(
         judge = await judge_for(caller, gate.judge)
         await dataset_to_judge(caller, gate.dataset, judge, gate.criteria)
         event = event.model_copy(update={"resolved_judge": judge})
+    await require_calibration(caller, event)
     require_within_size(event)
     await _require_able_to_run(context, event)
     has_scorer = request.reward_repo or request.reward_model != DEFAULT_REWARD

@@ -11,6 +11,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from modelyard.domain.durations import roughly
 from modelyard.domain.engines.sizing import format_bytes
 
 STATIC = Path(__file__).with_name("static")
@@ -58,6 +59,7 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": format_bytes, "literal": literal, "page": page_of}
+_TEMPLATES.filters["roughly"] = roughly
 _TEMPLATES.filters["evaluation_page"] = evaluation_page_of
 # In the files' addresses, so that a browser drops its copies after an upgrade.
 _TEMPLATES.globals["edition"] = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(STATIC.iterdir())))).hexdigest()[:8]

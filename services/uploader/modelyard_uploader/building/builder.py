@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections import deque
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from modelyard.domain.engines.sizing import format_bytes
@@ -12,16 +14,20 @@ from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import ModelyardError
 from modelyard.system.metrics import BYTES
 from modelyard.workers.stage import Job
-from modelyard_uploader.building.shard_task import FinishedShard, ShardTask
+from modelyard_uploader.building.shard_task import FinishedShard, Method, ShardTask
 from modelyard_uploader.building.uploads import Uploads
 from modelyard_uploader.findings import Contents, Description
 from modelyard_uploader.planning import layout as layouts
 from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.planning.schemes import Scheme
+from modelyard_uploader.reservations import idle_gpus
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.files import File
 from modelyard_uploader.subprocesses import tasks
 from modelyard_uploader.subprocesses.fork_client import Child
+
+ShardWork = Callable[[Child, ShardLayout], Awaitable[FinishedShard | None]]
+"""It gives the shard if it has uploaded one."""
 
 
 @dataclass
@@ -44,13 +50,14 @@ class Build:
     async def run(self) -> None:
         started = time.monotonic()
         shards = await self.resources.in_thread(layouts.lay_out, self.contents.shards, self.scheme)
-        self._finished = await self.resources.in_store(self._uploads.resume, shards)
+        self._finished = self._kept(await self.resources.in_store(self._uploads.resume, shards), shards)
         if self._finished:
             self.job.log.info(f"{len(self._finished)} of {len(shards)} shards are stored from an earlier attempt")
         kept = [shard.shard.file for shard in shards if shard.name in self._finished]
         self._advance(sum(file.size for file in kept if file != self.adapter))
         try:
-            await self._store_shards([shard for shard in shards if shard.name not in self._finished])
+            if missing := [shard for shard in shards if shard.name not in self._finished]:
+                await self._store_shards(missing, len(shards))
         finally:
             # What cannot be aborted now, the reaper aborts later.
             with suppress(ModelyardError):
@@ -61,24 +68,37 @@ class Build:
             f"Stored {format_bytes(stored)} of weights, made from {format_bytes(self._total)}, in {seconds:.1f} s"
         )
 
-    async def _store_shards(self, shards: list[ShardLayout]) -> None:
+    def _kept(self, finished: dict[str, FinishedShard], shards: list[ShardLayout]) -> dict[str, FinishedShard]:
+        """Which of an earlier attempt's shards need not be made again."""
+        return finished
+
+    async def _store_shards(self, shards: list[ShardLayout], count: int) -> None:
+        children = min(self.resources.shards, len(shards))
+        async with self.resources.scratch() as scratch:
+            adapter = await self._fetch_adapter(scratch)
+            async with idle_gpus(self.resources, self.job, children) if self.scheme else nullcontext(()) as gpus:
+                await self._in_children(
+                    shards, partial(self._convert, self.resources.method(count, gpus), scratch, adapter)
+                )
+
+    async def _fetch_adapter(self, scratch: Path) -> Path | None:
+        if self.adapter is None:
+            return None
+        async with self.resources.fork_server.child(self._advance) as child:
+            await child.call(tasks.fetch_adapter, self.adapter, scratch / "adapter")
+        return scratch / "adapter"
+
+    async def _in_children(self, shards: list[ShardLayout], work: ShardWork) -> None:
         # Start with the largest shards, so that no large one runs alone at the end.
         waiting = deque(sorted(shards, key=lambda shard: -shard.shard.file.size))
-        async with self.resources.scratch() as scratch:
-            adapter = scratch / "adapter" if self.adapter else None
-            if self.adapter and adapter:
-                async with self.resources.fork_server.child(self._advance) as child:
-                    await child.call(tasks.fetch_adapter, self.adapter, adapter)
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for _ in range(min(self.resources.shards, len(waiting))):
-                        group.create_task(self._convert_shards(waiting, scratch, adapter, len(shards)))
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(self.resources.shards, len(waiting))):
+                    group.create_task(self._in_one_child(waiting, work))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
-    async def _convert_shards(
-        self, waiting: deque[ShardLayout], scratch: Path, adapter: Path | None, count: int
-    ) -> None:
+    async def _in_one_child(self, waiting: deque[ShardLayout], work: ShardWork) -> None:
         """One child converts many shards, so that it sets up its connections and libraries only once."""
         child: Child | None = None
         async with AsyncExitStack() as stack:
@@ -87,15 +107,21 @@ class Build:
                 # Take a slot for each shard, so that a small model does not wait for the whole of a large one.
                 async with self.resources.shard_slots:
                     child = child or await stack.enter_async_context(self.resources.fork_server.child(self._advance))
-                    destination = await self.resources.in_store(self._uploads.begin, shard.name)
-                    method, is_adapter = self.resources.method(count), shard.shard.file == self.adapter
-                    task = ShardTask(shard, self.scheme, method, destination, scratch, adapter, is_adapter)
-                    finished = await child.call(tasks.convert_shard, task)
-                await self.resources.in_store(self._uploads.complete, finished)
-                BYTES.labels("read").inc(shard.shard.file.size)
-                BYTES.labels("stored").inc(shard.size)
-                self._finished[shard.name] = finished
-                self._advance(0)
+                    finished = await work(child, shard)
+                if finished:
+                    await self.resources.in_store(self._uploads.complete, finished)
+                    BYTES.labels("stored").inc(shard.size)
+                    self._finished[shard.name] = finished
+                    self._advance(0)
+
+    async def _convert(
+        self, method: Method, scratch: Path, adapter: Path | None, child: Child, shard: ShardLayout
+    ) -> FinishedShard:
+        destination = await self.resources.in_store(self._uploads.begin, shard.name)
+        task = ShardTask(shard, self.scheme, method, destination, scratch, adapter, shard.shard.file == self.adapter)
+        finished = await child.call(tasks.convert_shard, task)
+        BYTES.labels("read").inc(shard.shard.file.size)
+        return finished
 
     async def _seal(self, shards: list[ShardLayout]) -> None:
         finished = list(self._finished.values())
@@ -108,7 +134,7 @@ class Build:
                 raise RuntimeError(f"{quantized} matrices are stored quantized, but the model has {expected}")
             devices = ", ".join(sorted({shard.device for shard in finished}))
             self.job.log.info(f"Quantized {quantized} matrices to {self.scheme.name} on {devices}")
-        untie = len({digest for shard in finished for digest in shard.tied_digests}) > 1
+        untie = self._has_own_head(self._finished)
         if untie:
             self.job.log.info("The head differs from the embeddings, so tie_word_embeddings is stored as false")
         documents = await self.resources.in_thread(
@@ -116,8 +142,14 @@ class Build:
         )
         await self.resources.in_store(self._uploads.seal, [shard.file for shard in finished], documents)
 
+    @staticmethod
+    def _has_own_head(finished: dict[str, FinishedShard]) -> bool:
+        return len({digest for shard in finished.values() for digest in shard.tied_digests}) > 1
+
     def _advance(self, count: int) -> None:
         self._done += count
+        self.job.report("uploading", self._detail(), self._done, self._total)
+
+    def _detail(self) -> str:
         what = f"quantizing to {self.scheme.name}" if self.scheme else "copying"
-        detail = f"{what}, {len(self._finished)} of {len(self.contents.shards)} shards stored"
-        self.job.report("uploading", detail, self._done, self._total)
+        return f"{what}, {len(self._finished)} of {len(self.contents.shards)} shards stored"

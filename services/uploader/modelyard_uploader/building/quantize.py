@@ -1,5 +1,6 @@
 """Quantizes rows of a matrix. Every scheme treats each 128 rows separately, so a matrix can be streamed in pieces."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -49,8 +50,11 @@ def through_llmcompressor(scheme: Scheme) -> Quantizer:
 
 
 @cache
-def free_device() -> torch.device:
-    """A GPU that no other process has memory on, else the CPU. Engines reserve theirs up front, and keep it."""
+def free_device(gpus: tuple[str, ...]) -> torch.device:
+    """One of these on which next to no memory is in use, else the CPU. The ledger does not know of other programs."""
+    if not gpus:
+        return torch.device("cpu")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     with suppress(Exception):
         for index in range(torch.cuda.device_count()):
             # Asked through NVML: a CUDA context would itself take memory from an engine's GPU.

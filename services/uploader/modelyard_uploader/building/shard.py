@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 
 import torch
 
@@ -10,7 +11,7 @@ from modelyard.artifacts.manifest import StoredFile
 from modelyard.errors import SubmissionError
 from modelyard_uploader.building import lora, quantize, readers
 from modelyard_uploader.building.shard_task import FinishedShard, ShardTask
-from modelyard_uploader.building.writers import PartWriter, TensorWriter
+from modelyard_uploader.building.writers import FileWriter, PartWriter, TensorWriter
 from modelyard_uploader.findings import DTYPE_BITS, Step, Tensor
 from modelyard_uploader.inspection.pickles import DTYPES
 from modelyard_uploader.planning.layout import outputs_of
@@ -24,11 +25,11 @@ _NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F64": 0x7FF0 
 def convert(task: ShardTask, report: readers.Report) -> FinishedShard:
     torch.set_num_threads(task.method.threads)
     layout, shard = task.layout, task.layout.shard
-    on_gpu = task.scheme is not None and task.method.may_use_gpu
-    device = quantize.free_device() if on_gpu else torch.device("cpu")
+    device = quantize.free_device(task.method.gpus)
     adapter = readers.load(shard.file, task.adapter) if task.adapter else {}
     reader = _open(task, adapter, report)
-    parts = PartWriter(task.destination, layout.size)
+    to = task.destination
+    parts = FileWriter(to) if isinstance(to, Path) else PartWriter(to, layout.size)
     writer = TensorWriter(layout, parts)
     tied = {step.name: hashlib.sha256() for step in shard.steps if step.tied}
 

@@ -28,7 +28,8 @@ class Method:
     """Performance options. They are not part of the artifact's address."""
 
     fast_fp8: bool
-    may_use_gpu: bool
+    gpus: tuple[str, ...]
+    """The UUIDs of those that it may use."""
     threads: int
 
 
@@ -37,7 +38,7 @@ class ShardTask:
     layout: ShardLayout
     scheme: Scheme | None
     method: Method
-    destination: Destination
+    destination: Destination | Path
     scratch: Path
     adapter: Path | None
     """The adapter's weights, fetched once for all shards."""

@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelyard.artifacts.s3 import S3Access, store_errors
@@ -71,10 +72,26 @@ class PartWriter:
             )["ETag"]
 
 
+class FileWriter:
+    """For a shard that stays in the scratch folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.sha256 = hashlib.sha256()
+        self._file = path.open("wb")
+
+    def write(self, data: memoryview) -> None:
+        self.sha256.update(data)
+        self._file.write(data)
+
+    def finish(self) -> list[str]:
+        self._file.close()
+        return []
+
+
 class TensorWriter:
     """Each tensor's bytes must come in order, but tensors may come in any order. An early one waits in memory."""
 
-    def __init__(self, layout: ShardLayout, parts: PartWriter) -> None:
+    def __init__(self, layout: ShardLayout, parts: PartWriter | FileWriter) -> None:
         self._parts = parts
         self._turns = deque(tensor.name for tensor in layout.tensors)
         self._missing = {tensor.name: tensor.size for tensor in layout.tensors}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from modelyard_uploader.findings import DTYPE_BITS, Contents, Description, Shard, Step, Tensor
@@ -39,6 +39,12 @@ def lay_out(shards: Sequence[Shard], scheme: Scheme | None) -> list[ShardLayout]
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         layouts.append(ShardLayout(name, shard._replace(steps=tuple(steps)), tensors, header_of(tensors)))
     return layouts
+
+
+def unquantized(layout: ShardLayout) -> ShardLayout:
+    """The same shard with its matrices as they are. Fused experts stay taken apart."""
+    steps = tuple(step._replace(quantizable=False) for step in layout.shard.steps)
+    return replace(lay_out([layout.shard._replace(steps=steps)], None)[0], name=layout.name)
 
 
 def outputs_of(step: Step, scheme: Scheme | None) -> list[Tensor]:

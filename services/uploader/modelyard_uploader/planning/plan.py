@@ -17,7 +17,7 @@ from modelyard.domain.engines.sizing import (
 from modelyard.domain.submissions.events import Adapter
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.recipe import Recipe
-from modelyard.domain.submissions.submission import GenerationParams, QuantizationMode, Submission
+from modelyard.domain.submissions.submission import CALIBRATED_MODES, GenerationParams, QuantizationMode, Submission
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
 from modelyard_uploader.findings import Description, OwnChat
@@ -49,6 +49,7 @@ class Plan:
 
 def address_of(fingerprint: str, scheme: Scheme | None, version: int = RECIPE_VERSION) -> str:
     recipe = f"{scheme.name}/{scheme.group}" if scheme else "none"
+    recipe += f"/{scheme.calibration}" if scheme and scheme.is_calibrated else ""
     return hashlib.sha256(f"{version} {recipe} {fingerprint}".encode()).hexdigest()[:40]
 
 
@@ -132,6 +133,8 @@ def _scheme(
     notes: list[str],
 ) -> Scheme | None:
     mode = submission.quantization_mode
+    if submission.calibration and not submission.calibration_dataset:
+        notes.append(f"calibration has no effect, because only {' and '.join(CALIBRATED_MODES)} use data.")
     if model.quantized:
         engine_support.require_method(model.quantized, engine)
         if mode not in ("auto", "none", model.quantized.scheme):

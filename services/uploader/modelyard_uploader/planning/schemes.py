@@ -1,4 +1,4 @@
-"""The four schemes: how compressed-tensors describes them, what they make of a matrix, and which shapes they take."""
+"""The schemes: how compressed-tensors describes them, what they make of a matrix, and which shapes they take."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from modelyard.errors import SubmissionError
 from modelyard_uploader.findings import Matrices, Quantized, Tensor
 
-SchemeName = Literal["fp8", "fp8_block", "w8a8", "w4a16"]
+SchemeName = Literal["fp8", "fp8_block", "w8a8", "w4a16", "w4a16_gptq", "w4a16_autoround"]
 METHOD = "compressed-tensors"
 BLOCK = 128
 
@@ -14,13 +14,24 @@ BLOCK = 128
 class Scheme(NamedTuple):
     name: SchemeName
     group: int = 0
-    """For w4a16, the columns that share a scale."""
+    """For four bits, the columns that share a scale."""
+    calibration: str = ""
+    """For a calibrated scheme, a hash of its method and its data. Planning leaves it empty."""
+
+    @property
+    def format(self) -> Literal["fp8", "fp8_block", "w8a8", "w4a16"]:
+        """Calibration chooses other values for the same tensors."""
+        return "w4a16" if self.name == "w4a16_gptq" or self.name == "w4a16_autoround" else self.name
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.name != self.format
 
     def outputs(self, weight: Tensor) -> list[Tensor]:
         """The tensors that take a weight's place. Scales keep its dtype."""
         rows, columns = weight.shape
         scale = f"{weight.name}_scale"
-        match self.name:
+        match self.format:
             case "fp8" | "w8a8":
                 values = "F8_E4M3" if self.name == "fp8" else "I8"
                 return [Tensor(weight.name, values, weight.shape), Tensor(scale, weight.dtype, (rows, 1))]
@@ -40,7 +51,7 @@ class Scheme(NamedTuple):
 
     def misfit(self, matrices: Iterable[Matrices], ranks: int, kv_heads: int) -> str | None:
         """Why an engine could not load the model in this scheme across that many GPUs."""
-        row_unit, column_unit = {"fp8_block": (BLOCK, BLOCK), "w4a16": (1, self.group)}.get(self.name, (0, 0))
+        row_unit, column_unit = {"fp8_block": (BLOCK, BLOCK), "w4a16": (1, self.group)}.get(self.format, (0, 0))
         for kind in matrices if row_unit else ():
             rows = kind.rows / {"rows": ranks, "kv_rows": min(ranks, kv_heads)}.get(kind.split, 1)
             columns = kind.columns / (ranks if kind.split == "columns" else 1)
@@ -52,16 +63,16 @@ class Scheme(NamedTuple):
 
     def config(self, ignore: list[str]) -> dict[str, Any]:
         """config.json's `quantization_config`. A test checks that it equals llmcompressor's presets."""
-        number = {"num_bits": 8, "type": "int" if self.name in ("w8a8", "w4a16") else "float", "symmetric": True}
+        number = {"num_bits": 8, "type": "int" if self.format in ("w8a8", "w4a16") else "float", "symmetric": True}
         weights: dict[str, Any] = number | {"strategy": "channel", "dynamic": False}
         activations: dict[str, Any] | None = number | {"strategy": "token", "dynamic": True}
         if self.name == "fp8_block":
             weights |= {"strategy": "block", "block_structure": [BLOCK, BLOCK]}
             activations = number | {"strategy": "group", "group_size": BLOCK, "dynamic": True}
-        if self.name == "w4a16":
+        if self.format == "w4a16":
             weights |= {"num_bits": 4, "strategy": "group", "group_size": self.group}
             activations = None
-        stored_as = "pack-quantized" if self.name == "w4a16" else f"{number['type']}-quantized"
+        stored_as = "pack-quantized" if self.format == "w4a16" else f"{number['type']}-quantized"
         group = {"targets": ["Linear"], "weights": weights, "input_activations": activations, "format": stored_as}
         return {
             "quant_method": METHOD,
@@ -74,7 +85,7 @@ class Scheme(NamedTuple):
 
 def variants(name: SchemeName) -> list[Scheme]:
     """The best first. Smaller groups suit more widths, and cost more scales."""
-    return [Scheme(name, group) for group in (128, 64, 32)] if name == "w4a16" else [Scheme(name)]
+    return [Scheme(name, group) for group in (128, 64, 32)] if Scheme(name).format == "w4a16" else [Scheme(name)]
 
 
 def recognize(config: dict[str, Any]) -> Quantized | None:

@@ -31,6 +31,12 @@ def report(count: int) -> None:
         _flush()
 
 
+def report_now(count: int) -> None:
+    """For work that is slow for its bytes."""
+    report(count)
+    _flush()
+
+
 def serve(calls: socket.socket) -> None:
     global _service
     _service = calls

@@ -36,6 +36,8 @@ _QUIET = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
     "LLM_COMPRESSOR_LOG_DISABLED": "true",
+    "AR_LOG_LEVEL": "ERROR",
+    "TQDM_DISABLE": "1",
 }
 
 

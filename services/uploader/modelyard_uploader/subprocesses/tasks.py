@@ -1,6 +1,9 @@
 """The tasks that a child can run. Each task imports what it needs, so that the service never loads torch."""
 
+import asyncio
+import os
 import resource
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,9 +14,14 @@ from botocore.exceptions import BotoCoreError
 from pydantic import JsonValue
 
 from modelyard.artifacts.s3 import S3Access
-from modelyard.domain.submissions.recipe import ModelKind
-from modelyard_uploader.building.shard_task import AdapterTask, FinishedShard, ShardTask
+from modelyard.domain.chat.conversation import Conversation
+from modelyard.domain.chat.messages import Chat
+from modelyard.domain.submissions.recipe import ModelKind, Recipe
+from modelyard_uploader.building.shard_task import AdapterTask, Destination, FinishedShard, ShardTask
+from modelyard_uploader.calibration.prompts import Prompts, prompts_of
+from modelyard_uploader.calibration.task import CalibrationTask, Outcome
 from modelyard_uploader.findings import Findings, Layers, OwnChat, Pair, TokenNames, Tokens
+from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint
 from modelyard_uploader.sources.files import File, digest_of
 from modelyard_uploader.sources.template_files import TemplateSource
@@ -89,6 +97,11 @@ def count_tokens(tokenizer_json: bytes, text: str) -> int:
     return len(Tokenizer.from_buffer(tokenizer_json).encode(text, add_special_tokens=False))
 
 
+def build_prompts(tokenizer_json: bytes, recipe: Recipe, chats: list[Chat | Conversation], length: int) -> Prompts:
+    _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
+    return asyncio.run(prompts_of(tokenizer_json, recipe, chats, length))
+
+
 def hash_files(files: Sequence[File], threads: int) -> list[str]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(digest_of, files))
@@ -104,6 +117,23 @@ def convert_shard(task: ShardTask) -> FinishedShard:
     from modelyard_uploader.building import shard
 
     return shard.convert(task, channel.report)
+
+
+def calibrate(task: CalibrationTask) -> Outcome:
+    """Needs its own child, because llmcompressor takes the first GPU that the process sees."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if task.device == "cpu" else task.device
+    # GPTQ logs at a level of its own, which does not exist while the log is disabled.
+    os.environ |= {"LLM_COMPRESSOR_LOG_DISABLED": "false", "LLM_COMPRESSOR_LOG_LEVEL": "CRITICAL"}
+    warnings.simplefilter("ignore")
+    from modelyard_uploader.calibration import oneshot
+
+    return oneshot.calibrate(task, channel.report_now)
+
+
+def store_calibrated(folder: Path, layout: ShardLayout, to: Destination, staged: FinishedShard) -> FinishedShard:
+    from modelyard_uploader.calibration import shard
+
+    return shard.store(folder, layout, to, staged)
 
 
 def convert_adapter(task: AdapterTask) -> FinishedShard:

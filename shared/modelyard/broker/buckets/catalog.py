@@ -87,7 +87,10 @@ COSTS = BucketSpec("modelyard_costs", Cost, "deployer", "What each submission ha
 ENGINE_COSTS = BucketSpec(
     "modelyard_engine_costs", Cost, "deployer", "What each engine has cost", ("reaper",), is_backed_up=True
 )
-LEDGER = BucketSpec("modelyard_ledger", Ledger, "deployer", "Reserved memory, and the queue for it", ("reaper",))
+# An uploader enters the memory that it quantizes in.
+LEDGER = BucketSpec(
+    "modelyard_ledger", Ledger, "deployer", "Reserved memory, and the queue for it", ("uploader", "reaper")
+)
 ENDPOINTS = BucketSpec("modelyard_endpoints", rows.Endpoints, "deployer", "The engines' addresses", ("reaper",))
 CONDITIONS = BucketSpec("modelyard_conditions", rows.Condition, "deployer", "Ready replicas and alerts", ("reaper",))
 

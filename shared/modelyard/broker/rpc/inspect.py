@@ -8,7 +8,7 @@ from modelyard.domain.chat.conversation import Conversation
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import PromptFormat
 from modelyard.domain.problem import Problem
-from modelyard.domain.submissions.events import ServedAs, Submitted
+from modelyard.domain.submissions.events import Calibration, ServedAs, Submitted
 from modelyard.domain.submissions.recipe import Feature, ModelKind
 from modelyard.domain.submissions.submission import GenerationParams
 
@@ -28,6 +28,17 @@ class InspectRequest(BaseModel, frozen=True):
     """It takes hashing a folder's files."""
 
 
+class CalibrationCost(BaseModel, frozen=True):
+    """Estimates, for the uploader that answered."""
+
+    device: str
+    """The name of a GPU, or `cpu`."""
+    memory_bytes: int
+    gpu_bytes: int
+    scratch_bytes: int
+    seconds: int
+
+
 class PlanSummary(BaseModel, frozen=True):
     commit: str | None
     architecture: str
@@ -35,6 +46,9 @@ class PlanSummary(BaseModel, frozen=True):
     parameters: int
     quantization: str
     quantized_copy: str | None = None
+    calibrated_on: Calibration | None = None
+    calibration_cost: CalibrationCost | None = None
+    """None also if the calibrated artifact is stored already."""
     reused: bool
     """The artifact is stored already, so that no weights would move."""
     download_bytes: int

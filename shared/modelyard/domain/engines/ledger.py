@@ -1,8 +1,18 @@
-"""The ledger of memory reservations and of waiting engines. It is one row, so reserving is one compare-and-set."""
+"""The ledger of reserved memory and of those who wait for some. It is one row, so reserving is one compare-and-set."""
 
 from pydantic import BaseModel, Field
 
-from modelyard.domain.engines.sizing import Need
+from modelyard.domain.engines.sizing import Hardware, Need
+
+UPLOAD_VERSION = 2
+"""The release whose deployer and reaper know that an entry may be an uploader's, and not an engine's."""
+# No engine's id has a slash.
+_UPLOAD = "upload/"
+
+
+def upload_entry(submission_id: str) -> str:
+    """What stands in an engine's place while an uploader quantizes that submission."""
+    return _UPLOAD + submission_id
 
 
 class Reservation(BaseModel, frozen=True, validate_by_name=True, serialize_by_alias=True):
@@ -19,6 +29,11 @@ class Reservation(BaseModel, frozen=True, validate_by_name=True, serialize_by_al
     """A placeholder, which is not in the queue yet: it waits for its scorer, or for hardware that it fits."""
 
     @property
+    def upload_of(self) -> str | None:
+        """The submission, if the memory is for quantizing it."""
+        return self.engine_id.removeprefix(_UPLOAD) if self.engine_id.startswith(_UPLOAD) else None
+
+    @property
     def placed(self) -> int:
         """The replicas that should run now."""
         return min(self.replicas, len(self.devices or []))
@@ -27,6 +42,10 @@ class Reservation(BaseModel, frozen=True, validate_by_name=True, serialize_by_al
 class Ledger(BaseModel, frozen=True):
     reservations: list[Reservation] = []
     """In order of arrival."""
+
+    @property
+    def of_engines(self) -> list[Reservation]:
+        return [entry for entry in self.reservations if not entry.upload_of]
 
     def find(self, engine_id: str) -> Reservation | None:
         return next((entry for entry in self.reservations if entry.engine_id == engine_id), None)
@@ -39,3 +58,11 @@ class Ledger(BaseModel, frozen=True):
 
     def without(self, engine_id: str) -> "Ledger":
         return Ledger(reservations=[entry for entry in self.reservations if entry.engine_id != engine_id])
+
+
+def free_memory(ledger: Ledger, hardware: Hardware) -> dict[str, int]:
+    free = {device.id: device.memory for device in hardware.devices}
+    for entry in ledger.reservations:
+        for device in (device for replica in entry.devices or [] for device in replica if device in free):
+            free[device] -= entry.need.memory
+    return free

@@ -55,6 +55,8 @@ class Hardware(BaseModel, frozen=True):
     nodes: list["Hardware"] = []
     attaches_adapters: bool = False
     """Whether the deployer can bring an adapter's files to an engine."""
+    host: str | None = None
+    """The name of the one machine. An uploader on it shares its main memory with the engines."""
 
     @property
     def has_gpus(self) -> bool:

@@ -12,7 +12,13 @@ from modelyard.domain.chat.template import ChatTemplate, PromptFormat
 from modelyard.domain.evaluations.evaluation import JudgeRef
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.recipe import ModelKind, Recipe
-from modelyard.domain.submissions.submission import ADMIN_FIELDS, GenerationParams, Submission, is_none
+from modelyard.domain.submissions.submission import (
+    ADMIN_FIELDS,
+    CALIBRATED_MODES,
+    GenerationParams,
+    Submission,
+    is_none,
+)
 from modelyard.errors import ModelyardError
 
 ADMIN = "admin"
@@ -23,6 +29,7 @@ SCHEMA_VERSION = 2
 _FIELD_VERSIONS = dict.fromkeys(
     ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo", "base_revision"), 2
 ) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow", "evaluate"), 2)
+_FIELD_VERSIONS["calibration"] = 2
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
 TEMPLATE_VERSION = 2
@@ -106,6 +113,8 @@ class Submitted(Submission, Event):
     @property
     def needed_version(self) -> int:
         given = self.model_fields_set | self.generation_params.model_fields_set
+        # The calibrated modes came with that field.
+        given |= {"calibration"} if self.quantization_mode in CALIBRATED_MODES else set()
         return max((_FIELD_VERSIONS.get(name, 1) for name in given), default=1)
 
     def encode(self) -> bytes:
@@ -147,6 +156,18 @@ class ServedAs(BaseModel, frozen=True):
     reason: str
 
 
+class Calibration(BaseModel, frozen=True):
+    """What a calibrated scheme was given."""
+
+    dataset: str | None
+    """None for the bundled conversations."""
+    digest: str
+    conversations: int
+    tokens: int
+    seed: int
+    libraries: str
+
+
 class Uploaded(Event):
     event_name = "uploaded"
     commit: str | None
@@ -160,6 +181,7 @@ class Uploaded(Event):
     """The operator's quantized copy on the Hub, if one was used instead of the submitted repo."""
     quantization: str
     """What the stored weights are: `none`, one of our schemes, or the method of a checkpoint that came quantized."""
+    calibrated_on: Calibration | None = Field(default=None, exclude_if=is_none)
     architecture: str
     kind: ModelKind
     size: ModelSize

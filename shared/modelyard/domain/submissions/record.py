@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import PromptFormat
 from modelyard.domain.problem import Problem
-from modelyard.domain.submissions.events import Checked, Failed, LatencyLevel, ServedAs
+from modelyard.domain.submissions.events import Calibration, Checked, Failed, LatencyLevel, ServedAs
 from modelyard.domain.submissions.recipe import Feature
 from modelyard.domain.submissions.submission import GenerationParams
 
@@ -108,10 +108,12 @@ class Record(BaseModel):
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
     quantization_mode: str | None = None
+    calibration: str | None = None
     adapter_mode: str | None = None
 
     served_as: ServedAs | None = None
     quantization: str | None = None
+    calibrated_on: Calibration | None = None
     model_kind: str | None = None
     supports: list[Feature] | None = None
     model_architecture: str | None = None

@@ -90,7 +90,7 @@ class State:
         if submitted is None or submitted.private is not None:
             return submitted is None or bool(submitted.private)
         has_folder = submitted.is_folder or (submitted.base_repo or "").startswith("/")
-        return has_folder or bool(uploaded and uploaded.private)
+        return has_folder or bool(submitted.calibration_dataset) or bool(uploaded and uploaded.private)
 
     @property
     def submitted_at(self) -> datetime:

@@ -24,7 +24,8 @@ from modelyard.domain.submissions.engine_args import as_words, without_reserved_
 from modelyard.domain.submissions.gate import Gate
 from modelyard.domain.submissions.ids import checked_alias, is_valid_id
 
-QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16"]
+QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16", "w4a16_gptq", "w4a16_autoround"]
+CALIBRATED_MODES = ("w4a16_gptq", "w4a16_autoround")
 AdapterMode = Literal["auto", "attach", "merge"]
 Overflow = Literal["truncate", "refuse"]
 
@@ -161,6 +162,7 @@ class Submission(BaseModel):
     model_name: str | None = Field(default=None, min_length=1, max_length=128)
     private: bool | None = None
     quantization_mode: QuantizationMode = "auto"
+    calibration: str | None = Field(default=None, min_length=1, max_length=1024)
     adapter_mode: AdapterMode = "auto"
     base_repo: str | None = Field(default=None, min_length=1, max_length=1024)
     base_revision: str | None = Field(default=None, max_length=255)
@@ -184,6 +186,11 @@ class Submission(BaseModel):
     @property
     def is_folder(self) -> bool:
         return self.model_repo.startswith("/")
+
+    @property
+    def calibration_dataset(self) -> str | None:
+        """The developer's own dataset that the weights are calibrated on. Other schemes ignore the field."""
+        return self.calibration if self.quantization_mode in CALIBRATED_MODES else None
 
     def as_given(self) -> dict[str, Any]:
         """Only the fields that the submitter chose."""

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -19,13 +20,14 @@ _MAIN_MEMORY_SHARE = 0.8
 
 
 def local_hardware(settings: Settings) -> Hardware:
-    gpus = _nvidia_gpus(settings.engine_memory)
-    total = _main_memory()
+    gpus = nvidia_gpus(settings.engine_memory)
+    total = main_memory()
     memory = settings.engine_memory or int(_MAIN_MEMORY_SHARE * total)
     cpu = Device(id="cpu", name="main memory", memory=memory, total_memory=total)
     prices = {entry.name: entry.price_per_hour for entry in settings.hardware}
     devices = [device.model_copy(update={"price_per_hour": prices.get(device.name)}) for device in gpus or [cpu]]
-    return Hardware(engine=_choose_engine(settings, bool(gpus)), devices=devices, attaches_adapters=True)
+    engine = _choose_engine(settings, bool(gpus))
+    return Hardware(engine=engine, devices=devices, attaches_adapters=True, host=socket.gethostname())
 
 
 def _choose_engine(settings: Settings, has_gpu: bool) -> EngineName:
@@ -49,7 +51,7 @@ def _choose_engine(settings: Settings, has_gpu: bool) -> EngineName:
     return "vllm"
 
 
-def _nvidia_gpus(limit: int | None) -> list[Device]:
+def nvidia_gpus(limit: int | None) -> list[Device]:
     if shutil.which("nvidia-smi") is None:
         return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
@@ -64,7 +66,7 @@ def _nvidia_gpus(limit: int | None) -> list[Device]:
         index, uuid, name, mebibytes, capability = row
         if names is None or any(one == index or (one.startswith("GPU-") and uuid.startswith(one)) for one in names):
             # A GPU that shares main memory reports none of its own.
-            total = int(mebibytes) * MIB if mebibytes.isdigit() else _main_memory()
+            total = int(mebibytes) * MIB if mebibytes.isdigit() else main_memory()
             gpus.append(
                 Device(
                     id=uuid,
@@ -77,7 +79,7 @@ def _nvidia_gpus(limit: int | None) -> list[Device]:
     return gpus
 
 
-def _main_memory() -> int:
+def main_memory() -> int:
     """A container's limit counts, where there is one."""
     limits = [psutil.virtual_memory().total]
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):

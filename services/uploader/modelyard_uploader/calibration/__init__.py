@@ -1,0 +1,1 @@
+"""The schemes that choose each weight's rounding by running the model on conversations."""
