@@ -158,5 +158,8 @@ def _stack(settings: Settings) -> str:
 
 def _is_awaited(client: Client, service: str) -> bool:
     if service == "evaluator":
+        waiting = (record["progress"] for record in client.records(status="deployed"))
+        if any(progress and progress["worker_stage"] == "fidelity" for progress in waiting):
+            return True
         return any(client.evaluations(status=status, limit=1) for status in ("pending", "running"))
     return any(record["stage"] == "queued" for record in client.records(status="pending"))

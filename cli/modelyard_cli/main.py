@@ -18,6 +18,7 @@ from modelyard_cli.commands import (
     engines,
     evaluate,
     evaluations,
+    fidelity,
     import_history,
     judges,
     keys,
@@ -51,7 +52,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         lifecycle.deactivate,
         lifecycle.teardown,
     ],
-    "Compare": [evaluate.evaluate, arena.leaderboard, arena.battles, arena.retire],
+    "Compare": [evaluate.evaluate, fidelity.fidelity, arena.leaderboard, arena.battles, arena.retire],
     "Operate": [
         admin.up,
         admin.down,
@@ -79,6 +80,7 @@ _EXAMPLES = {
     "scale": "prod 3",
     "teardown": "owner-name_v1 --wait",
     "evaluate": "chats.jsonl ./runs/support/checkpoint-* --baseline prod --judge my-judge",
+    "fidelity": "owner-name_v1 --dataset support",
     "leaderboard": "--from battles.csv --anchor model-a --anchor-rating 1200",
     "up": "--scale uploader=2",
 }

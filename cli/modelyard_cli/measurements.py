@@ -1,8 +1,8 @@
-"""Prints a record's profile and scores in a few readable lines."""
+"""Prints a record's profile, scores and fidelity in a few readable lines."""
 
 from operator import itemgetter
 
-from modelyard.results import Record
+from modelyard.results import Fidelity, Record
 from modelyard_cli.output import show, show_table
 
 
@@ -16,6 +16,26 @@ def show_measurements(record: Record) -> None:
     show_table(
         [("Throughput", _throughput(record)), ("Family-friendly", _score(record)), ("Perplexity", _perplexity(record))]
     )
+    # An older gateway gives neither field.
+    if fidelity := record.get("fidelity"):
+        show("")
+        show_fidelity(fidelity)
+    elif reason := record.get("fidelity_reason"):
+        show(f"\nNo fidelity. {reason}")
+
+
+def show_fidelity(figures: Fidelity) -> None:
+    error = "" if figures["kl_standard_error"] is None else f" ± {figures['kl_standard_error']:.2g}"
+    show_table(
+        [
+            ("Mean KL", f"{figures['kl_mean']:g}{error}"),
+            ("99th percentile", f"{figures['kl_p99']:g}"),
+            ("Same top token", f"{figures['same_top_token']:.1%}"),
+            ("Perplexity ratio", f"{figures['perplexity_ratio']:g}"),
+            ("Tokens", f"{figures['tokens']:,}, of the dataset {figures['dataset']}"),
+        ]
+    )
+    show(f"\n{figures['summary']}")
 
 
 def _throughput(record: Record) -> str:

@@ -36,6 +36,9 @@ def wait_for_alias(client: Client, submission_id: str, alias: str) -> None:
             raise ModelyardError(alert["code"], alert["message"], alert["hint"])
         if error := failure_of(record, "promoted"):
             raise error
+        if record["stage"] != "serving":
+            # The reaper has asked for its fidelity.
+            deadline = time.monotonic() + _PROMOTION_SECONDS
         if evaluation_id and time.monotonic() >= next_look:
             next_look = time.monotonic() + _LOOK_EVERY
             if line := _progress(client, evaluation_id, said):

@@ -23,18 +23,18 @@ groups:
         annotations:
           summary: "No {{ $labels.service }} is ready. You may be paying for GPUs that are not used."
       - alert: ModelyardBacklogOld
-        expr: max by (stage) (modelyard_oldest_waiting_seconds{stage!~"reap|evaluate"}) > 1800
+        expr: max by (stage) (modelyard_oldest_waiting_seconds{stage!~"reap|evaluate|fidelity"}) > 1800
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "A submission has waited more than 30 minutes for its {{ $labels.stage }} stage."
       - alert: ModelyardEvaluatorMissing
         # An evaluation may wait for long for its models or its judge, so only the lack of a worker is a fault.
-        expr: max(modelyard_backlog{stage="evaluate"}) > 0 and max(modelyard_ready_workers{service="evaluator"}) == 0
+        expr: max(modelyard_backlog{stage=~"evaluate|fidelity"}) > 0 and max(modelyard_ready_workers{service="evaluator"}) == 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Evaluations are waiting, and no evaluator is ready.
+          summary: Evaluations or measurements of fidelity are waiting, and no evaluator is ready.
       - alert: ModelyardTeardownStuck
         expr: max(modelyard_oldest_due_seconds{stage="reap"}) > 600
         for: 5m

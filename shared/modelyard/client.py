@@ -128,6 +128,35 @@ class Client:
         """The replies that lowered its family-friendly score."""
         return self._send("GET", _path(submission_id, "flagged"))
 
+    def measure_fidelity(self, submission_id: str, *, dataset: str | None = None) -> results.Measurement:
+        """Starts comparing it with its source, and does not wait. Without a dataset it uses the bundled one."""
+        return self._send("POST", _path(submission_id, "fidelity"), {} if dataset is None else {"dataset": dataset})
+
+    def measurement(self, submission_id: str) -> results.Measurement:
+        """Its latest measurement of fidelity."""
+        return self._send("GET", _path(submission_id, "fidelity"))
+
+    def watch_fidelity(self, submission_id: str) -> Iterator[results.Measurement]:
+        """The measurement a few times a second, until it has ended. Outlasts a restart of the gateway."""
+        for measurement in _polled(lambda: self.measurement(submission_id)):
+            yield measurement
+            if measurement["status"] not in _UNFINISHED:
+                return
+
+    def fidelity(
+        self, submission_id: str, *, dataset: str | None = None, timeout: float | None = None
+    ) -> results.Fidelity:
+        """Measures it, and waits for the figures. Raises if there are none. A timeout does not cancel it."""
+        started, name = time.monotonic(), self.measure_fidelity(submission_id, dataset=dataset)["submission_id"]
+        for measurement in self.watch_fidelity(name):
+            if measurement["status"] in _UNFINISHED and timeout is not None and time.monotonic() - started > timeout:
+                message = f"The measurement has not ended after {timeout:g} s. {measurement['progress']['detail']}"
+                raise ModelyardError("wait_timeout", message.strip())
+        return figures_of(measurement)
+
+    def cancel_fidelity(self, submission_id: str) -> results.Measurement:
+        return self._send("POST", _path(submission_id, "fidelity", "cancel"))
+
     def engines(self) -> list[results.EngineSummary]:
         return self._send("GET", "/engines")
 
@@ -407,6 +436,16 @@ class Client:
 
     def _listed(self, path: str, limit: int | None) -> Iterator[results.Record]:
         return islice((record for page in self._transport.pages(path) for record in page.values()), limit or None)
+
+
+def figures_of(ended: results.Measurement) -> results.Fidelity:
+    """Raises if the measurement has failed or was cancelled, although it may hold the figures of an earlier one."""
+    if error := ended["error"]:
+        message = f"The fidelity of {ended['submission_id']} was not measured. {error['message']}"
+        raise ModelyardError(error["code"], message, error["hint"])
+    if ended["status"] != "done" or ended["fidelity"] is None:
+        raise ModelyardError("no_verdict", "The measurement was cancelled.", "Measure again.")
+    return ended["fidelity"]
 
 
 def _polled(read: Callable[[], Any]) -> Iterator[Any]:

@@ -310,6 +310,17 @@ class Failed(TypedDict):
     hint: str
 
 
+class Fidelity(TypedDict):
+    kl_mean: float
+    kl_standard_error: float | None
+    kl_p99: float
+    same_top_token: float
+    perplexity_ratio: float
+    tokens: int
+    dataset: str
+    summary: str
+
+
 class FlaggedReply(TypedDict):
     message: str
     reply: str
@@ -394,6 +405,21 @@ class LoggedEvent(TypedDict):
     body: dict[str, Any] | None
 
 
+class Measurement(TypedDict):
+    submission_id: str
+    dataset: str
+    developer_uid: str
+    created: str
+    is_automatic: bool
+    max_kl: float | None
+    status: Literal["pending", "running", "done", "failed", "cancelled"]
+    progress: EvaluationProgress
+    twin: str | None
+    lacks_room_since: float | None
+    error: Problem | None
+    fidelity: Fidelity | None
+
+
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]
@@ -422,6 +448,7 @@ class ModelResult(TypedDict):
     repetitive: float | None
     unanswered: int
     unreadable_verdicts: int
+    kl_mean: float | None
 
 
 class Move(TypedDict):
@@ -537,6 +564,7 @@ class Progress(TypedDict):
         "checking",
         "profiling",
         "scoring",
+        "comparing",
         "serving",
         "stopping",
         "stopped",
@@ -575,6 +603,7 @@ class Record(TypedDict):
         "checking",
         "profiling",
         "scoring",
+        "comparing",
         "serving",
         "stopping",
         "stopped",
@@ -591,6 +620,7 @@ class Record(TypedDict):
     developer_uid: str | None
     is_internal_developer: bool | None
     replay_of: str | None
+    twin_of: str | None
     private: bool
     imported: bool
     model_repo: str | None
@@ -657,6 +687,8 @@ class Record(TypedDict):
     perplexity: float | None
     perplexity_text: str | None
     perplexity_reason: str | None
+    fidelity: Fidelity | None
+    fidelity_reason: str | None
     num_battles: int | None
     num_wins: int | None
     num_ties: int | None

@@ -18,7 +18,7 @@ HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
 
 def test_every_operation_is_described_with_its_body_its_answer_and_its_errors():
-    without_body = {"deactivate", "teardown", "create_link", "roll_back", "cancel_evaluation"}
+    without_body = {"deactivate", "teardown", "create_link", "roll_back", "cancel_evaluation", "cancel_fidelity"}
     for method, path, operation in OPERATIONS:
         assert operation["description"], path
         assert set(operation["responses"]) == {"200", "4XX", "5XX"}, path
@@ -70,6 +70,10 @@ def use_everything(client):
         client.vote_on_pair(started, "unknown", "tie")
     assert (client.ballot(started), client.agreement(started)["votes"]) == (None, 0)
     assert client.delete_evaluation(started) == {"evaluation_id": started}
+
+    with pytest.raises(ModelyardError, match="No evaluator is running"):
+        client.fidelity("a", timeout=0)
+    assert client.cancel_fidelity("a") == client.measurement("a")
 
     assert client.vote(client.battle(HI)["battle_id"], "tie")["counted"]
     assert client.import_battles([{"battle_id": "1", "left": "a", "right": "b", "winner": "left"}])["imported"] == 1

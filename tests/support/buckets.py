@@ -5,6 +5,7 @@ from modelyard.broker.buckets.aliases import Aliases
 from modelyard.broker.buckets.artifacts import ArtifactRegistry
 from modelyard.broker.buckets.claims import Claims
 from modelyard.broker.buckets.distributed_locks import DistributedLocks
+from modelyard.broker.buckets.measurements import Measurements
 from modelyard.broker.buckets.ratings import Ratings
 
 
@@ -25,6 +26,7 @@ class Buckets:
         self.installation = broker.bucket(catalog.INSTALLATION)
         self.ledger = broker.bucket(catalog.LEDGER)
         self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), lease)
+        self.measurements = Measurements(broker.bucket(catalog.FIDELITY), broker.events)
         self.open_battles = broker.bucket(catalog.OPEN_BATTLES)
         self.overrides = broker.bucket(catalog.OVERRIDES)
         self.ratings = Ratings(broker.bucket(catalog.RATINGS))

@@ -6,6 +6,7 @@ crowded: `N SECONDS`, which a chat takes when more than N are in flight.  deaf: 
 say: the text of every candidate.  scores: the JSON list that /classify gives, plus one for each further input.
 takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
 busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
+tilt: by how much `prompt_logprobs` favours the odd ones among its alternatives.
 unmetered: have no /metrics.
 write: JSON with the tokens of every candidate, as [id, text], under `free` and, for a request with a schema, `grammar`.
 Its `rival` is the id of a likelier token.
@@ -14,6 +15,7 @@ An adapter behaves as `scripted` in its config says: works, ignored, refused, cr
 
 import argparse
 import json
+import math
 import os
 import select
 import shlex
@@ -72,6 +74,13 @@ class Orders:
 
 def one_token(logprob):
     return {"token_logprobs": [logprob], "tokens": ["token_id:40"], "top_logprobs": [{"token_id:40": logprob}]}
+
+
+def alternatives(count, tilt):
+    """Tokens that no prompt has, which share nearly all the probability."""
+    logits = [tilt * (rank % 2) - rank / 2 for rank in range(count)]
+    total = math.fsum(map(math.exp, logits))
+    return {10**6 + rank: {"logprob": logit - math.log(total)} for rank, logit in enumerate(logits)}
 
 
 def main():
@@ -163,6 +172,11 @@ def main():
                     None,
                     *({token: {"logprob": -1.5 if adapter == "works" else -2}} for token in request["prompt"][1:]),
                 ]
+                tilt = float(order("tilt").read_text()) if order("tilt").exists() else 0
+                for row in read[1:]:
+                    if request["prompt_logprobs"]:
+                        row.update({token: {"logprob": -30 - tilt} for token in row})
+                        row.update(alternatives(request["prompt_logprobs"], tilt))
                 return self.answer(400 if order("deaf").exists() else 200, {"choices": [{"prompt_logprobs": read}]})
             failures = int(order("fail").read_text()) if is_chat and order("fail").exists() else 0
             if failures:

@@ -136,6 +136,7 @@ def _exit_if_problems(problems: list[tuple[int, str]], source: Path | None) -> N
 
 def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
     controlled = ["length_controlled_win_rate"] * any(one.get("length_controlled_win_rate") for one in board.values())
+    has_kl = any(one.get("fidelity") for one in board.values())
     rows = [
         (
             place if one["celo_interval"] else None,
@@ -144,10 +145,10 @@ def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
             "{:.0f} to {:.0f}".format(*one["celo_interval"]) if one["celo_interval"] else None,
             one["num_battles"] and f"{one['num_battles']:,}",
             *(None if one[rate] is None else f"{one[rate]:.1%}" for rate in ("win_ratio", *controlled)),
+            *[one.get("fidelity") and f"{one['fidelity']['kl_mean']:.4f}"] * has_kl,
             "  ".join(filter(None, (one.get("status"), one["celo_reason"]))),
         )
         for place, (name, one) in enumerate(board.items(), 1)
     ]
-    show_table(
-        [("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", *["AT EQUAL LENGTH"] * len(controlled), ""), *rows]
-    )
+    optional = ["AT EQUAL LENGTH"] * len(controlled) + ["KL"] * has_kl
+    show_table([("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", *optional, ""), *rows])

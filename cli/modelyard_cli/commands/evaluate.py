@@ -68,6 +68,9 @@ def evaluate(
     dedicated: Dedicated = None,
     adapter_mode: AdapterMode = None,
     base_repo: BaseRepo = None,
+    fidelity: Annotated[
+        bool, typer.Option("--fidelity", help="Also measure how closely each model follows its source.")
+    ] = False,
     sets: Sets = None,
     grid: Grid = None,
     send_token: SendToken = False,
@@ -75,7 +78,7 @@ def evaluate(
 ) -> None:
     """Compare models on your conversations, and say which one to ship. Starts a stack if none is running."""
     from modelyard_cli.evaluating import arguments, report
-    from modelyard_cli.evaluating.following import evaluate_survivors
+    from modelyard_cli.evaluating.following import evaluate_survivors, with_fidelity
     from modelyard_cli.evaluating.submitting import Submissions
     from modelyard_cli.sources import changes_from
     from modelyard_cli.stack.temporary_stack import has_stopped, temporary_stack
@@ -132,6 +135,9 @@ def evaluate(
             with suppress(ModelyardError):
                 submissions.withdraw_pending()
             raise
+        is_compared = fidelity or any(one.submission and one.submission.get("fidelity") for one in models)
+        if is_compared and evaluation["status"] == "done":
+            evaluation = with_fidelity(client, evaluation)
         name, is_done = evaluation["evaluation_id"], evaluation["status"] == "done"
         sources, link = report.sources_of(client, evaluation, submissions.sources), report.link_of(client, evaluation)
         if is_done and not as_json:

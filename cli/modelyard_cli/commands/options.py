@@ -63,6 +63,9 @@ Calibration = Annotated[
         help="For w4a16_gptq and w4a16_autoround: a dataset's name, or a file to add. Default: bundled conversations.",
     ),
 ]
+Fidelity = Annotated[
+    bool | None, typer.Option("--fidelity/--no-fidelity", help="Also measure how closely it follows its source.")
+]
 AdapterMode = Annotated[str | None, typer.Option(help="How a LoRA adapter is served: auto, attach or merge.")]
 BaseRepo = Annotated[str | None, typer.Option(help="A LoRA adapter's base, in place of the one that it names.")]
 Sets = Annotated[

@@ -17,6 +17,7 @@ def resubmit(
     calibration: options.Calibration = None,
     preset: options.Preset = None,
     dedicated: options.Dedicated = None,
+    fidelity: options.Fidelity = None,
     adapter_mode: options.AdapterMode = None,
     base_repo: options.BaseRepo = None,
     same_revision: Annotated[
@@ -54,6 +55,7 @@ def resubmit(
         calibration=calibration,
         preset=preset,
         dedicated=dedicated,
+        fidelity=fidelity,
         adapter_mode=adapter_mode,
         base_repo=base_repo,
         alias=alias,
@@ -76,7 +78,7 @@ def resubmit(
         chosen = [submission_id]
     else:
         records = client.records(limit=None, replayed=None if again else False, **filters)
-        chosen = [record["submission_id"] for record in records][::-1]
+        chosen = [record["submission_id"] for record in records if not record.get("twin_of")][::-1]
     if not chosen:
         say("Nothing matches." + ("" if again else " Add --again to include submissions that were resubmitted."))
     return _replay_all(client, chosen, changes, same_revision, dry_run, bool(wait), as_json)

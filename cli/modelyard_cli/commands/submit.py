@@ -17,6 +17,7 @@ from modelyard_cli.commands.options import (
     Calibration,
     Dedicated,
     Evaluate,
+    Fidelity,
     FormatterName,
     GateCriteria,
     GateJudge,
@@ -85,7 +86,7 @@ def announce(client: Client, submission_id: str, wait: bool | None, as_json: boo
         if wait and alias:
             wait_until_promoted(client, submission_id, alias)
         elif wait:
-            wait_until_deployed(client, submission_id)
+            wait_until_deployed(client, submission_id, measured=bool(fields.get("fidelity")))
     finally:
         if as_json:
             show_json(client.record(submission_id) if wait else {"submission_id": submission_id})
@@ -102,6 +103,7 @@ def submit(
     dedicated: Dedicated = None,
     adapter_mode: AdapterMode = None,
     base_repo: BaseRepo = None,
+    fidelity: Fidelity = None,
     sets: Sets = None,
     grid: Grid = None,
     send_token: SendToken = False,
@@ -135,6 +137,7 @@ def submit(
         dedicated=dedicated,
         adapter_mode=adapter_mode,
         base_repo=base_repo,
+        fidelity=fidelity,
         alias=alias,
         replace=replace or None,
         keep_previous=keep_previous,
@@ -178,6 +181,7 @@ def run(
     dedicated: Dedicated = None,
     adapter_mode: AdapterMode = None,
     base_repo: BaseRepo = None,
+    fidelity: Fidelity = None,
     sets: Sets = None,
     send_token: SendToken = False,
     ask: Annotated[str, typer.Option(help="The question to ask the model.")] = "What is the capital of France?",
@@ -202,6 +206,7 @@ def run(
         dedicated=dedicated,
         adapter_mode=adapter_mode,
         base_repo=base_repo,
+        fidelity=fidelity,
     )
     # Tear the model down on any stop signal. A script's background job would otherwise ignore SIGINT.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

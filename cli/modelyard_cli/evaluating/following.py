@@ -1,8 +1,8 @@
 """Runs an evaluation to its end, and shows its progress on standard error."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.live import Live
@@ -10,7 +10,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from modelyard import Client, ModelyardError
-from modelyard.results import Evaluation
+from modelyard.client import figures_of
+from modelyard.results import Evaluation, Measurement
 from modelyard_cli.evaluating.report import progress_of
 from modelyard_cli.evaluating.submitting import Submissions
 from modelyard_cli.output import plain, say
@@ -43,6 +44,26 @@ def evaluate_survivors(
     raise ModelyardError(first["code"], f"No model is left to evaluate. {first['message']}", first["hint"])
 
 
+def with_fidelity(client: Client, evaluation: Evaluation) -> Evaluation:
+    """Measures the models that have no figure yet, one after another. One that fails does not spoil the verdict."""
+    for name in evaluation["result"]["models"] if evaluation["result"] else ():
+        if not client.record(name)["fidelity"]:
+            try:
+                say(f"Measuring the fidelity of {name}.")
+                client.measure_fidelity(name)
+                figures_of(follow_measurement(client, name))
+            except ModelyardError as error:
+                say(f"{name} has no KL ({error.code}): {error.message}")
+    return client.evaluation(evaluation["evaluation_id"])
+
+
+def follow_measurement(client: Client, submission_id: str) -> Measurement:
+    with status_line() as tell:
+        for measurement in client.watch_fidelity(submission_id):
+            tell(progress_of(measurement))
+    return measurement
+
+
 def _follow_or_cancel(client: Client, evaluation: Evaluation) -> Evaluation:
     name = evaluation["evaluation_id"]
     try:
@@ -54,11 +75,27 @@ def _follow_or_cancel(client: Client, evaluation: Evaluation) -> Evaluation:
         raise
 
 
-def _follow(client: Client, first: Evaluation) -> Evaluation:
-    """Without a terminal it prints a plain line every few seconds, if there is news."""
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Gives a function that shows the news. Without a terminal, that prints a plain line every few seconds."""
     console, spinner = Console(stderr=True, highlight=False, markup=False, emoji=False), Spinner("dots")
-    started, preparing, looked_at, said, said_at = time.monotonic(), "", 0.0, "", 0.0
+    started, said, said_at = time.monotonic(), "", 0.0
+
+    def tell(news: str) -> None:
+        nonlocal said, said_at
+        now = time.monotonic()
+        spinner.update(text=Text(plain(f"{now - started:.0f} s  {news}")))
+        if not console.is_terminal and news and news != said and now - said_at > _LINE_EVERY:
+            say(f"… {now - started:5.1f} s  {news}")
+            said, said_at = news, now
+
     with Live(spinner if console.is_terminal else None, console=console, transient=True, redirect_stdout=False):
+        yield tell
+
+
+def _follow(client: Client, first: Evaluation) -> Evaluation:
+    preparing, looked_at = "", 0.0
+    with status_line() as tell:
         for evaluation in client.watch_evaluation(first["evaluation_id"]):
             now, news = time.monotonic(), progress_of(evaluation)
             if evaluation["status"] == "pending":
@@ -66,10 +103,7 @@ def _follow(client: Client, first: Evaluation) -> Evaluation:
                     with suppress(ModelyardError):
                         preparing, looked_at = _preparation(client, evaluation), now
                 news = f"{news} {preparing}".strip()
-            spinner.update(text=Text(plain(f"{now - started:.0f} s  {news}")))
-            if not console.is_terminal and news and news != said and now - said_at > _LINE_EVERY:
-                say(f"… {now - started:5.1f} s  {news}")
-                said, said_at = news, now
+            tell(news)
     return evaluation
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from modelyard import Client, ModelyardError
-from modelyard.results import Evaluation, ModelResult
+from modelyard.results import Evaluation, Measurement, ModelResult
 from modelyard_cli.output import show, show_table
 
 
@@ -32,6 +32,7 @@ _RATES: dict[str, Callable[[ModelResult], object]] = {
 }
 _OWN_FIGURES: dict[str, Callable[[ModelResult], object]] = {
     "BITS/BYTE": lambda figures: _number(figures["bits_per_byte"], 3),
+    "KL": lambda figures: _number(figures.get("kl_mean"), 4),
     "CHATS": lambda figures: figures["examples"],
     "LENGTH": lambda figures: _number(figures["mean_length"], 0),
     "EMPTY": lambda figures: _share(figures["empty"]),
@@ -93,7 +94,7 @@ def show_result(evaluation: Evaluation, sources: Mapping[str, str]) -> None:
         show(f"Winner: {winner} ({sources[winner]})")
 
 
-def progress_of(evaluation: Evaluation) -> str:
-    progress = evaluation["progress"]
+def progress_of(job: Evaluation | Measurement) -> str:
+    progress = job["progress"]
     amount = f"{progress['done']} of {progress['total']} conversations" if progress["done"] else ""
     return "  ".join(filter(None, (amount, progress["detail"])))

@@ -12,4 +12,4 @@ reaper:
   MODELYARD: [promote, reap, reap-failed]
   MODELYARD_WORK: [promote-wake, reap-wake]
 evaluator:
-  MODELYARD_WORK: [evaluate-wake]
+  MODELYARD_WORK: [evaluate-wake, fidelity-wake]

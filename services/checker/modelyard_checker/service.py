@@ -9,6 +9,7 @@ from modelyard.inference.models import open_models
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Job, Stage
 from modelyard_checker.evaluations import EvaluationsFirst
+from modelyard_checker.fidelity import FidelityRequests
 from modelyard_checker.neighbours import Neighbours
 from modelyard_checker.profiling.stage import Profiler, without_profile
 from modelyard_checker.rollback import earlier_result
@@ -17,6 +18,7 @@ from modelyard_checker.scoring.stage import Scoring
 from modelyard_checker.stress import StressCheck
 
 _SLOTS = 4
+_ONLY_A_TWIN = "A twin is not measured."
 
 
 async def setup(service: Service) -> None:
@@ -27,6 +29,7 @@ async def setup(service: Service) -> None:
     scoring = Scoring(broker.events, models, Classifiers(aliases, store, models, settings), settings)
     profiler, stress = Profiler(models, settings), StressCheck(models, settings)
     neighbours, evaluations = Neighbours(broker, service.claims, settings), EvaluationsFirst(broker, settings)
+    fidelity = FidelityRequests(broker, settings)
     service.every(1, models.waking.write_uses, when_ready=False)
 
     async def check(job: Job) -> Checked:
@@ -34,6 +37,8 @@ async def setup(service: Service) -> None:
         return await stress.run(job, only_adapter_is_new=await neighbours.have_checked_recipe(job))
 
     async def profile(job: Job) -> Profiled:
+        if job.state.is_twin:
+            return Profiled(reason=_ONLY_A_TWIN)
         if earlier := await earlier_result(broker.events, job, Profiled) or await neighbours.profile_for(job):
             return earlier
         await evaluations.give_way(job)
@@ -47,6 +52,9 @@ async def setup(service: Service) -> None:
         return measured.model_copy(update={"had_company": True})
 
     async def score(job: Job) -> Scored | Deactivated:
+        if job.state.is_twin:
+            return Scored(reason=_ONLY_A_TWIN, perplexity_reason=_ONLY_A_TWIN)
+        await fidelity.start(job.state)
         await evaluations.give_way(job)
         return await scoring.run(job)
 

@@ -41,7 +41,8 @@ class StressCheck:
 
     async def run(self, job: Job, *, only_adapter_is_new: bool) -> Checked:
         load = load_for(job.state.require(Deployed).runtime, self._settings, only_adapter_is_new=only_adapter_is_new)
-        state, chats = await self._prepare(job.state, load.requests)
+        # A twin gets no chats, and holds its memory only for a short time.
+        state, chats = await self._prepare(job.state, 1 if job.state.is_twin else load.requests)
         for number in range(1, self._settings.stress_rounds + 1):
             engine = await live_engine(self._models, job.state, job, self._settings.start_timeout)
             outcomes: list[Outcome] = []

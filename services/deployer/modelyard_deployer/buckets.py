@@ -6,6 +6,7 @@ from modelyard.broker.buckets.costs import Costs
 from modelyard.broker.buckets.distributed_locks import DistributedLocks
 from modelyard.broker.buckets.engines import EngineRegistry
 from modelyard.broker.buckets.evaluations import Evaluations
+from modelyard.broker.buckets.measurements import Measurements
 from modelyard.workers.service import Service
 
 
@@ -24,5 +25,6 @@ class Buckets:
         self.claims = service.claims
         self.evaluations = Evaluations(broker.bucket(catalog.EVALUATIONS), broker.events)
         self.last_use = broker.bucket(catalog.LAST_USE)
+        self.measurements = Measurements(broker.bucket(catalog.FIDELITY), broker.events)
         self.overrides = broker.bucket(catalog.OVERRIDES)
         self.workers = broker.bucket(catalog.WORKERS)

@@ -16,7 +16,7 @@ from modelyard_evaluator.buckets import Buckets
 
 _CACHED_BLOCKS = 64
 _ITEMS = Counter("modelyard_evaluation_items", "What evaluations have made, or found stored.", ["kind", "source"])
-for _labels in product(("replies", "likelihoods", "scores", "verdicts"), ("made", "reused")):
+for _labels in product(("replies", "likelihoods", "scores", "verdicts", "logprobs"), ("made", "reused")):
     # A rate misses the first counts of a series that does not start at zero.
     _ITEMS.labels(*_labels)
 

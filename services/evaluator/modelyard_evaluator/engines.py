@@ -22,6 +22,9 @@ from modelyard_evaluator.progress import Progress
 
 T = TypeVar("T")
 _POLL = 0.5
+# In candidates. A few readings fill a step, and each holds a row of logits for every token.
+_READING = 8
+_ALONE = 10**6
 
 
 def engine_id_of(state: State) -> str:
@@ -49,6 +52,17 @@ class Engines:
 
     async def is_awake(self, state: State) -> bool:
         return not (await self.models.routing.endpoints(state.submission_id)).sleep
+
+    async def weight_of_reading(self, state: State) -> int:
+        """As how many candidates a request for a prompt's log-probabilities counts.
+
+        With slots for adapters, vLLM's CPU build 0.32 exits if such a request shares a step with another.
+        """
+        deployed = state.require(Deployed)
+        if deployed.engine != "vllm" or deployed.gpu_counts:
+            return _READING
+        engine = await self._buckets.engines.get(engine_id_of(state))
+        return _ALONE if engine and engine.setup.adapter_rank else _READING
 
     async def ask(self, state: State, candidates: int, progress: Progress, request: Callable[[], Awaitable[T]]) -> T:
         """It waits for as long as the engine is away. A request that the engine fails costs the job an attempt.

@@ -1,7 +1,7 @@
 """An evaluation as a job of the worker loop. Its row takes the place of a submission's events."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,13 +10,28 @@ from structlog.typing import FilteringBoundLogger
 
 from modelyard.broker.buckets import catalog
 from modelyard.broker.buckets.evaluations import Evaluations
-from modelyard.broker.connection import Broker
+from modelyard.broker.connection import Broker, BrokerError
 from modelyard.domain.evaluations.evaluation import Evaluation, EvaluationProgress, Result
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.state import StageName
-from modelyard.errors import ModelyardError, with_hint
+from modelyard.errors import ModelyardError, TransientError, with_hint
 from modelyard.system import metrics
+from modelyard.workers.stage import NotYet
 from modelyard.workers.target import Need, Target
+from modelyard_evaluator.entrants import Unusable
+
+
+@contextmanager
+def without_quotes(stage: StageName, **about: str) -> Iterator[None]:
+    """The text of an unexpected error may quote a conversation, which must not reach NATS."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ModelyardError | BrokerError | NotYet | Unusable | OSError):
+            raise
+        structlog.get_logger().exception(f"Unexpected error in {stage}", **about)
+        hint = "This may be a bug; the service's log has the traceback."
+        raise TransientError("internal_error", type(error).__name__, hint) from None
 
 
 class Finished(NamedTuple):

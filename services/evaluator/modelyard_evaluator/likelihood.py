@@ -26,8 +26,6 @@ _SAMPLE_REPLY = "Zq7"
 _TAIL = 64
 # No token is longer than this many characters, in practice, so what lies beyond need not be tokenized.
 _CHARACTERS_A_TOKEN = 32
-# A reading counts as this many candidates. A few of them fill a step, and each holds a row of logits for every token.
-_WEIGHT = 8
 
 
 class Reading(NamedTuple):
@@ -100,7 +98,8 @@ async def likelihood_of(
     if reading is None:
         return None
     sampler = Sampler(engines.models.balancer, entrant.name, example.chat.opening, engines.timeout, ())
-    read = await engines.ask(entrant.state, _WEIGHT, progress, partial(sampler.read, reading.tokens, 0))
+    weight = await engines.weight_of_reading(entrant.state)
+    read = await engines.ask(entrant.state, weight, progress, partial(sampler.read, reading.tokens, 0))
     bits = -math.fsum(read.token_logprobs[-reading.counted :]) / math.log(2)
     return Likelihood(bits=bits, size=reading.size, is_cut=reading.size < len(example.reference.strip().encode()))
 

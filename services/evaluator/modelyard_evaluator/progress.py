@@ -1,23 +1,22 @@
-"""Keeps an evaluation's row up to date with what it is doing, at most twice a second."""
+"""Keeps the row of an evaluation or a measurement up to date, at most twice a second."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
-from modelyard.broker.buckets.evaluations import Evaluations
 from modelyard.broker.connection import BrokerError
-from modelyard.domain.evaluations.evaluation import Evaluation, EvaluationProgress
+from modelyard.domain.evaluations.evaluation import EvaluationProgress
 from modelyard.system.cancellation import cancel_until_done
 
 _INTERVAL = 0.5
 
 
 class Progress:
-    def __init__(self, evaluations: Evaluations, evaluation: Evaluation) -> None:
-        self._evaluations = evaluations
-        self._id = evaluation.evaluation_id
-        self._total = evaluation.dataset.rows
-        self._written = evaluation.progress
+    def __init__(self, update: Callable[..., Awaitable[object]], written: EvaluationProgress, total: int = 0) -> None:
+        """`update` changes fields of the row."""
+        self._update = update
+        self._written = written
+        self.total = total
         self._round = 0, 0
         self._steps = self._planned = 0
         self.doing = ""
@@ -49,7 +48,7 @@ class Progress:
         done = start + (end - start) * min(self._steps, self._planned) // self._planned if self._planned else end
         # After a crash it reads the stored rounds again, which is no step back.
         done, detail = max(done, self._written.done), next(iter(self.waits.values()), self.doing)
-        progress = EvaluationProgress(detail=detail, done=done, total=self._total)
+        progress = EvaluationProgress(detail=detail, done=done, total=self.total)
         if fields or progress != self._written:
-            await self._evaluations.update(self._id, progress=progress, **fields)
+            await self._update(progress=progress, **fields)
             self._written = progress

@@ -1,10 +1,13 @@
-"""The evaluator service: it runs each open evaluation as a job of the `evaluate` stage."""
+"""The evaluator service: it runs each open evaluation, and each open measurement of fidelity, as a job."""
 
 from modelyard.artifacts.evaluation_store import EvaluationStore
 from modelyard.inference.models import open_models
 from modelyard.workers.service import Service
 from modelyard_evaluator.buckets import Buckets
 from modelyard_evaluator.engines import Engines
+from modelyard_evaluator.fidelity.job import FidelityStage
+from modelyard_evaluator.fidelity.stage import Measurer
+from modelyard_evaluator.fidelity.twins import Twins
 from modelyard_evaluator.job import EvaluationStage
 from modelyard_evaluator.stage import Evaluator
 
@@ -26,3 +29,6 @@ async def setup(service: Service) -> None:
     service.every(1, engines.abandon_ended_models, when_ready=False)
     evaluator = Evaluator(broker, buckets, EvaluationStore(store), engines, settings)
     await service.add_stage(EvaluationStage("evaluate", buckets.evaluations, evaluator.run, _SLOTS))
+    twins = Twins(broker, buckets.measurements, settings.start_timeout)
+    measurer = Measurer(broker, buckets, EvaluationStore(store), engines, twins)
+    await service.add_stage(FidelityStage("fidelity", buckets.measurements, twins, measurer.run, _SLOTS))

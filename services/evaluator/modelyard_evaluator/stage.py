@@ -3,14 +3,13 @@
 import asyncio
 import importlib
 from contextlib import suppress
-
-import structlog
+from functools import partial
 
 from modelyard.artifacts.evaluation_store import EvaluationStore
 from modelyard.broker.connection import Broker, BrokerError
 from modelyard.domain.evaluations.evaluation import Evaluation, EvaluationProgress
 from modelyard.domain.submissions.state import State
-from modelyard.errors import ModelyardError, SubmissionError, TransientError
+from modelyard.errors import SubmissionError
 from modelyard.inference.judging.judges import open_judge
 from modelyard.inference.waking import in_evaluation
 from modelyard.settings import Settings
@@ -19,7 +18,7 @@ from modelyard_evaluator.blocks import Blocks
 from modelyard_evaluator.buckets import Buckets
 from modelyard_evaluator.engines import Engines
 from modelyard_evaluator.entrants import Entrant, NotChecked, Unusable, entrant_of, require_checked
-from modelyard_evaluator.job import Finished
+from modelyard_evaluator.job import Finished, without_quotes
 from modelyard_evaluator.progress import Progress
 from modelyard_evaluator.rounds import Rounds
 from modelyard_evaluator.summaries import write_summaries
@@ -41,7 +40,7 @@ class Evaluator:
             hint = "Name one with --judge, or end each conversation with the assistant's reply."
             raise SubmissionError("no_references", message, hint)
         blocks, left_out = Blocks(self._store, self._buckets, evaluation.dataset), dict[str, str]()
-        try:
+        with without_quotes("evaluate", evaluation_id=evaluation.evaluation_id):
             async with blocks.opened():
                 while True:
                     try:
@@ -50,16 +49,10 @@ class Evaluator:
                     except Unusable as lost:
                         # The race starts again without it. All that the others have done is stored.
                         _leave_out(evaluation, lost, left_out)
-        except Exception as error:
-            if isinstance(error, ModelyardError | BrokerError | NotYet | OSError):
-                raise
-            # Its text may quote a conversation, which must not reach NATS.
-            structlog.get_logger().exception("Unexpected error in evaluate", evaluation_id=evaluation.evaluation_id)
-            hint = "This may be a bug; the service's log has the traceback."
-            raise TransientError("internal_error", type(error).__name__, hint) from None
 
     async def _race(self, evaluation: Evaluation, blocks: Blocks, left_out: dict[str, str]) -> Finished:
-        progress = Progress(self._buckets.evaluations, evaluation)
+        update = partial(self._buckets.evaluations.update, evaluation.evaluation_id)
+        progress = Progress(update, evaluation.progress, evaluation.dataset.rows)
         entrants, judge_state = await self._when_checked(evaluation, left_out, progress)
         judge = None
         if evaluation.judge.kind != "likelihood":

@@ -6,6 +6,7 @@ from modelyard.broker.buckets.datasets import Datasets
 from modelyard.broker.buckets.distributed_locks import DistributedLocks
 from modelyard.broker.buckets.evaluations import Evaluations
 from modelyard.broker.buckets.keys import Keys
+from modelyard.broker.buckets.measurements import Measurements
 from modelyard.broker.buckets.ratings import Ratings
 from modelyard.workers.service import Service
 
@@ -21,6 +22,7 @@ class Buckets:
         self.keys = Keys(broker.bucket(catalog.KEYS))
         self.last_use = broker.bucket(catalog.LAST_USE)
         self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), service.settings.lease)
+        self.measurements = Measurements(broker.bucket(catalog.FIDELITY), broker.events)
         self.open_battles = broker.bucket(catalog.OPEN_BATTLES)
         self.overrides = broker.bucket(catalog.OVERRIDES)
         self.sessions = broker.bucket(catalog.SESSIONS)

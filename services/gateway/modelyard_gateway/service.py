@@ -16,6 +16,7 @@ from modelyard import __version__
 from modelyard.artifacts.evaluation_store import EvaluationStore
 from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.projection.database import Projection
+from modelyard.broker.rpc.datasets import BUNDLED_SUBJECT
 from modelyard.errors import OperatorError
 from modelyard.inference.models import open_models
 from modelyard.settings.home import Home
@@ -31,11 +32,13 @@ from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.chat.fallback import Fallback
 from modelyard_gateway.context import Context
+from modelyard_gateway.datasets import lookup as dataset_lookup
 from modelyard_gateway.datasets import removal as dataset_removal
 from modelyard_gateway.datasets import routes as dataset_routes
 from modelyard_gateway.engines import routes as engine_routes
 from modelyard_gateway.evaluations import pair_routes
 from modelyard_gateway.evaluations import routes as evaluation_routes
+from modelyard_gateway.fidelity import routes as fidelity_routes
 from modelyard_gateway.http import errors
 from modelyard_gateway.http.chat_slots import ChatSlots
 from modelyard_gateway.http.rate_limit import RateLimiter
@@ -62,6 +65,7 @@ _API = (
     judge_routes,
     evaluation_routes,
     pair_routes,
+    fidelity_routes,
     auth_routes,
     admin_routes,
 )
@@ -137,6 +141,7 @@ async def setup(service: Service) -> None:
     service.every(1, models.waking.write_uses, when_ready=False)
     service.every(_ENCRYPTION_INTERVAL, partial(encrypt_stored_tokens, context), when_ready=False)
     service.every(_DATASET_SWEEP_INTERVAL, partial(dataset_removal.sweep, context))
+    await broker.client.subscribe(BUNDLED_SUBJECT, queue="gateway", cb=partial(dataset_lookup.answer_bundled, context))
     if not settings.token_key:
         structlog.get_logger().warning("MODELYARD_TOKEN_KEY is not set, so Hub tokens are stored without encryption")
 

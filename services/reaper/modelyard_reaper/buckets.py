@@ -7,6 +7,7 @@ from modelyard.broker.buckets.datasets import Datasets
 from modelyard.broker.buckets.distributed_locks import DistributedLocks
 from modelyard.broker.buckets.engines import EngineRegistry
 from modelyard.broker.buckets.evaluations import Evaluations
+from modelyard.broker.buckets.measurements import Measurements
 from modelyard.workers.service import Service
 
 
@@ -23,6 +24,7 @@ class Buckets:
         self.engines = EngineRegistry(broker.bucket(catalog.ENGINES))
         self.evaluations = Evaluations(broker.bucket(catalog.EVALUATIONS), broker.events)
         self.last_use = broker.bucket(catalog.LAST_USE)
+        self.measurements = Measurements(broker.bucket(catalog.FIDELITY), broker.events)
         self.ledger = broker.bucket(catalog.LEDGER)
         self.locks = DistributedLocks(broker.bucket(catalog.LOCKS), service.settings.lease)
         self.overrides = broker.bucket(catalog.OVERRIDES)

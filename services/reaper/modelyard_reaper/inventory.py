@@ -51,6 +51,9 @@ async def take_inventory(
     evaluations = {
         one.evaluation_id: one.evaluation_id in queued for one in await buckets.evaluations.all() if one.is_open
     }
+    # After the states, because a measurement names its twin before that is submitted.
+    measurements = [one for one in await buckets.measurements.all() if one.is_open]
+    measuring = await broker.events.woken("fidelity")
     return Inventory(
         now=time.time(),
         states=states,
@@ -63,6 +66,8 @@ async def take_inventory(
         tokens=tokens,
         abandoned=abandoned,
         evaluations=evaluations,
+        measurements={one.submission_id: one.submission_id in measuring for one in measurements},
+        twins=frozenset(one.twin for one in measurements if one.twin),
         entries=entries,
         stored=stored,
         uploads=tuple(uploads),
@@ -93,6 +98,8 @@ async def _is_stalled(buckets: Buckets, state: State, delivered: dict[str, int])
         return False
     claim = await buckets.claims.get(stage, state.submission_id)
     if claim and claim.until >= clock.now():
+        return False
+    if stage == "promote" and (measured := await buckets.measurements.get(state.submission_id)) and measured.is_open:
         return False
     overrides = await buckets.overrides.get(state.submission_id) if stage == "promote" else None
     if overrides and overrides.evaluation_id:

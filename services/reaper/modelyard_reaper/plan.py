@@ -39,6 +39,10 @@ class Inventory:
     """Claims that nobody holds."""
     evaluations: Mapping[str, bool] = field(default_factory=dict)
     """The open ones, and whether each has a message in the evaluator's queue."""
+    measurements: Mapping[str, bool] = field(default_factory=dict)
+    """The same for measurements of fidelity, by submission."""
+    twins: frozenset[str] = frozenset()
+    """Those that an open measurement needs."""
     entries: Mapping[str, ArtifactEntry] = field(default_factory=dict)
     stored: Mapping[ev.ArtifactRef, int] | None = None
     """None while the store does not answer."""
@@ -67,7 +71,7 @@ def plan_sweep(found: Inventory, grace: float, retention: float) -> list[Task]:
     return [
         *_for_submissions(found, grace),
         *_for_tokens(found),
-        *_for_evaluations(found),
+        *_for_the_evaluator(found),
         *_for_claims(found),
         *_for_artifacts(found, retention),
     ]
@@ -88,6 +92,8 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
                 yield Task("request_teardown", name, "it was deactivated, and its grace period is over")
         elif _is_unused_scorer(state, found, grace):
             yield Task("request_teardown", name, "it came with a reward_repo, and nothing uses it any more")
+        elif state.is_twin and not state.ended and name not in found.twins:
+            yield Task("request_teardown", name, "it is a twin, and no measurement needs it any more")
         elif successor := _replaced_by(state, found):
             yield Task("request_teardown", name, f"{successor} replaces it")
         elif state.has_engine and name not in found.reserved:
@@ -121,16 +127,19 @@ def _for_tokens(found: Inventory) -> Iterator[Task]:
             yield Task("drop_token", request_id, "no live submission uses it")
 
 
-def _for_evaluations(found: Inventory) -> Iterator[Task]:
+def _for_the_evaluator(found: Inventory) -> Iterator[Task]:
     """A backup holds no queue, and whoever creates an evaluation may die before waking the evaluator."""
     for name in sorted(name for name, is_queued in found.evaluations.items() if not is_queued):
         yield Task("wake", name, "the evaluation is open, and no evaluator has been told", stage="evaluate")
+    for name in sorted(name for name, is_queued in found.measurements.items() if not is_queued):
+        yield Task("wake", name, "its fidelity is to be measured, and no evaluator has been told", stage="fidelity")
 
 
 def _for_claims(found: Inventory) -> Iterator[Task]:
     """A worker that dies after publishing leaves its claim, and the redelivered message may find it still held."""
+    open_rows = {"evaluate": found.evaluations, "fidelity": found.measurements}
     for stage, name in sorted(found.abandoned):
-        if not (name in found.evaluations if stage == "evaluate" else found.states[name].wants(stage)):
+        if not (name in open_rows[stage] if stage in open_rows else found.states[name].wants(stage)):
             yield Task("drop_claim", name, f"its {stage} stage is over", stage=stage)
 
 

@@ -4,9 +4,10 @@ import time
 
 from modelyard.broker.protection import PROTECTION_LOCK, Protector
 from modelyard.broker.streams.event_log import EventLog
+from modelyard.domain.evaluations.dataset import BUNDLED
 from modelyard.domain.problem import Problem
-from modelyard.domain.submissions.events import Scored, Submitted, TeardownRequested, Uploaded
-from modelyard.domain.submissions.limits import unchecked_limits
+from modelyard.domain.submissions.events import ADMIN, Scored, Submitted, TeardownRequested, Uploaded
+from modelyard.domain.submissions.limits import kl_objection, unchecked_limits
 from modelyard.domain.submissions.overrides import Overrides
 from modelyard.errors import SubmissionError, with_hint
 from modelyard.inference.draining import wait_for_routing
@@ -60,9 +61,20 @@ class Promotion:
             scored, settings.min_family_friendly_score, settings.max_perplexity
         )
         # A limit that could not be checked has not been passed.
-        if unchecked and job.state.require(Uploaded).kind != "scorer":
-            raise Held(unchecked)
+        if job.state.require(Uploaded).kind != "scorer" and (objection := unchecked or await self._over_max_kl(job)):
+            raise Held(objection)
         return await self._gatekeeper.passed_against(job, submitted.evaluate) if submitted.evaluate else None
+
+    async def _over_max_kl(self, job: Job) -> str | None:
+        """Only the admin's bundled dataset counts, so that nobody can choose an easier text. Raises NotYet."""
+        earlier = await self._buckets.measurements.get(job.submission_id)
+        limits = [limit for limit in (self._settings.max_kl, earlier.max_kl if earlier else None) if limit]
+        if not limits:
+            return None
+        measurement = await self._buckets.measurements.start(job.submission_id, ADMIN, BUNDLED, is_automatic=True)
+        if measurement.is_open:
+            raise NotYet
+        return kl_objection(measurement, min(limits))
 
     async def _promote(self, job: Job, only_from: str | None) -> None:
         submitted = job.state.require(Submitted)

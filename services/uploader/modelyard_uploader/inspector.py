@@ -54,6 +54,8 @@ class Inspection:
     base_commit: str | None = None
     attachment: Attachment | None = None
     calibration: Prepared | None = None
+    source: Checkpoint | None = None
+    """The files as they were submitted, also where an attached adapter's base or a quantized copy is stored."""
 
     @property
     def notes(self) -> list[str]:
@@ -114,9 +116,13 @@ class Inspector:
         if checkpoint.adapter is None:
             remarks = _remarks_on_whole_model(submitted)
             found = await self._inspect_copy_or_original(access, checkpoint, submitted)
-            return replace(found, remarks=(*found.remarks, *remarks))
+            return replace(found, source=checkpoint, remarks=(*found.remarks, *remarks))
         found = await self._inspect_adapter(access, checkpoint, submitted, mode or submitted.adapter_mode)
-        return replace(found, base_repo=checkpoint.adapter.base.label, base_commit=checkpoint.adapter.base.commit)
+        base = checkpoint.adapter.base
+        return replace(found, source=checkpoint, base_repo=base.label, base_commit=base.commit)
+
+    async def source(self, inspection: Inspection) -> str:
+        return await self.examiner.fingerprint((inspection.source or inspection.checkpoint).files)
 
     async def addresses(self, inspection: Inspection) -> tuple[str, str]:
         """The legacy address of the artifact, and the current one."""

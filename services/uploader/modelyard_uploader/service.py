@@ -24,6 +24,7 @@ from modelyard_uploader.reward_repo import scorer_for
 from modelyard_uploader.sources.hub import is_hub_down
 from modelyard_uploader.stored_weights import as_before, from_stored_weights, weights_gone
 from modelyard_uploader.subprocesses.fork_client import ForkServer
+from modelyard_uploader.twins import original_of, require_source_of
 from modelyard_uploader.upgrades import require_version
 
 _SCRATCH_SWEEP = 60
@@ -64,7 +65,9 @@ async def upload(events: EventLog, resources: Resources, inspector: Inspector, t
 async def _upload(events: EventLog, resources: Resources, inspector: Inspector, turns: Turns, job: Job) -> Uploaded:
     submitted = job.state.require(Submitted)
     job.report("inspecting", submitted.model_repo)
-    own = await resources.buckets.tokens.get(submitted.request_id) if submitted.request_id else None
+    original = await original_of(events, submitted)
+    request_id = (original.require(Submitted) if original else submitted).request_id
+    own = await resources.buckets.tokens.get(request_id) if request_id else None
     scorer_of = partial(scorer_for, events, resources.buckets.tokens, job, own)
     past = await events.state(submitted.artifact_of) if submitted.artifact_of else None
     earlier = past.get(Uploaded) if past else None
@@ -76,11 +79,14 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
 
     mode: AdapterMode | None = None if earlier is None else "attach" if earlier.adapter else "merge"
     try:
-        found = await inspector.inspect(submitted, resources.cipher.token_of(own) if own else None, mode)
+        token = resources.cipher.token_of(own) if own else None
+        found = await inspector.inspect(submitted, token, mode)
     except SubmissionError as error:
         raise weights_gone(submitted, f"they cannot be read again. {error.message}") if earlier else error from None
     if earlier:
         found = as_before(found, earlier, submitted)
+    if original:
+        await require_source_of(original, inspector, found, token)
     await _require_able_to_serve(resources, found.plan.recipe)
     _announce(job, found)
     # Submit the scorer before building, so that both are prepared in parallel.
@@ -93,6 +99,7 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     or_data = ", or the dataset or the library of its calibration has changed" * bool(found.calibration)
     if earlier and not addresses.issuperset(ref.address for ref in earlier.artifacts):
         raise weights_gone(submitted, f"{submitted.model_repo} now gives other weights{or_data}.")
+    source = await inspector.source(found)
     # The adapter comes first, so that a broken one is refused before its base is downloaded.
     adapter = await _obtain_adapter(resources, job, found)
     if found.calibration:
@@ -103,7 +110,8 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
         job.log.info(
             "The base is stored already" if adapter else "The same files are stored already, so no weights move"
         )
-    return found.as_event(ref, resources.store.uri(ref), reused, adapter).model_copy(update={"reward_model": scorer})
+    uploaded = found.as_event(ref, resources.store.uri(ref), reused, adapter)
+    return uploaded.model_copy(update={"reward_model": scorer, "source": source})
 
 
 async def _require_able_to_serve(resources: Resources, recipe: Recipe) -> None:

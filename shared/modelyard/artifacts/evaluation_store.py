@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from modelyard.artifacts.s3 import error_code, store_errors
 from modelyard.artifacts.store import DATASETS, Store
 from modelyard.domain.evaluations.dataset import Dataset, Example
-from modelyard.domain.evaluations.records import Likelihood, PairVerdict, StoredReply
+from modelyard.domain.evaluations.records import Likelihood, Logprobs, PairVerdict, StoredReply
 
 Item = TypeVar("Item")
 _WRITERS = 4
@@ -29,6 +29,7 @@ class Series(NamedTuple, Generic[Item]):
 EXAMPLES = Series("examples", TypeAdapter(list[Example]))
 _REPLIES = TypeAdapter(list[StoredReply])
 _LIKELIHOODS = TypeAdapter(list[Likelihood | None])
+_LOGPROBS = TypeAdapter(list[Logprobs])
 _SCORES = TypeAdapter(list[float | None])
 _VERDICTS = TypeAdapter(list[PairVerdict | None])
 
@@ -40,6 +41,11 @@ def replies(model: str) -> Series[StoredReply]:
 
 def likelihoods(model: str) -> Series[Likelihood | None]:
     return Series(f"likelihoods/{model}", _LIKELIHOODS)
+
+
+def logprobs(source: str, text: str) -> Series[Logprobs]:
+    """What fidelity compares with. `text` is the address of the block's tokens."""
+    return Series(f"logprobs/{source}/{text}", _LOGPROBS)
 
 
 def scores(judge: str, model: str) -> Series[float | None]:

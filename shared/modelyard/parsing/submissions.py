@@ -58,6 +58,9 @@ def read_fields(data: bytes) -> dict[str, Any]:
     if fields.get("prompt_format") == "chat_template" and isinstance(fields.get("formatter"), dict):
         # The five templates only approximate the model's own, which made its prompts.
         del fields["formatter"]
+    if is_record and isinstance(fields.get("fidelity"), dict):
+        # A record has the figures where a submission asks for them.
+        fields["fidelity"] = True
     return {key: value for key, value in fields.items() if not (is_record and key in _RESULT_FIELDS)}
 
 

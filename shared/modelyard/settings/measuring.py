@@ -1,4 +1,4 @@
-"""Settings of the profile and the score."""
+"""Settings of the profile, the score and fidelity."""
 
 from typing import Self
 
@@ -28,6 +28,9 @@ class MeasuringSettings(BaseModel):
     """A model with a lower family-friendly score is deactivated. Unset: no minimum."""
     max_perplexity: float | None = Field(default=None, ge=1)
     """A model with a higher perplexity is deactivated. Unset: no maximum."""
+    max_kl: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """An alias is not moved to a new submission whose [fidelity](../how-to/fidelity.md#hold-back-a-promotion) has a
+    higher `kl_mean`, or cannot be measured. Unset: no maximum."""
 
     @model_validator(mode="after")
     def _a_classifier_has_its_labels(self) -> Self:

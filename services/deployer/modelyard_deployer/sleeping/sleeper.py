@@ -70,7 +70,9 @@ class Sleeper:
         is_crowded |= any(entry.upload_of and not entry.devices for entry in ledger.reservations)
         if not (sleepers or is_crowded or self._settings.idle_timeout):
             return
-        needed = await self._needed([*waiting, *(now.state for now in situations)])
+        # A model that waits for its twin may have to make room for it.
+        compared = {one.submission_id for one in await self._buckets.measurements.queued() if one.twin}
+        needed = await self._needed([*waiting, *(now.state for now in situations)], compared)
         uses = await self._buckets.last_use.items()
         for engine in sleepers:
             await self._tend(
@@ -78,7 +80,7 @@ class Sleeper:
             )
         if not is_upgrading:
             awake = {now.engine.engine_id: now.engine for now in situations}
-            evaluated = await self._buckets.evaluations.submissions_in_use() if is_crowded else set()
+            evaluated = compared | await self._buckets.evaluations.submissions_in_use() if is_crowded else set()
             for engine_id, reason in self._choose(engines, ledger, situations, uses, needed, evaluated).items():
                 # A checker notes its requests up to a second after its event, which must not wake the engine again.
                 states = (now.state for now in situations if now.engine.engine_id == engine_id)
@@ -119,11 +121,11 @@ class Sleeper:
                 log_of(name).info("The engine wakes")
         return woken
 
-    async def _needed(self, awake: list[State]) -> set[str]:
+    async def _needed(self, awake: list[State], compared: set[str]) -> set[str]:
         """The submissions whose engines never sleep."""
         aliases = await self._buckets.aliases.targets()
         scorers = {aliases.get(name, name) for state in awake for name in scorers_for(state, self._settings)}
-        heirs = {state.submission_id for state in awake if state.wants("promote")}
+        heirs = {state.submission_id for state in awake if state.wants("promote")} - compared
         settled = {name for name in heirs if (own := await self._buckets.overrides.get(name)) and own.alias_settled}
         return {*await guarded_models(self._buckets), *scorers, *(heirs - settled)}
 

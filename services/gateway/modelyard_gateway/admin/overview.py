@@ -92,8 +92,11 @@ async def _queues(context: Context) -> list[Queue]:
     due += [
         (one.evaluation_id, "evaluate", one.created.timestamp()) for one in await context.buckets.evaluations.queued()
     ]
+    due += [
+        (one.submission_id, "fidelity", one.created.timestamp()) for one in await context.buckets.measurements.queued()
+    ]
     queues = []
-    for stage in ("upload", "deploy", "check", "profile", "score", "reap", "evaluate"):
+    for stage in ("upload", "deploy", "check", "profile", "score", "reap", "evaluate", "fidelity"):
         jobs = [Waiter(name, max(now - since, 0)) for name, of, since in due if of == stage]
         waiting = [job for job in jobs if (stage, job.submission_id) not in held]
         longest = jobs[0].seconds if jobs else 0

@@ -2,10 +2,16 @@
 
 from importlib.resources import files
 
+from nats.aio.msg import Msg
+
+from modelyard.broker.rpc.datasets import BundledAnswer, BundledRequest
 from modelyard.domain.evaluations.dataset import BUNDLED, Dataset
 from modelyard.domain.evaluations.evaluation import JudgeRef
+from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Submitted
+from modelyard.errors import ModelyardError
 from modelyard_gateway.auth.roles import Caller
+from modelyard_gateway.context import Context
 from modelyard_gateway.datasets.adding import Upload, add_dataset
 from modelyard_gateway.datasets.removal import owner_lock
 from modelyard_gateway.http.errors import Refusal
@@ -27,8 +33,21 @@ async def dataset_to_judge(caller: Caller, name: str, judge: JudgeRef, criteria:
 
 
 async def dataset_for(caller: Caller, name: str) -> Dataset:
+    return await _dataset_of(caller.context, caller.key.developer_uid, name)
+
+
+async def answer_bundled(context: Context, message: Msg) -> None:
+    try:
+        await _dataset_of(context, BundledRequest.model_validate_json(message.data).developer_uid, BUNDLED)
+        answer = BundledAnswer()
+    except ModelyardError as error:
+        answer = BundledAnswer(problem=Problem.of(error))
+    await message.respond(answer.model_dump_json().encode())
+
+
+async def _dataset_of(context: Context, developer_uid: str, name: str) -> Dataset:
     """The bundled one is stored for each developer on first use, whatever their quota of bytes."""
-    context, developer_uid, datasets = caller.context, caller.key.developer_uid, caller.context.buckets.datasets
+    datasets = context.buckets.datasets
     if name == BUNDLED and not await datasets.find(developer_uid, name):
         async with owner_lock(context, context.evaluation_store.owner_of(developer_uid)):
             if not await datasets.find(developer_uid, name):

@@ -9,7 +9,7 @@ from modelyard.domain.evaluations.evaluation import Evaluation, NewEvaluation
 from modelyard.domain.submissions.events import Failed, Uploaded
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.datasets.lookup import dataset_to_judge
-from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.http.errors import Refusal, require_no_twin
 from modelyard_gateway.judges.lookup import judge_for
 
 
@@ -49,6 +49,7 @@ async def _distinct_models(caller: Caller, names: list[str]) -> list[str]:
 async def _chat_model(caller: Caller, name: str) -> str:
     """It may still be on its way. The evaluator then waits for it."""
     state = await caller.readable(name)
+    require_no_twin(state)
     if not state.live:
         cause = f" ({failed.code}): {failed.message}" if (failed := state.get(Failed)) else "."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}{cause}", "Resubmit it, or leave it out.")

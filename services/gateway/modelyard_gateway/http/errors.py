@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from modelyard.broker.connection import BrokerError
 from modelyard.domain.problem import Problem
+from modelyard.domain.submissions.state import State
 from modelyard.errors import ModelyardError, SubmissionError
 from modelyard.inference.engine_client import EngineError
 from modelyard.system.disk import lack_of_space
@@ -52,6 +53,8 @@ _STATUS = {
     "dataset_missing": 409,
     "evaluation_unfinished": 409,
     "no_verdict": 409,
+    "fidelity_unfinished": 409,
+    "only_a_twin": 409,
     "too_large": 413,
     "too_many_chats": 429,
     "rate_limited": 429,
@@ -85,6 +88,12 @@ def _response(request: Request, error: ModelyardError) -> JSONResponse:
         headers = {"Retry-After": str(error.retry_after if isinstance(error, Refusal | EngineError) else 1)}
     body = _as_openai_error(error) if request.url.path.startswith("/v1/") else Problem.of(error).model_dump()
     return JSONResponse({"error": body}, status, headers)
+
+
+def require_no_twin(state: State) -> None:
+    if state.is_twin:
+        message = f"{state.submission_id} is a twin, which exists only while a model's fidelity is measured."
+        raise Refusal("only_a_twin", message, "To serve the same weights, submit them with quantization_mode: none.")
 
 
 def not_supported(what: str, hint: str = "Leave it out.", *, by: str = "", param: str | None = None) -> Refusal:

@@ -12,7 +12,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import Replicas
 from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper, Caller
 from modelyard_gateway.http.bodies import JsonBody, Route
-from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.http.errors import Refusal, require_no_twin
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
 from modelyard_gateway.submissions import quotas
 
@@ -65,6 +65,7 @@ async def pin(caller: Admin, submission_id: str, change: JsonBody[Pin] = Pin()) 
 
 async def _live(caller: Caller, name: str) -> State:
     state = await caller.own(name)
+    require_no_twin(state)
     if not state.live:
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}, so it has no engines.", "Resubmit it.")
     return state

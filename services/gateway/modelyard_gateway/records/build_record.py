@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 from modelyard.broker.buckets.rows import Presence
 from modelyard.domain.arena.standings import Standing
+from modelyard.domain.evaluations.fidelity import Measurement
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.record import Activity, ArtifactUse, EventTime, Progress, Record
 from modelyard.domain.submissions.state import SERVICE_OF, StageName, State
@@ -40,6 +41,13 @@ def progress_of(stage: StageName, reported: Progress | None, workers: Iterable[P
         "reap": "stopping",
     }
     return Progress(worker_stage=stage, activity=first.get(stage, "deploying"))
+
+
+def comparing(measurement: Measurement, workers: Iterable[Presence]) -> Progress:
+    said = measurement.progress
+    amount = {"done": said.done, "total": said.total} if said.total else {}
+    own = Progress(worker_stage="fidelity", activity="comparing", detail=said.detail, unit="requests", **amount)
+    return progress_of("fidelity", own, workers)
 
 
 def _activity(state: State, progress: Progress | None) -> Activity:
@@ -85,6 +93,7 @@ def _asked_for(state: State) -> dict[str, Any]:
         **in_effect.generation_params.model_dump(include={"best_of", "max_input_tokens", "max_output_tokens"}),
         "calibration": submitted.calibration,
         "dedicated": submitted.dedicated,
+        "twin_of": submitted.twin_of,
         "generation_params": in_effect.generation_params,
         "formatter": in_effect.formatter,
         **submitted.model_dump(include={"adapter_mode", "base_revision", "preset", "chat_template_kwargs"}),

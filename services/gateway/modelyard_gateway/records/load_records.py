@@ -10,7 +10,7 @@ from modelyard.domain.submissions.scorers import scorer_named_by
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
-from modelyard_gateway.records.build_record import awaited_stage, progress_of, record_of
+from modelyard_gateway.records.build_record import awaited_stage, comparing, progress_of, record_of
 
 
 async def records_of(caller: Caller, states: list[State]) -> list[Record]:
@@ -21,14 +21,18 @@ async def records_of(caller: Caller, states: list[State]) -> list[Record]:
     workers = list((await buckets.workers.items()).values()) if is_busy else []
 
     async def gather(state: State) -> Record:
-        name = state.submission_id
+        name, measured = state.submission_id, await buckets.measurements.get(state.submission_id)
         endpoints = await buckets.endpoints.get(name) if state.live else None
         progress = None
         if stage := awaited_stage(state, bool(endpoints and (endpoints.urls or endpoints.sleep == "asleep"))):
             progress = progress_of(stage, await context.broker.journal.progress(name), workers)
             if state.is_from_newer_release and not await context.broker.journal.progress(name):
                 progress = Progress(worker_stage=stage, activity="queued", detail="It needs a newer release's workers.")
+        if measured and measured.is_open and measured.is_automatic and state.live and not progress:
+            progress = comparing(measured, workers)
         record = record_of(state, progress, standings.get(name))
+        if measured:
+            record.fidelity, record.fidelity_reason = measured.fidelity, measured.reason
         record.aliases = [alias for alias, target in aliases.items() if target == name] or None
         if scorer := scorer_named_by(state):
             record.scorer = aliases.get(scorer, scorer)

@@ -19,6 +19,11 @@ async def quota_lock(caller: Caller) -> AsyncIterator[None]:
             yield
 
 
+def twin_for(submission_id: str) -> str:
+    """The place that a measurement of fidelity holds, from when it is asked for until it has ended."""
+    return f"a twin for {submission_id}"
+
+
 async def require_quota(caller: Caller, replicas: int, of: str | None = None, reward_repo: str | None = None) -> None:
     """For a new submission, or for the one named. Counted by developer, so a second key gives no more."""
     context, limit = caller.context, caller.key.quota.max_live
@@ -27,9 +32,14 @@ async def require_quota(caller: Caller, replicas: int, of: str | None = None, re
     await context.projection.catch_up()
     held: dict[str, int] = {}
     repos, scorers = set(), set()
+    measured = {one.submission_id for one in await context.buckets.measurements.queued()}
     # A deactivated one keeps its engines until its teardown.
     for state in (state for state in map(context.projection.state, context.projection.unsettled()) if not state.ended):
         if (submitted := state.get(Submitted)) and submitted.developer_uid == caller.key.developer_uid:
+            if state.is_twin:
+                continue
+            if state.live and (state.submission_id in measured or (submitted.fidelity and state.due)):
+                held[twin_for(state.submission_id)] = 1
             overrides = await context.buckets.overrides.get(state.submission_id)
             held[state.submission_id] = wanted_replicas(submitted, overrides)
             repos |= {submitted.model_repo} if state.live and submitted.revision == "main" else set()

@@ -7,7 +7,7 @@ from modelyard.domain.submissions.state import State
 from modelyard.domain.submissions.submission import ADMIN_FIELDS, PROMOTION_FIELDS
 from modelyard.parsing.submissions import SubmitRequest, merged, validate
 from modelyard_gateway.auth.roles import Caller
-from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.http.errors import Refusal, require_no_twin
 from modelyard_gateway.submissions.submit import submit_model
 
 
@@ -19,6 +19,7 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
             f"{state.submission_id} was never a valid submission.",
             "Correct it and use `modelyard submit`.",
         )
+    require_no_twin(state)
     # An experiment on what serves `prod` must not take its place unasked.
     dropped = (*PROMOTION_FIELDS, *(() if caller.key.role == "admin" else ADMIN_FIELDS))
     fields = {key: value for key, value in submitted.as_given().items() if key not in dropped}

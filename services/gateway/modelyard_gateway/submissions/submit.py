@@ -54,7 +54,7 @@ async def submit_model(
         version = await next_version(context, event.model_repo)
         if earlier := context.projection.with_request_id(request_id):
             return _repeated(earlier, event)
-        await quotas.require_quota(caller, request.replicas, reward_repo=request.reward_repo)
+        await quotas.require_quota(caller, request.replicas + request.fidelity, reward_repo=request.reward_repo)
         await _require_scorer(caller, request.reward_model)
         if request.hf_auth_token:
             is_lent = event.developer_uid != caller.key.developer_uid
@@ -68,8 +68,13 @@ async def submit_model(
 async def _require_able_to_run(context: Context, event: Submitted) -> None:
     if full := lack_of_space(context.settings.home):
         raise full
-    # A worker from before version 2 does not leave a newer event alone, but fails the submission.
-    if event.needed_version > 1 and (older := await context.older_services(2)):
+    if event.needed_version > 1:
+        await require_upgraded(context)
+
+
+async def require_upgraded(context: Context) -> None:
+    """A worker from before version 2 does not leave a newer event alone, but fails the submission."""
+    if older := await context.older_services(2):
         message = f"This request needs a newer release than some processes run: {', '.join(older)}."
         raise OperatorError("upgrade_unfinished", message, "Finish the upgrade, and try again.")
 

@@ -20,6 +20,7 @@ from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.evaluations.dataset import Dataset
 from modelyard.domain.evaluations.evaluation import Evaluation
+from modelyard.domain.evaluations.fidelity import Measurement
 from modelyard.domain.submissions.overrides import Overrides
 
 INSTALLATION = BucketSpec(
@@ -104,6 +105,15 @@ EVALUATIONS = BucketSpec(
     "evaluator",
     "Each evaluation, its progress and its result",
     ("gateway", "reaper"),
+    is_backed_up=True,
+)
+# The gateway starts one on request, the checker for `fidelity: true`, and the reaper for a promotion.
+FIDELITY = BucketSpec(
+    "modelyard_fidelity",
+    Measurement,
+    "evaluator",
+    "Each submission's fidelity, or how far its measurement is",
+    ("gateway", "checker", "reaper"),
     is_backed_up=True,
 )
 

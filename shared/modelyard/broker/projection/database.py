@@ -46,6 +46,7 @@ class SubmissionFilter:
     """Leave out what is private, unless it is this developer's."""
     search: str | None = None
     base_repo: str | None = None
+    twins: bool = True
 
 
 class Projection:
@@ -98,6 +99,7 @@ class Projection:
             f"({_TIME}) < (SELECT {_TIME} FROM submissions WHERE sequence = ?)": selection.before,
             "developer_uid = ?": selection.developer_uid,
             "(NOT private OR developer_uid = ?)": selection.viewer,
+            "twin = ?": None if selection.twins else False,
             "instr(words, ?)": selection.search.strip().casefold() if selection.search else None,
         }
         given = {condition: value for condition, value in conditions.items() if value is not None}

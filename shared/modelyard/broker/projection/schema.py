@@ -13,7 +13,7 @@ from modelyard.domain.submissions.events import (
 from modelyard.domain.submissions.ids import version_of
 from modelyard.domain.submissions.state import State
 
-FORMAT = 4
+FORMAT = 5
 """Raise it with any change here or in how events are read; a file of another format is made anew."""
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
@@ -25,7 +25,7 @@ CREATE TABLE IF NOT EXISTS submissions (
     unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT,
     developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL,
     throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL,
-    base_repo TEXT COLLATE NOCASE
+    base_repo TEXT COLLATE NOCASE, twin INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS by_status ON submissions (status, submitted_at);
 CREATE INDEX IF NOT EXISTS by_time ON submissions (submitted_at);
@@ -51,8 +51,9 @@ def summary_of(state: State) -> dict[str, object]:
         "due_since": state.history[-1].timestamp.timestamp(),
         "error_code": failed and failed.code,
         "private": state.is_private,
+        "twin": state.is_twin,
         "words": state.submission_id.casefold(),
-        "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked)),
+        "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked) and not state.is_twin),
         "throughput": profiled and profiled.throughput_3p7s,
         "family_friendly": scored and scored.family_friendly_score,
         "parameters": uploaded and uploaded.size.parameters,

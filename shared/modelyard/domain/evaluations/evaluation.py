@@ -56,6 +56,8 @@ class ModelResult(BaseModel, frozen=True):
     repetitive: float | None = None
     unanswered: int = 0
     unreadable_verdicts: int = 0
+    kl_mean: float | None = None
+    """From its fidelity. The gateway fills it in, so it may come after the evaluation has ended."""
 
 
 class Result(BaseModel, frozen=True):

@@ -23,6 +23,16 @@ class Likelihood(BaseModel, frozen=True):
     """Only its start fitted the model's context, and both figures are of that."""
 
 
+class Logprobs(BaseModel, frozen=True):
+    """What a model expects at each counted token of a text."""
+
+    actual: list[float]
+    """The log-probability of the text's own token."""
+    top_tokens: list[list[int]]
+    """The likeliest first."""
+    top_logprobs: list[list[float]]
+
+
 class PairVerdict(BaseModel, frozen=True):
     """The candidate's share of the win, from 0 to 1, in each order. Null is a verdict that could not be read."""
 

@@ -29,7 +29,7 @@ SCHEMA_VERSION = 2
 _FIELD_VERSIONS = dict.fromkeys(
     ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo", "base_revision"), 2
 ) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow", "evaluate"), 2)
-_FIELD_VERSIONS["calibration"] = 2
+_FIELD_VERSIONS |= dict.fromkeys(("calibration", "fidelity", "twin_of"), 2)
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
 TEMPLATE_VERSION = 2
@@ -101,6 +101,8 @@ class Submitted(Submission, Event):
     """The earlier submission whose stored weights this one serves."""
     rollback: bool = False
     """It also takes over that submission's resolved recipe and its measurements."""
+    twin_of: str | None = Field(default=None, max_length=64)
+    """The submission whose source this one serves, for as long as a measurement of fidelity needs it."""
     resolved_judge: JudgeRef | None = None
     """What the judge of `evaluate` stood for when the gateway took the submission."""
 
@@ -199,9 +201,16 @@ class Uploaded(Event):
     base_repo: str | None = Field(default=None, exclude_if=is_none)
     """The base of an adapter, whether that is attached or merged."""
     base_commit: str | None = Field(default=None, exclude_if=is_none)
+    source: str | None = Field(default=None, exclude_if=is_none)
+    """A hash of the submitted files, with an adapter's base. It is the same however they are quantized and served."""
     chat_template: ChatTemplate | None = Field(default=None, exclude_if=is_none)
     """The model's own, also where the submission chose a formatter."""
     prompt_format: PromptFormat = Field(default="formatter", exclude_if=lambda value: value == "formatter")
+
+    @property
+    def has_commits(self) -> bool:
+        """Neither the model nor its base is a folder, so the same files can be read again."""
+        return bool(self.commit and (self.base_commit or not self.base_repo))
 
     @property
     def recipe(self) -> Recipe:

@@ -1,5 +1,6 @@
-"""Finds the operator's limits that a model's score could not be checked against. Pure."""
+"""Finds the operator's limits that hold back a promotion. Pure."""
 
+from modelyard.domain.evaluations.fidelity import Measurement
 from modelyard.domain.submissions.events import Scored
 
 
@@ -17,3 +18,11 @@ def unchecked_limits(
         if limit is not None and figure is None
     ]
     return " ".join(sentences) or None
+
+
+def kl_objection(measurement: Measurement, max_kl: float) -> str | None:
+    """Why a measurement that has ended does not pass the limit, or None if it does."""
+    if measurement.status != "done" or measurement.fidelity is None:
+        return f"MODELYARD_MAX_KL could not be checked. {measurement.reason}"
+    kl_mean = measurement.fidelity.kl_mean
+    return None if kl_mean <= max_kl else f"Its kl_mean is {kl_mean:g}, and MODELYARD_MAX_KL is {max_kl:g}."

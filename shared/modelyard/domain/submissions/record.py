@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import PromptFormat
+from modelyard.domain.evaluations.fidelity import Fidelity
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Calibration, Checked, Failed, LatencyLevel, ServedAs
 from modelyard.domain.submissions.recipe import Feature
@@ -23,6 +24,7 @@ Activity = Literal[
     "checking",
     "profiling",
     "scoring",
+    "comparing",
     "serving",
     "stopping",
     "stopped",
@@ -75,6 +77,7 @@ class Record(BaseModel):
     developer_uid: str | None = None
     is_internal_developer: bool | None = None
     replay_of: str | None = None
+    twin_of: str | None = None
     private: bool = False
     imported: bool = False
 
@@ -144,6 +147,8 @@ class Record(BaseModel):
     perplexity: float | None = None
     perplexity_text: str | None = None
     perplexity_reason: str | None = None
+    fidelity: Fidelity | None = None
+    fidelity_reason: str | None = None
     num_battles: int | None = None
     num_wins: int | None = None
     num_ties: int | None = None

@@ -10,7 +10,9 @@ from modelyard.domain.submissions.event_reader import is_newer, read_event, read
 from modelyard.domain.submissions.record import Status
 from modelyard.errors import SubmissionError
 
-StageName = Literal["upload", "deploy", "restore", "check", "profile", "score", "promote", "reap", "evaluate"]
+StageName = Literal[
+    "upload", "deploy", "restore", "check", "profile", "score", "promote", "reap", "evaluate", "fidelity"
+]
 ServiceName = Literal["gateway", "uploader", "deployer", "checker", "reaper", "arena", "evaluator"]
 SERVICES: tuple[ServiceName, ...] = get_args(ServiceName)
 SERVICE_OF: dict[str, ServiceName] = {
@@ -23,6 +25,7 @@ SERVICE_OF: dict[str, ServiceName] = {
     "promote": "reaper",
     "reap": "reaper",
     "evaluate": "evaluator",
+    "fidelity": "evaluator",
 }
 E = TypeVar("E", bound=ev.Event)
 
@@ -91,6 +94,10 @@ class State:
             return submitted is None or bool(submitted.private)
         has_folder = submitted.is_folder or (submitted.base_repo or "").startswith("/")
         return has_folder or bool(submitted.calibration_dataset) or bool(uploaded and uploaded.private)
+
+    @property
+    def is_twin(self) -> bool:
+        return bool((submitted := self.get(ev.Submitted)) and submitted.twin_of)
 
     @property
     def submitted_at(self) -> datetime:

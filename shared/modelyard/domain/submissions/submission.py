@@ -177,6 +177,7 @@ class Submission(BaseModel):
     replace: bool = False
     keep_previous: Duration | None = None
     evaluate: Gate | None = None
+    fidelity: bool = False
     replicas: Replicas = 1
     dedicated: bool = False
     hardware: str | None = Field(default=None, min_length=1, max_length=128)

@@ -20,6 +20,7 @@ _EXPORTED = (
     *("submission_id", "model_name", "model_repo", "developer_uid", "status", "imported"),
     *("celo_rating", "celo_low", "celo_high", "num_battles", "num_wins", "num_ties", "win_ratio"),
     *("family_friendly_score", "family_friendly_standard_error", "throughput_3p7s", "model_num_parameters"),
+    "kl_mean",
 )
 
 
@@ -62,6 +63,7 @@ async def export(visitor: Anyone, live: bool = False, sort: Column = "rating", a
             for record in await leaderboard.entries(visitor, names[start : start + _PAGE]):
                 low, high = record.celo_interval or (None, None)
                 fields = dict(record) | {"celo_low": low, "celo_high": high}
+                fields["kl_mean"] = record.fidelity and record.fidelity.kl_mean
                 rows.append([fields[name] for name in _EXPORTED])
             yield as_csv(rows)
 

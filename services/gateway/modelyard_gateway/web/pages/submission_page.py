@@ -9,12 +9,15 @@ from fastapi.responses import RedirectResponse
 from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.messages import Chat
+from modelyard.domain.evaluations.dataset import BUNDLED
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.record import Record
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.aliases import moves
 from modelyard_gateway.aliases.routes import read_alias_history
 from modelyard_gateway.chat import routes as chat_routes
+from modelyard_gateway.fidelity import routes as fidelity_routes
+from modelyard_gateway.fidelity.lookup import measurement_of
 from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
@@ -45,7 +48,7 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
         prompt_facts=_prompt_facts(record),
         is_own=visitor.key.owns(state),
         is_live=state.live,
-        may_resubmit=state.get(Submitted) is not None,
+        may_resubmit=state.get(Submitted) is not None and not state.is_twin,
         may_tear_down=state.status != "torndown" and not (state.ended and record.stage == "stopping"),
         timeline=[] if record.imported else timeline_of(state, datetime.now(UTC)),
         charts=charts_of(record),
@@ -53,6 +56,7 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
         score_interval=score_interval(record),
         place=(sum(rating > (record.celo_rating or 0) for rating in ratings) + 1, len(ratings)),
         flagged=scored.flagged if scored and visitor.key.owns(state) else [],
+        measurement=await measurement_of(context, state.submission_id) if visitor.key.owns(state) else None,
         versions=others,
         changes=changes_in(versions),
         histories={name: await read_alias_history(visitor, name) for name in record.aliases or []},
@@ -78,13 +82,15 @@ def _prompt_facts(record: Record) -> list[tuple[str, object]]:
 
 def _versions(visitor: Visitor, state: State) -> list[State]:
     """The newest of its repo that this visitor sees, and one more to compare the last with."""
-    if (submitted := state.get(Submitted)) is None:
+    if (submitted := state.get(Submitted)) is None or state.is_twin:
         return []
     viewer = None if visitor.key.role == "admin" else visitor.key.developer_uid
     projection, stored = visitor.context.projection, state.stored(Submitted)
-    versions = projection.select(SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer), _VERSIONS + 1)
+    versions = projection.select(
+        SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer, twins=False), _VERSIONS + 1
+    )
     if stored and all(one.submission_id != state.submission_id for one in versions[:_VERSIONS]):
-        earlier = SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence)
+        earlier = SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence, twins=False)
         return [state, *projection.select(earlier, _VERSIONS)]
     return versions
 
@@ -103,6 +109,19 @@ async def chat(
     visitor: AdminOrDeveloper, request: Request, submission_id: str, conversation: JsonBody[Chat]
 ) -> Response:
     return await chat_routes.chat(visitor, submission_id, request, conversation)
+
+
+@router.post("/fidelity")
+async def measure_fidelity(visitor: AdminOrDeveloper, submission_id: str) -> Response:
+    asked = fidelity_routes.NewMeasurement(dataset=visitor.form.get("dataset", "").strip()[:256] or BUNDLED)
+    started = await fidelity_routes.measure_fidelity(visitor, submission_id, asked)
+    return RedirectResponse(page_of(started.submission_id), 303)
+
+
+@router.post("/fidelity/cancel")
+async def cancel_fidelity(visitor: AdminOrDeveloper, submission_id: str) -> Response:
+    ended = await fidelity_routes.cancel_fidelity(visitor, submission_id)
+    return RedirectResponse(page_of(ended.submission_id), 303)
 
 
 @router.post("/deactivate")

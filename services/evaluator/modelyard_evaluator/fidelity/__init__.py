@@ -1,0 +1,1 @@
+"""Measuring how closely a served model follows its source."""
