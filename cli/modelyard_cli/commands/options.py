@@ -66,7 +66,10 @@ Calibration = Annotated[
 Fidelity = Annotated[
     bool | None, typer.Option("--fidelity/--no-fidelity", help="Also measure how closely it follows its source.")
 ]
-AdapterMode = Annotated[str | None, typer.Option(help="How a LoRA adapter is served: auto, attach or merge.")]
+AdapterMode = Annotated[
+    str | None,
+    typer.Option(help="How a LoRA adapter is served: auto, attach or merge. Or ignore, if it is beside full weights."),
+]
 BaseRepo = Annotated[str | None, typer.Option(help="A LoRA adapter's base, in place of the one that it names.")]
 Sets = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")

@@ -13,7 +13,7 @@ from modelyard.domain.submissions.recipe import Recipe
 from modelyard.domain.submissions.submission import Submission
 from modelyard.errors import SubmissionError
 from modelyard_uploader.calibration.prompts import Prompts
-from modelyard_uploader.findings import Description, Findings, Layers, OwnChat, Pair, Tokens
+from modelyard_uploader.findings import Description, Findings, Layers, OwnChat, Pair, Tensor, Tokens
 from modelyard_uploader.planning.lengths import LONG_TEMPLATE
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint, fingerprint_of
@@ -39,6 +39,7 @@ class Examiner:
         self._pairs: LRUCache[str, list[Pair] | str] = LRUCache(_REMEMBERED_FACTS)
         self._layers: LRUCache[str, Layers] = LRUCache(_REMEMBERED_FACTS)
         self._tokens: LRUCache[str, Tokens] = LRUCache(_REMEMBERED_FACTS)
+        self._equal: LRUCache[str, bool] = LRUCache(_REMEMBERED_FACTS)
         self._chats: LRUCache[str, OwnChat] = LRUCache(_REMEMBERED_FACTS)
 
     async def examine(self, checkpoint: Checkpoint) -> Findings:
@@ -84,6 +85,14 @@ class Examiner:
         if (found := self._tokens.get(key)) is None:
             async with self._resources.scratch() as scratch:
                 found = self._tokens[key] = await self._run(tasks.read_tokens, documents, scratch)
+        return found
+
+    async def are_equal(self, checkpoint: Checkpoint, file: int, tensor: Tensor, saved: Tensor) -> bool:
+        """Whether a tensor in one of the base's files has the values of one that the adapter has saved."""
+        key = await self.fingerprint(checkpoint.files)
+        if (found := self._equal.get(key)) is None:
+            both = checkpoint.weights[file], tensor, checkpoint.all_weights[-1], saved
+            found = self._equal[key] = await self._resources.fork_server.run(tasks.are_equal, *both)
         return found
 
     async def fingerprint(self, files: Sequence[File]) -> str:

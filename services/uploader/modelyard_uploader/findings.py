@@ -21,6 +21,8 @@ DTYPE_BITS = {
 }
 """By the names that safetensors gives them."""
 PLAIN_FLOATS = ("BF16", "F16", "F32")
+MERGE_VERSION = 2
+"""Version 1 merged some adapters wrongly. What it stored of an adapter is reused only after a new examination."""
 
 
 class Tensor(NamedTuple):
@@ -42,8 +44,24 @@ class Delta(NamedTuple):
     b: str
     scale: float
     transposed: bool
+    shape: tuple[int, ...]
+    """That of the product. Three dimensions mean a stack of experts, each with factors of its own."""
     magnitude: str | None = None
     """DoRA's length of each row."""
+    first_row: int = 0
+    """Where the weight starts in the product, if it is only a part of a stack."""
+
+    @property
+    def experts(self) -> int:
+        return math.prod(self.shape[:-2])
+
+
+class TokenRows(NamedTuple):
+    """The adapter's tensor whose rows replace some of an embedding's or a head's."""
+
+    name: str
+    indices: tuple[int, ...]
+    shape: tuple[int, ...]
 
 
 class Pair(NamedTuple):
@@ -77,6 +95,13 @@ class Step(NamedTuple):
     """One of two tensors that the config calls the same. Whether they are is known once both have been read."""
     pieces: tuple["Step", ...] = ()
     """For experts fused into one tensor: the matrices that take its place when the model is quantized."""
+    tokens: TokenRows | None = None
+    held: int | None = None
+    """How many of the source's bytes are read from its file. Zeros follow them, which `tokens` may replace."""
+
+    @property
+    def is_merged(self) -> bool:
+        return bool(self.delta or self.tokens)
 
 
 class Shard(NamedTuple):
@@ -148,6 +173,13 @@ class Quantized(BaseModel, frozen=True):
     """The equivalent Modelyard scheme, if there is one."""
 
 
+class Correction(BaseModel, frozen=True):
+    """Says that merge version 1 made another model of the same files, so that this one needs an address of its own."""
+
+    unless_equal: tuple[int, Tensor, Tensor] | None = None
+    """The number of a file of the base, its tensor, and one of the adapter. If they are equal, version 1 was right."""
+
+
 class Description(BaseModel, frozen=True):
     """All that planning needs. It depends on the files alone, and is stored with the artifact for the next time."""
 
@@ -167,6 +199,11 @@ class Description(BaseModel, frozen=True):
     quantized: Quantized | None = None
     token_names: TokenNames = TokenNames()
     notes: list[str] = []
+    merge_version: int = 1
+    """That of the release that examined the files."""
+    correction: Correction | None = None
+    adapter_unties: bool = False
+    """The base's head is its embedding, but the adapter makes them differ."""
 
 
 @dataclass(frozen=True)

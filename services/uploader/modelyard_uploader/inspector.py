@@ -10,10 +10,11 @@ from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions.events import Adapter, ArtifactRef, ServedAs, Submitted, Uploaded
 from modelyard.domain.submissions.submission import CALIBRATED_MODES, AdapterMode, QuantizationMode
 from modelyard.errors import SubmissionError
+from modelyard_uploader.adapter_choice import choose
 from modelyard_uploader.attaching import Attachment, attachment_of, require_able_to_attach
 from modelyard_uploader.calibration.preparation import Prepared, prepare
 from modelyard_uploader.examiner import Examiner
-from modelyard_uploader.findings import Contents, Description
+from modelyard_uploader.findings import MERGE_VERSION, Contents, Correction, Description
 from modelyard_uploader.planning.attachment import not_attachable
 from modelyard_uploader.planning.engine_support import LORA_METHODS
 from modelyard_uploader.planning.plan import (
@@ -21,6 +22,7 @@ from modelyard_uploader.planning.plan import (
     RECIPE_VERSION,
     Plan,
     address_of,
+    corrected_address_of,
     make_plan,
     possible_schemes,
     require_quota,
@@ -99,6 +101,30 @@ class Inspector:
         return replace(found, plan=plan, calibration=ready, private=found.private or bool(submitted.calibration))
 
     async def _inspect_weights(self, submitted: Submitted, token: str | None, mode: AdapterMode | None) -> Inspection:
+        # Do this even if a quantized copy will be used: only someone who can read the original may use the copy.
+        access, located = await self._locate(submitted, token)
+        mode = mode or submitted.adapter_mode
+        checkpoint, remarks = await choose(self._resources, self.examiner, access, located, submitted, mode)
+        if checkpoint.adapter is None:
+            remarks += _remarks_on_whole_model(submitted, has_adapter=located.adapter is not None)
+            found = await self._inspect_copy_or_original(access, checkpoint, submitted)
+        else:
+            found = await self._inspect_adapter(access, checkpoint, submitted, "merge" if mode == "ignore" else mode)
+            found = replace(found, base_repo=checkpoint.adapter.base.label, base_commit=checkpoint.adapter.base.commit)
+        return replace(found, source=checkpoint, remarks=(*found.remarks, *remarks))
+
+    async def can_merge_again(self, submitted: Submitted, token: str | None, address: str) -> bool:
+        """Whether the source is an adapter, and still has the files of which version 1 made this artifact."""
+        try:
+            _, checkpoint = await self._locate(submitted, token)
+            if checkpoint.adapter is None:
+                return False
+            await self.examiner.fingerprint([*checkpoint.saved_files, *checkpoint.files])
+        except SubmissionError:
+            return False
+        return address in self._known_addresses(checkpoint, possible_schemes(submitted.quantization_mode))
+
+    async def _locate(self, submitted: Submitted, token: str | None) -> tuple[Access, Checkpoint]:
         resources, settings = self._resources, self._resources.settings
         credentials = await resources.buckets.credentials.items()
         access = Access(
@@ -109,33 +135,36 @@ class Inspector:
             settings.admin_reads_any_folder,
             resources.cipher,
         )
-        # Do this even if a quantized copy will be used: only someone who can read the original may use the copy.
-        checkpoint = await resources.in_thread(
+        return access, await resources.in_thread(
             locate, access, submitted.model_repo, submitted.revision, submitted.base_repo, submitted.base_revision
         )
-        if checkpoint.adapter is None:
-            remarks = _remarks_on_whole_model(submitted)
-            found = await self._inspect_copy_or_original(access, checkpoint, submitted)
-            return replace(found, source=checkpoint, remarks=(*found.remarks, *remarks))
-        found = await self._inspect_adapter(access, checkpoint, submitted, mode or submitted.adapter_mode)
-        base = checkpoint.adapter.base
-        return replace(found, source=checkpoint, base_repo=base.label, base_commit=base.commit)
 
     async def source(self, inspection: Inspection) -> str:
         return await self.examiner.fingerprint((inspection.source or inspection.checkpoint).files)
 
-    async def addresses(self, inspection: Inspection) -> tuple[str, str]:
-        """The legacy address of the artifact, and the current one."""
+    async def addresses(self, inspection: Inspection) -> tuple[str, str, str]:
+        """The legacy address of the artifact, the current one, and that of a corrected merge."""
         checkpoint, scheme = inspection.checkpoint, inspection.plan.scheme
         legacy = address_of(await self.examiner.fingerprint(checkpoint.saved_files), scheme, LEGACY_VERSION)
-        return legacy, address_of(await self.examiner.fingerprint(checkpoint.files), scheme)
+        fingerprint = await self.examiner.fingerprint(checkpoint.files)
+        return legacy, address_of(fingerprint, scheme), corrected_address_of(fingerprint, scheme)
 
     async def address(self, inspection: Inspection) -> str:
-        return await address_to_use(self._resources, *await self.addresses(inspection))
+        legacy, current, corrected = await self.addresses(inspection)
+        address = await address_to_use(self._resources, legacy, current)
+        if (correction := inspection.description.correction) is None:
+            return address
+        if correction.unless_equal and await is_stored(self._resources, address):
+            return (
+                address if await self.examiner.are_equal(inspection.checkpoint, *correction.unless_equal) else corrected
+            )
+        return corrected
 
     async def is_stored(self, inspection: Inspection) -> bool:
         """False for a folder that has not been hashed yet."""
-        known = self._known_addresses(inspection.checkpoint, [inspection.plan.scheme])
+        known = self._known_addresses(
+            inspection.checkpoint, [inspection.plan.scheme], inspection.description.correction
+        )
         return any([await is_stored(self._resources, address) for address in known])
 
     async def bytes_to_move(self, inspection: Inspection) -> int:
@@ -185,7 +214,9 @@ class Inspector:
         # This comes first because its facts are cached, whereas a base that is not stored is examined each time.
         attachment = await attachment_of(resources, self.examiner, checkpoint, base)
         alone = {"model_repo": base.label, "revision": checkpoint.adapter.base_revision}
-        as_base = submitted.model_copy(update=alone | dict.fromkeys(("base_repo", "base_revision")))
+        # A quantized copy of a repo that has both may have been made with the adapter or without it.
+        own = base.label if checkpoint.adapter.is_beside_base else None
+        as_base = submitted.model_copy(update=alone | {"base_repo": own, "base_revision": None})
         try:
             found = await self._inspect_copy_or_original(access, replace(base, template=checkpoint.template), as_base)
         except SubmissionError as error:
@@ -207,10 +238,12 @@ class Inspector:
         self, access: Access, checkpoint: Checkpoint, submitted: Submitted
     ) -> Inspection:
         copy = copy_name(self._resources.settings.quantized_copy_pattern, submitted)
-        if copy is None:
+        if copy is None or (checkpoint.adapter and checkpoint.adapter.is_beside_base):
             return await self._inspect_checkpoint(checkpoint, submitted)
         try:
             located = await self._resources.in_thread(locate, access, copy)
+            if located.adapter and located.adapter.is_beside_base:
+                located = located.adapter.base
             # A copy may be older than the last change of the template.
             located = replace(located, template=checkpoint.template or located.template)
             found = await self._inspect_checkpoint(located, submitted)
@@ -252,13 +285,21 @@ class Inspector:
             with suppress(ValidationError):
                 ref = await ready_ref(resources, address)
                 if ref and (description := await resources.in_thread(read_description, resources.store, ref)):
-                    return description, ref
+                    is_outdated = checkpoint.adapter is not None and description.merge_version < MERGE_VERSION
+                    if not is_outdated:
+                        return description, ref
         return None
 
-    def _known_addresses(self, checkpoint: Checkpoint, schemes: list[Scheme | None]) -> list[str]:
+    def _known_addresses(
+        self, checkpoint: Checkpoint, schemes: list[Scheme | None], correction: Correction | None = None
+    ) -> list[str]:
         """Those that can be told without hashing a folder."""
+        known = self.examiner.known_fingerprint(checkpoint.files) if checkpoint.adapter else None
+        corrected = [corrected_address_of(known, scheme) for scheme in schemes] if known else []
+        if correction:
+            return corrected
         versions = ((LEGACY_VERSION, checkpoint.saved_files), (RECIPE_VERSION, checkpoint.files))
-        return [
+        return corrected + [
             address_of(fingerprint, scheme, version)
             for version, files in versions
             if (fingerprint := self.examiner.known_fingerprint(files))
@@ -266,7 +307,7 @@ class Inspector:
         ]
 
 
-def _remarks_on_whole_model(submitted: Submitted) -> list[str]:
+def _remarks_on_whole_model(submitted: Submitted, *, has_adapter: bool) -> list[str]:
     """Refuses the fields that only an adapter can follow."""
     given = [name for name in ("base_repo", "base_revision") if getattr(submitted, name)]
     if given := given + ["adapter_mode"] * (submitted.adapter_mode == "attach"):
@@ -275,7 +316,8 @@ def _remarks_on_whole_model(submitted: Submitted) -> list[str]:
             f"{submitted.model_repo} has the weights of a whole model, so {' and '.join(given)} cannot apply.",
             "Leave that out, or submit a repo that has only adapter_config.json and the adapter's weights.",
         )
-    return ["adapter_mode has no effect, because this is a whole model."] * (submitted.adapter_mode == "merge")
+    is_idle = submitted.adapter_mode != "auto" and not has_adapter
+    return ["adapter_mode has no effect, because this is a whole model."] * is_idle
 
 
 def copy_name(pattern: str | None, submitted: Submitted) -> str | None:

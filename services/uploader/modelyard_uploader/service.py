@@ -5,7 +5,6 @@ from functools import partial
 from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import Adapter, ArtifactRef, Submitted, Uploaded, version_for
 from modelyard.domain.submissions.recipe import Recipe
-from modelyard.domain.submissions.submission import AdapterMode
 from modelyard.errors import OutageError, SubmissionError, TransientError
 from modelyard.workers.service import Service
 from modelyard.workers.slots import leave_slot
@@ -22,7 +21,7 @@ from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.resources import Resources, store_connections
 from modelyard_uploader.reward_repo import scorer_for
 from modelyard_uploader.sources.hub import is_hub_down
-from modelyard_uploader.stored_weights import as_before, from_stored_weights, weights_gone
+from modelyard_uploader.stored_weights import as_before, from_stored_weights, mode_of, needs_new_merge, weights_gone
 from modelyard_uploader.subprocesses.fork_client import ForkServer
 from modelyard_uploader.twins import original_of, require_source_of
 from modelyard_uploader.upgrades import require_version
@@ -73,16 +72,18 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     earlier = past.get(Uploaded) if past else None
     if submitted.artifact_of and not earlier:
         raise SubmissionError("invalid_submission", "artifact_of names no submission that was uploaded.", "Omit it.")
-    if past and (stored := await from_stored_weights(resources, inspector.examiner, job, past)):
+    token = resources.cipher.token_of(own) if own else None
+    merges_again = earlier is not None and await needs_new_merge(resources, inspector, submitted, token, earlier)
+    if past and not merges_again and (stored := await from_stored_weights(resources, inspector.examiner, job, past)):
         await _require_able_to_serve(resources, stored.recipe)
         return stored.model_copy(update={"reward_model": await scorer_of(stored.kind, earlier)})
 
-    mode: AdapterMode | None = None if earlier is None else "attach" if earlier.adapter else "merge"
     try:
-        token = resources.cipher.token_of(own) if own else None
-        found = await inspector.inspect(submitted, token, mode)
+        found = await inspector.inspect(submitted, token, mode_of(earlier) if earlier else None)
     except SubmissionError as error:
-        raise weights_gone(submitted, f"they cannot be read again. {error.message}") if earlier else error from None
+        if earlier is None or merges_again:
+            raise
+        raise weights_gone(submitted, f"they cannot be read again. {error.message}") from None
     if earlier:
         found = as_before(found, earlier, submitted)
     if original:

@@ -5,13 +5,14 @@ from dataclasses import replace
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions.events import ArtifactRef, Submitted, Uploaded
 from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.submission import AdapterMode
 from modelyard.errors import SubmissionError
 from modelyard.workers.stage import Job
 from modelyard_uploader.attaching import require_able_to_attach, stored_at
 from modelyard_uploader.building.uploads import is_whole
 from modelyard_uploader.examiner import Examiner
-from modelyard_uploader.findings import Description, OwnChat
-from modelyard_uploader.inspector import Inspection
+from modelyard_uploader.findings import MERGE_VERSION, Description, OwnChat
+from modelyard_uploader.inspector import Inspection, Inspector
 from modelyard_uploader.planning.plan import make_plan, require_quota
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.template_files import TemplateSource
@@ -54,6 +55,23 @@ async def from_stored_weights(
     return stored.model_copy(update=plan.recipe._asdict())
 
 
+async def needs_new_merge(
+    resources: Resources, inspector: Inspector, submitted: Submitted, token: str | None, earlier: Uploaded
+) -> bool:
+    """Merge version 1 may have been wrong, which only the adapter's files can tell. A rollback restores it anyway."""
+    if submitted.rollback or earlier.adapter:
+        return False
+    description = await resources.in_thread(read_description, resources.store, earlier.artifact)
+    if description is None or description.merge_version >= MERGE_VERSION:
+        return False
+    return await inspector.can_merge_again(submitted, token, earlier.artifact.address)
+
+
+def mode_of(earlier: Uploaded) -> AdapterMode:
+    """The one that gives the same weights again. Without `served_as`, any adapter beside full weights was ignored."""
+    return earlier.served_as.mode if earlier.served_as else "attach" if earlier.adapter else "ignore"
+
+
 async def _chat_of(
     resources: Resources, examiner: Examiner, submitted: Submitted, earlier: State, stored: Uploaded, model: Description
 ) -> OwnChat:
@@ -94,7 +112,7 @@ async def _join(resources: Resources, job: Job, address: str) -> ArtifactRef | N
 
 
 def _require_same_adapter(submitted: Submitted, earlier: Uploaded) -> None:
-    modes = ("auto", "attach" if earlier.adapter else "merge")
+    modes = ("auto", mode_of(earlier), *["merge"] * (earlier.adapter is None))
     if submitted.adapter_mode not in modes or submitted.base_repo not in (None, earlier.base_repo):
         message = f"The weights of {submitted.artifact_of} were stored with another adapter_mode or base_repo."
         raise SubmissionError("invalid_submission", message, "Omit these fields, or omit artifact_of.")

@@ -35,9 +35,9 @@ def convert(task: ShardTask, report: readers.Report) -> FinishedShard:
 
     for source, group in groupby(shard.steps, lambda step: step.source):
         uses = list(group)
-        by_rows = any(step.quantizable or step.delta for step in uses)
+        by_rows = any(step.quantizable or step.is_merged for step in uses)
         for offset, count in _pieces(source, by_rows=by_rows):
-            piece = reader.read(source, offset, count)
+            piece = _read(reader, uses[0], offset, count)
             for step in uses:
                 data = _merged(step, piece, offset, adapter)
                 if step.finite and not is_finite(data, source.dtype):
@@ -86,16 +86,29 @@ def _open(task: ShardTask, adapter: dict[str, torch.Tensor], report: readers.Rep
 
 def _pieces(tensor: Tensor, *, by_rows: bool) -> Iterator[tuple[int, int]]:
     """Offsets and lengths in bytes."""
-    unit = BLOCK * tensor.size // tensor.shape[0] if by_rows and tensor.size else 8
+    unit = BLOCK * _row_size(tensor) if by_rows and tensor.size else 8
     length = max(_PIECE // unit, 1) * unit
     return ((offset, min(length, tensor.size - offset)) for offset in range(0, tensor.size, length))
 
 
+def _row_size(tensor: Tensor) -> int:
+    """A stack of experts counts as one tall matrix."""
+    return tensor.shape[-1] * DTYPE_BITS[tensor.dtype] // 8
+
+
+def _read(reader: readers.Reader, step: Step, offset: int, count: int) -> torch.Tensor:
+    if step.held is None or offset + count <= step.held:
+        return reader.read(step.source, offset, count)
+    piece = torch.zeros(count, dtype=torch.uint8)
+    if offset < step.held:
+        piece[: step.held - offset] = reader.read(step.source, offset, step.held - offset)
+    return piece
+
+
 def _merged(step: Step, piece: torch.Tensor, offset: int, adapter: dict[str, torch.Tensor]) -> torch.Tensor:
-    if step.delta is None:
+    if not step.is_merged:
         return piece
-    first_row = offset * step.source.shape[0] // step.source.size
-    return as_bytes(lora.merge(_as_rows(piece, step.source), first_row, step.delta, adapter))
+    return as_bytes(lora.merge(_as_rows(piece, step.source), offset // _row_size(step.source), step, adapter))
 
 
 def _write_quantized(writer: TensorWriter, task: ShardTask, step: Step, rows: torch.Tensor, *, is_first: bool) -> None:
@@ -113,7 +126,7 @@ def _write_quantized(writer: TensorWriter, task: ShardTask, step: Step, rows: to
 
 
 def _as_rows(data: torch.Tensor, source: Tensor) -> torch.Tensor:
-    return data.view(DTYPES[source.dtype]).view(-1, source.shape[1])
+    return data.view(DTYPES[source.dtype]).view(-1, source.shape[-1])
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -121,7 +134,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def not_finite(step: Step, file: str) -> SubmissionError:
-    merged = ", with the adapter merged in," if step.delta else ""
+    merged = ", with the adapter merged in," if step.is_merged else ""
     return SubmissionError(
         "weights_not_finite",
         f"{step.name} in {file}{merged} holds NaN or infinity.",

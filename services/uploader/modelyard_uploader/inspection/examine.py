@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.errors import SubmissionError
-from modelyard_uploader.findings import Contents, Description, Findings, Shard, Step
-from modelyard_uploader.inspection import adapter, architecture, shapes, targets, tokenizer
+from modelyard_uploader.findings import MERGE_VERSION, Contents, Description, Findings, Shard, Step
+from modelyard_uploader.inspection import adapter, architecture, lora_merge, lora_vocabulary, shapes, targets, tokenizer
 from modelyard_uploader.inspection.headers import Header, read_header
+from modelyard_uploader.inspection.lora_deltas import deltas_of
 from modelyard_uploader.inspection.shapes import Skeleton
 from modelyard_uploader.planning.schemes import recognize
 from modelyard_uploader.sources import hub, selection
@@ -28,6 +29,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
         headers = list(pool.map(read_header, checkpoint.all_weights))
     steps = _steps_of(checkpoint, headers[: len(checkpoint.weights)])
 
+    unties, correction = False, None
     if checkpoint.adapter is None:
         skeleton = Skeleton(architecture.build(config))
         steps = _with_one_embedding(skeleton, steps, headers)
@@ -36,7 +38,9 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
     else:
         lora = adapter.Lora(checkpoint.adapter.config, headers[-1].tensors)
         config, skeleton = _adapted(given, config, lora)
-        steps = lora.apply(skeleton, _with_one_embedding(skeleton, steps, headers))
+        steps, unties, correction = lora_merge.plan(
+            lora, skeleton, _with_one_embedding(skeleton, steps, headers), headers
+        )
 
     every = [step for own in steps for step in own]
     shapes.check(skeleton, (step.source._replace(name=step.name) for step in every), quantized=quantized is not None)
@@ -46,7 +50,13 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
     every = [step for own in steps for step in own]
 
     model, kind = skeleton.model, architecture.kind_of(config)
-    prepared = tokenizer.prepare(files, scratch, model, is_chat=kind == "chat")
+    try:
+        prepared = tokenizer.prepare(files, scratch, model, is_chat=kind == "chat")
+    except SubmissionError as error:
+        if checkpoint.adapter is None or error.code != "token_ids_out_of_range":
+            raise
+        message = f"{error.message} The adapter does not hold the new rows."
+        raise SubmissionError(error.code, message, lora_vocabulary.SAVE_NEW_ROWS) from None
     limits = [architecture.context_limit(model), prepared.max_length if kind == "scorer" else None]
     heads, kv_heads, kv_bytes = architecture.attention_sizes(model)
     matrices = [] if quantized else targets.summarize(every)
@@ -68,6 +78,9 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
         quantized=quantized,
         token_names=prepared.names,
         notes=dropped + prepared.notes,
+        merge_version=MERGE_VERSION,
+        correction=correction,
+        adapter_unties=unties,
     )
     passed_on = {name: read_json(files[name]) for name in selection.PASSED_ON if name in files}
     contents = Contents(
@@ -97,7 +110,7 @@ def _steps_of(checkpoint: Checkpoint, headers: list[Header]) -> list[list[Step]]
 
 
 def _adapted(given: dict[str, Any], config: dict[str, Any], lora: adapter.Lora) -> tuple[dict[str, Any], Skeleton]:
-    """An adapter may bring a scorer's head, or an embedding with rows for new tokens."""
+    """An adapter may bring a scorer's head, or a vocabulary of another size."""
     if labels := lora.labels:
         config = architecture.settle(given, as_scorer=True)
         if len(config.get("id2label") or ()) != labels:
@@ -105,8 +118,8 @@ def _adapted(given: dict[str, Any], config: dict[str, Any], lora: adapter.Lora) 
             config = {key: value for key, value in config.items() if key not in ("label2id", "num_labels")}
             config["id2label"] = names
     skeleton = Skeleton(architecture.build(config))
-    rows = lora.embedding_rows(skeleton)
-    if rows in (None, skeleton.model.config.get_text_config().vocab_size):
+    rows = skeleton.embedding and lora_vocabulary.rows_of(lora, skeleton, deltas_of(lora, skeleton))
+    if not rows or rows == len(skeleton.state[skeleton.embedding or ""]):
         return config, skeleton
     text = config.get("text_config")
     config = config | ({"text_config": text | {"vocab_size": rows}} if isinstance(text, dict) else {"vocab_size": rows})

@@ -59,6 +59,17 @@ class Skeleton:
         place = self.place(name)
         return place.key if place else None
 
+    def full_name(self, name: str) -> str:
+        """An adapter may have been trained on the text model of a multimodal one, in which names are shorter."""
+        decoder = (self.embedding or "").rsplit(".", 2)[0]
+        longer = (f"{decoder}.{name.removeprefix('model.')}", f"{decoder.rpartition('.')[0]}.{name}")
+        return next((one for one in (name, *longer) if self.place(one)), name)
+
+    def converter(self, name: str) -> Any:
+        """The rule by which loading changes the tensor or combines it with others, if there is one."""
+        pattern = place.converter if (place := self.place(name)) else None
+        return next((rule for rule in self._converters if pattern in rule.source_patterns), None)
+
     def owner(self, key: str) -> Any:
         return self.modules.get(key.rpartition(".")[0])
 
@@ -72,7 +83,7 @@ class Skeleton:
         alike = (pattern, *sorted((places[tensor.name].converter, tensor.shape) for tensor in tensors))
         if alike in self._combined:
             return {key: self._combined[alike]}
-        converter = copy.deepcopy(next(rule for rule in self._converters if pattern in rule.source_patterns))
+        converter = copy.deepcopy(self.converter(tensors[0].name))
         for tensor in sorted(tensors, key=lambda tensor: loading.dot_natural_key(tensor.name)):
             converter.add_tensor(key, tensor.name, places[tensor.name].converter, _meta(tensor.shape))
         try:

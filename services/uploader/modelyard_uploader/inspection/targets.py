@@ -76,7 +76,7 @@ class Targets:
         """One matrix for each expert and projection, as llmcompressor names them, if loading puts them back."""
         path, _, leaf = step.name.removesuffix(".weight").rpartition(".")
         parts = _FUSED.get(leaf, ())
-        if not parts or getattr(owner, "is_transposed", True) or step.delta:
+        if not parts or getattr(owner, "is_transposed", True):
             return ()
         if self._skeleton.key(f"{path}.0.{parts[0]}.weight") != self._skeleton.key(step.name):
             return ()
@@ -84,7 +84,12 @@ class Targets:
         matrix = step.source._replace(shape=(rows // len(parts), columns))
         names = [f"{path}.{expert}.{part}.weight" for expert in range(experts) for part in parts]
         return tuple(
-            Step(matrix._replace(start=matrix.start + number * matrix.size), name, quantizable=True)
+            Step(
+                matrix._replace(start=matrix.start + number * matrix.size),
+                name,
+                quantizable=True,
+                delta=step.delta and step.delta._replace(first_row=number * matrix.shape[0]),
+            )
             for number, name in enumerate(names)
         )
 

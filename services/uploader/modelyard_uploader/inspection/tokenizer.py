@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, processors
 
 from modelyard.errors import SubmissionError
 from modelyard_uploader.findings import TokenNames
+from modelyard_uploader.inspection import tekken
 from modelyard_uploader.sources import selection
 from modelyard_uploader.sources.documents import dump_json, read_bytes, read_json, read_text
 from modelyard_uploader.sources.files import File
@@ -45,6 +46,9 @@ class Prepared:
 def prepare(files: dict[str, File], folder: Path, model: Any, *, is_chat: bool) -> Prepared:
     names = selection.tokenizer_files(files)
     settings = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    if names[0] == selection.TEKKEN:
+        # Mistral's models always start with BOS, and the file has no place to say so.
+        settings = {"add_bos_token": True} | settings
     _copy_for_loading({name: files[name] for name in names}, settings, folder)
     loaded = _load(folder, names[0], settings, model.config)
     backend = loaded.backend_tokenizer
@@ -113,6 +117,9 @@ def _load(folder: Path, vocabulary: str, settings: dict[str, Any], config: Any) 
         if vocabulary == "tokenizer.json":
             # The file as it is. A named class may be another version's, and would rebuild it by its own rules.
             loaded = transformers.TokenizersBackend.from_pretrained(folder)
+        elif vocabulary == selection.TEKKEN:
+            roles = {role: token for role, token in tekken.convert(folder / vocabulary).items() if role not in settings}
+            loaded = transformers.TokenizersBackend.from_pretrained(folder, **roles)
         else:
             loaded = _class_for(settings, config).from_pretrained(folder, config=config, trust_remote_code=False)
         backend = loaded.backend_tokenizer

@@ -15,6 +15,8 @@ _VLLM_DECODERS = (
 _VLLM_ENCODERS = "Bert ModernBert Roberta XLMRoberta"
 # vLLM has dropped these architectures, and refuses them by name.
 _VLLM_DROPPED = "AyaVision Bamba Chameleon Dots1 Fuyu MiniMax Mllama Mpt MusicFlamingo Persimmon"
+# vLLM computes the logits of these from the embedding, whatever the files hold.
+_VLLM_ALWAYS_TIED = "Cohere Cohere2 Cohere2Moe Cohere2Vision CohereCompass Gemma2 Gemma3n"
 _VLLM_METHODS = f"{METHOD} awq fbgemm_fp8 fp8 fp_quant gptq auto-round modelopt mxfp4 quark torchao"
 # Dense text models for which vLLM has LoRA, under the very module names that transformers has. With other names it
 # would load an adapter without an error, and ignore it.
@@ -40,6 +42,16 @@ def require_architecture(description: Description, engine: EngineName | None, ex
             "unsupported_architecture",
             f"config.json's architecture cannot be served: vLLM does not run {description.architecture}.",
             "Use MODELYARD_ENGINE=builtin. If your vLLM does run it, add it to MODELYARD_EXTRA_ARCHITECTURES.",
+        )
+
+
+def require_own_head(description: Description, engine: EngineName | None) -> None:
+    family = description.architecture.rpartition("For")[0]
+    if engine == "vllm" and description.adapter_unties and family in _VLLM_ALWAYS_TIED.split():
+        raise SubmissionError(
+            "unsupported_adapter",
+            f"The adapter makes the head differ from the embedding, but vLLM always ties them in {family}.",
+            "Train with PEFT's `ensure_weight_tying=True`, or use MODELYARD_ENGINE=builtin.",
         )
 
 

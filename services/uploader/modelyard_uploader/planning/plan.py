@@ -53,6 +53,11 @@ def address_of(fingerprint: str, scheme: Scheme | None, version: int = RECIPE_VE
     return hashlib.sha256(f"{version} {recipe} {fingerprint}".encode()).hexdigest()[:40]
 
 
+def corrected_address_of(fingerprint: str, scheme: Scheme | None) -> str:
+    """For an adapter whose description has a `correction`."""
+    return address_of(f"{fingerprint} corrected", scheme)
+
+
 def possible_schemes(mode: QuantizationMode) -> list[Scheme | None]:
     """Every scheme that a plan for this mode could choose."""
     return [None] if mode == "none" else [*variants("fp8" if mode == "auto" else mode), None]
@@ -81,6 +86,7 @@ def make_plan(
     """An attached adapter has no say in the scheme, so that its base is stored as it would be alone."""
     engine = hardware.engine if hardware else None if settings.engine == "auto" else settings.engine
     engine_support.require_architecture(model, engine, settings.extra_architectures)
+    engine_support.require_own_head(model, engine)
     if settings.max_parameters is not None and model.parameters > settings.max_parameters:
         limit = f"MODELYARD_MAX_PARAMETERS is {settings.max_parameters:,}"
         raise _over_limit(f"The model has {model.parameters:,} parameters, and {limit}.")

@@ -27,6 +27,8 @@ class Adapter:
     base: "Checkpoint"
     """The base as it would be found if it were submitted alone."""
     base_revision: str
+    is_beside_base: bool = False
+    """The base is the full weights in the adapter's own folder."""
 
 
 @dataclass(frozen=True)
@@ -71,17 +73,25 @@ def fingerprint_of(files: Sequence[File], digests: Sequence[str]) -> str:
 def locate(
     access: Access, name: str, revision: str = "main", base_repo: str | None = None, base_revision: str | None = None
 ) -> Checkpoint:
+    """An adapter beside full weights is given with those as its base, unless `base_repo` names another."""
     source = access.open(name, revision)
     listing = source.listing()
-    adapter = next((listing.files[name] for name in selection.ADAPTER_WEIGHTS if name in listing.files), None)
-    if adapter and ADAPTER_CONFIG in listing.files and not selection.weight_entry(listing.files):
-        checkpoint = _with_base(access, source, listing, adapter, base_repo, base_revision)
-    else:
+    weights = next((listing.files[name] for name in selection.ADAPTER_WEIGHTS if name in listing.files), None)
+    if weights is None or ADAPTER_CONFIG not in listing.files:
         checkpoint = _whole_model(source, listing)
+    else:
+        config = read_json(listing.files[ADAPTER_CONFIG])
+        is_own = base_repo in (None, name) and base_revision in (None, revision, source.commit)
+        if is_own and selection.weight_entry(listing.files):
+            rest = listing._replace(files={name: file for name, file in listing.files.items() if file is not weights})
+            adapter = Adapter(config, weights, _whole_model(source, rest), revision, is_beside_base=True)
+        else:
+            adapter = Adapter(config, weights, *_base_of(access, source.label, config, base_repo, base_revision))
+        checkpoint = _with_base(source, listing, adapter)
     if not selection.tokenizer_files(checkpoint.documents):
         raise SubmissionError(
             "no_tokenizer",
-            f"{name} has no tokenizer.json, vocab.json with merges.txt, vocab.txt or SentencePiece model.",
+            f"{name} has no tokenizer.json, vocab.json with merges.txt, vocab.txt, tekken.json or SentencePiece model.",
             "Add the files that `tokenizer.save_pretrained` writes.",
         )
     return replace(checkpoint, private=checkpoint.private or source.private)
@@ -153,23 +163,33 @@ def _base_named_in(config: dict[str, Any], base_repo: str | None) -> tuple[str, 
     return named.model_repo, named.revision
 
 
-def _with_base(
-    access: Access, source: Source, listing: Listing, weights: File, base_repo: str | None, base_revision: str | None
-) -> Checkpoint:
-    config = read_json(listing.files[ADAPTER_CONFIG])
+def named_base(access: Access, adapter: Adapter) -> Checkpoint:
+    """The base that the adapter's own config names."""
+    return _base_of(access, adapter.base.label, adapter.config, None, None)[0]
+
+
+def _base_of(
+    access: Access, label: str, config: dict[str, Any], base_repo: str | None, base_revision: str | None
+) -> tuple[Checkpoint, str]:
     name, revision = (base_repo, base_revision) if base_repo and base_revision else _base_named_in(config, base_repo)
     revision = base_revision or revision
     try:
         base_source = access.open(name, revision)
-        base = _whole_model(base_source, base_source.listing())
+        return _whole_model(base_source, base_source.listing()), revision
     except SubmissionError as error:
         key = "base_repo" if base_repo else "base_model_name_or_path"
-        message = f"{source.label} is an adapter, and its {key} cannot be used. {error.message}"
+        message = f"{label} is an adapter, and its {key} cannot be used. {error.message}"
         hint = error.hint if base_repo else f"{error.hint} If the base is elsewhere, name it with base_repo."
         raise SubmissionError(error.code, message, hint) from None
 
-    documents = dict(base.saved_documents)
-    if tokenizer := selection.tokenizer_files(listing.files):
+
+def _with_base(source: Source, listing: Listing, adapter: Adapter) -> Checkpoint:
+    base, documents = adapter.base, dict(adapter.base.saved_documents)
+    tokenizer = selection.tokenizer_files(listing.files)
+    # A tekken.json cannot have added tokens, so it has nothing that the base's tokenizer lacks.
+    if selection.TEKKEN in tokenizer and selection.tokenizer_files(documents):
+        tokenizer = []
+    if tokenizer:
         for replaced in selection.tokenizer_files(documents):
             del documents[replaced]
     for own in (ADAPTER_CONFIG, "generation_config.json", *selection.CHAT_TEMPLATES, *tokenizer):
@@ -183,5 +203,5 @@ def _with_base(
         documents=_without_template(documents, settings if tokenizer else base.documents.get(TOKENIZER_CONFIG)),
         template=template or base.template,
         saved_documents=documents,
-        adapter=Adapter(config, weights, base, revision),
+        adapter=adapter,
     )

@@ -12,6 +12,7 @@ MAX_FILES = 10_000
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TEKKEN = "tekken.json"
 # The first set whose files all exist is the vocabulary.
 VOCABULARIES = (
     ("tokenizer.json",),
@@ -21,6 +22,7 @@ VOCABULARIES = (
     ("sentencepiece.bpe.model",),
     ("spm.model",),
     ("vocab.txt",),
+    (TEKKEN,),
 )
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
@@ -103,6 +105,11 @@ def nothing_to_load(label: str, listing: Listing, has_weights: bool) -> Submissi
         hint = (
             f"Only the top folder is read. Move the files of one of {some(checkpoints)} there, or submit that folder."
         )
+    if not has_weights and any(name.startswith("consolidated") for name in listing.files):
+        own = [name for name in sorted(listing.files) if re.match(r"consolidated|params\.json|tekken\.json", name)]
+        message = f"{label} has its weights only in Mistral's or Meta's own format ({some(own)})."
+        hint = "Convert them with transformers' script for the model, such as `convert_mistral_weights_to_hf`."
+        return SubmissionError("no_weights" if CONFIG in listing.files else "no_config", message, hint)
     if CONFIG not in listing.files:
         return SubmissionError("no_config", f"{label} has no {CONFIG}.", hint)
     return SubmissionError(

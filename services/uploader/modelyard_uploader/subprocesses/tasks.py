@@ -20,7 +20,7 @@ from modelyard.domain.submissions.recipe import ModelKind, Recipe
 from modelyard_uploader.building.shard_task import AdapterTask, Destination, FinishedShard, ShardTask
 from modelyard_uploader.calibration.prompts import Prompts, prompts_of
 from modelyard_uploader.calibration.task import CalibrationTask, Outcome
-from modelyard_uploader.findings import Findings, Layers, OwnChat, Pair, TokenNames, Tokens
+from modelyard_uploader.findings import Findings, Layers, OwnChat, Pair, Tensor, TokenNames, Tokens
 from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.sources.checkpoint import Adapter, Checkpoint
 from modelyard_uploader.sources.files import File, digest_of
@@ -77,6 +77,12 @@ def read_tokens(documents: dict[str, File], scratch: Path) -> Tokens:
 
     _limit(resource.RLIMIT_CPU, EXAMINE_SECONDS)
     return attachable.tokens_of(documents, scratch)
+
+
+def are_equal(file: File, tensor: Tensor, other_file: File, other: Tensor) -> bool:
+    from modelyard_uploader.inspection import values
+
+    return values.are_equal(file, tensor, other_file, other)
 
 
 def read_chat_template(

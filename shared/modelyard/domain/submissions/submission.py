@@ -26,7 +26,7 @@ from modelyard.domain.submissions.ids import checked_alias, is_valid_id
 
 QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16", "w4a16_gptq", "w4a16_autoround"]
 CALIBRATED_MODES = ("w4a16_gptq", "w4a16_autoround")
-AdapterMode = Literal["auto", "attach", "merge"]
+AdapterMode = Literal["auto", "attach", "merge", "ignore"]
 Overflow = Literal["truncate", "refuse"]
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
