@@ -1,10 +1,12 @@
 """However a tokenizer was saved, the artifact's tokenizer.json alone gives the ids that the model was trained on."""
 
+import base64
 import io
 import json
 
 import pytest
 import sentencepiece
+import tiktoken
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
@@ -62,6 +64,37 @@ async def test_a_sentencepiece_file_is_enough(uploader, llama):
     reference = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     text = f"{TEXT}, naïvely"
     assert ids_from(await uploader.artifact(llama), text) == reference.encode(text, add_bos=True)
+
+
+async def test_a_tekken_file_is_enough(uploader, llama):
+    pieces = [bytes([byte]) for byte in range(256)] + [b"th", b" th", b" the", b"er", b"ee", b"\xc3\xaf", b"ea"]
+    pattern = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+"
+    # As in Mistral's files, the control tokens come first, and the vocabulary lists more than the model has.
+    sizes = {"default_vocab_size": 100 + len(pieces) - 1, "default_num_special_tokens": 100}
+    vocabulary = [{"rank": rank, "token_bytes": base64.b64encode(one).decode()} for rank, one in enumerate(pieces)]
+    tekken = {"config": {"pattern": pattern, "version": "v3", **sizes}, "vocab": vocabulary}
+    ranks = {piece: rank for rank, piece in enumerate(pieces[:-1])}
+    reference = tiktoken.Encoding("tekken", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    text = f"{TEXT}, naïvely"
+    wanted = [100 + rank for rank in reference.encode(text)]
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (llama / name).unlink()
+
+    (llama / "tekken.json").write_text(json.dumps(tekken))
+    assert ids_from(await uploader.artifact(llama), f"[INST]{text}</s>") == [1, 3, *wanted, 2]
+    edit_json(llama / "tekken.json", config=tekken["config"] | {"version": "v13"})
+    assert "tekken.json cannot be loaded" in (await uploader.refusal(uploader.publish(llama))).message
+    controls = [{"rank": rank, "token_str": one} for rank, one in enumerate(["<unk>", "<s>", "</s>", "[THINK]"])]
+    edit_json(llama / "tekken.json", special_tokens=controls)
+    assert ids_from(await uploader.artifact(llama), f"[THINK]{text}") == [1, 3, *wanted]
+
+    for file in [llama / "config.json", *llama.glob("model*")]:
+        file.unlink()
+    (llama / "consolidated.safetensors").write_bytes(b"weights")
+    assert (
+        "own format (consolidated.safetensors, tekken.json)"
+        in (await uploader.refusal(uploader.publish(llama))).message
+    )
 
 
 @pytest.mark.parametrize(("stated", "opening"), [({}, [1]), ({"add_bos_token": False}, [])])
