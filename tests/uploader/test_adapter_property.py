@@ -4,6 +4,7 @@ To try many adapters, the uploader's steps run in this process and write to a fo
 """
 
 import hashlib
+import json
 import os
 from collections import Counter
 from pathlib import Path
@@ -142,7 +143,7 @@ def test_an_adapter_is_served_as_it_was_trained_or_refused_with_its_true_cause(s
     print(training)
     checkpoint = locate(Access("admin", None, {}, [], True, None), str(adapter))
     try:
-        merged(checkpoint, tmp_path / "merged")
+        description = merged(checkpoint, tmp_path / "merged")
     except SubmissionError as error:
 
         def reloaded_is_same():
@@ -153,6 +154,9 @@ def test_an_adapter_is_served_as_it_was_trained_or_refused_with_its_true_cause(s
         outcomes[cause] += 1
         return
     torch.testing.assert_close(training.served_logits(tmp_path / "merged"), wanted, atol=2e-4, rtol=0)
+    if training.tied and not training.scores:
+        config = json.loads((tmp_path / "merged" / "config.json").read_text())
+        assert description.adapter_unties is (config.get("tie_word_embeddings") is False)
     outcomes["merged"] += 1
     if attached(checkpoint, tmp_path / "attached"):
         assert_engine_attaches(base, tmp_path / "attached", trained)

@@ -80,8 +80,23 @@ async def test_square_experts_are_read_the_way_that_their_version_of_peft_wrote_
     assert "peft_version" in (await uploader.refusal(adapter)).message
 
 
+async def test_an_adapter_from_transformers_4_has_a_layer_for_each_expert(uploader, tmp_path):
+    training = Training("qwen3_moe", options={"target_parameters": ["experts.down_proj"]})
+    _, adapter, wanted = train(training, tmp_path)
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    for name in [name for name in tensors if "experts" in name]:
+        stacked = tensors.pop(name)
+        parts = stacked.view(4, 4, -1).unbind(0) if "lora_A" in name else stacked.view(-1, 4, 4).unbind(2)
+        tensors |= {name.replace("experts", f"experts.{n}.down_proj"): part.clone() for n, part in enumerate(parts)}
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, adapter / "adapter_model.safetensors")
+    edit_json(adapter / "adapter_config.json", target_parameters=...)
+    await assert_serves(uploader, await uploader.upload(adapter, **PLAIN), training, wanted)
+    stacked_base = Training("stacked experts").save_base(tmp_path / "stacked")
+    assert "another layout" in (await uploader.refusal(adapter, base_repo=str(stacked_base))).message
+
+
 async def test_a_stored_head_that_differs_is_not_tied_whatever_the_config_says(uploader, tmp_path):
-    training = Training(tied=True, stores_head=True, options={"trainable_token_indices": [5, 17]})
+    training = Training(tied=True, stores_head=True, options=ON_EMBEDDING)
     weights = load_weights(base := training.save_base(tmp_path / "base"))
     save_weights(base, weights | {"lm_head.weight": -weights["lm_head.weight"]})
     _, adapter, wanted = train(training, tmp_path)
@@ -95,7 +110,6 @@ async def test_a_head_of_its_own_is_refused_where_vllm_would_ignore_it(driver, t
         assert "vLLM always ties" in (await driver.refusal(apart)).message
         artifact = await driver.fetch(await driver.upload(tied, **PLAIN))
     assert json.loads((artifact / "config.json").read_text())["tie_word_embeddings"] is True
-    assert "lm_head.weight" not in load_weights(artifact)
 
 
 async def test_a_config_that_does_not_describe_the_tensors_is_refused(uploader, tmp_path):

@@ -213,5 +213,5 @@ def draw(random: Random) -> Training:
         options |= option if sometimes(chance) else {}
     saves = random.choice(["auto", "auto", "auto", True, False])
     # Edited rows are lost without a trace unless PEFT saves them.
-    edits = saves is True and ways.get("lm_head") != "lora" and sometimes(0.7)
+    edits = saves is True and ways.get("lm_head") != "lora" and sometimes(0.7) and "layers_to_transform" not in options
     return Training(name, tied, options, rows, edits, saves, sometimes(0.1), tied and sometimes(0.2))

@@ -30,7 +30,8 @@ def _add(rows: torch.Tensor, first: int, delta: Delta, adapter: dict[str, torch.
     for expert in range(first // height, (end - 1) // height + 1):
         top = expert * height
         low, high = max(first, top), min(end, top + height)
-        factor = left[expert, low - top : high - top].float()
-        rows[low - first : high - first].addmm_(factor, right[expert].float(), alpha=delta.scale)
+        # In one layout, so that a head with the embedding's factors is rounded as the embedding is, and stays tied.
+        factors = (one.float().contiguous() for one in (left[expert, low - top : high - top], right[expert]))
+        rows[low - first : high - first].addmm_(*factors, alpha=delta.scale)
     if delta.magnitude:
         rows *= (adapter[delta.magnitude].detach()[first:end].float() / rows.norm(dim=1)).unsqueeze(1)

@@ -68,14 +68,11 @@ def plan(
     base_embedding, base_head = base[skeleton.embedding], base.get(skeleton.head)
     rows, own_file = len(skeleton.state[skeleton.embedding or ""]), len(headers) - 1
     is_resized = base_embedding.step.source.shape[:1] != (rows,)
-    is_tied = skeleton.has_tied_head and (
-        base_head is None
-        or is_resized
-        or not any((*embedding, *head))
-        or _are_alike(base_embedding, base_head, headers)
-    )
+    is_tied = skeleton.has_tied_head
     ensured = is_tied and bool(lora.config.get("ensure_weight_tying"))
     shared = (embedding.frozen or head.frozen) if is_tied else None
+    if shared and base_head and not is_resized and not _are_alike(base_embedding, base_head, headers):
+        shared = None
 
     def stored(side: Side, saved: Tensor | None, original: Stored, name: str) -> Stored:
         file, source = (own_file, saved._replace(start=0)) if saved else (original.file, original.step.source)
@@ -87,8 +84,9 @@ def plan(
         return Vocabulary(steps, False, None)
     if is_tied:
         head = head._replace(tokens=head.tokens or embedding.tokens)
-    saved = head.whole or (embedding.whole if ensured and embedding.is_copy else shared)
-    own = stored(head, saved, base_head or base_embedding, base_head.step.name if base_head else skeleton.head)
+    own = stored(
+        head, head.whole or shared, base_head or base_embedding, base_head.step.name if base_head else skeleton.head
+    )
     is_apart = own.step._replace(name="") != steps[0].step._replace(name="")
     steps += [own] * (is_apart or base_head is not None)
 
@@ -104,7 +102,8 @@ def plan(
         old = base_head if base_head and embedding.whole else base_embedding
         is_comparable = headers[old.file].digest and headers[own_file].digest
         correction = Correction(unless_equal=(old.file, old.step.source, shared) if is_comparable else None)
-    return Vocabulary(steps, is_tied and _unties(embedding, head, ensured), correction, ensured and embedding.is_copy)
+    is_one_copy = ensured and embedding.is_copy and head.whole is not None
+    return Vocabulary(steps, is_tied and is_apart and _unties(embedding, head, ensured), correction, is_one_copy)
 
 
 def resized(step: Step, rows: int) -> Step:
@@ -151,5 +150,9 @@ def _are_alike(embedding: Stored, head: Stored, headers: list[Header]) -> bool:
 
 
 def _unties(embedding: Side, head: Side, ensured: bool) -> bool:
-    one, other = ((side.tokens and side.tokens.indices, side.delta and side.delta.scale) for side in (embedding, head))
+    """Both sides may be saved, and yet be the same. Their values are compared only when they are stored."""
+    one, other = (
+        (side.tokens and side.tokens.indices, side.delta and side.delta.scale, side.whole is None)
+        for side in (embedding, head)
+    )
     return one != other or (not ensured and any(side.is_copy or side.delta for side in (embedding, head)))
