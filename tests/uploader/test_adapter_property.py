@@ -3,11 +3,9 @@
 To try many adapters, the uploader's steps run in this process and write to a folder.
 """
 
-import hashlib
 import json
 import os
 from collections import Counter
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -19,6 +17,7 @@ from modelyard_engine.decoding.decoders import Size
 from modelyard_engine.startup import load_decoder
 from modelyard_uploader.building import adapter_file, shard
 from modelyard_uploader.building.shard_task import AdapterTask, Method, ShardTask
+from modelyard_uploader.building.writers import FileWriter
 from modelyard_uploader.inspection import attachable
 from modelyard_uploader.inspection.examine import examine
 from modelyard_uploader.planning import attachment, layout
@@ -30,23 +29,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 EXAMPLES = int(os.environ.get("MODELYARD_TEST_ADAPTERS", "100"))
 
 
-class ToFile:
-    """In place of an upload."""
-
-    def __init__(self, path, _size):
-        self.sha256, self._file = hashlib.sha256(), Path(path).open("wb")  # noqa: SIM115
-        self.write = self._file.write
-
-    def finish(self):
-        self._file.close()
-        return []
-
-
 @pytest.fixture(autouse=True)
 def _in_small_pieces_to_a_folder(monkeypatch):
     monkeypatch.setattr(shard, "_PIECE", 4096)
-    for module in (shard, adapter_file):
-        monkeypatch.setattr(module, "PartWriter", ToFile)
+    monkeypatch.setattr(adapter_file, "PartWriter", lambda path, _size: FileWriter(path))
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +60,7 @@ def merged(checkpoint, folder):
     shards, weights, digests = layout.lay_out(contents.shards, None), checkpoint.adapter.weights, set()
     (scratch / "adapter").write_bytes(b"".join(weights.chunks()))
     for one in shards:
-        method, to, is_adapter = Method(True, False, 1), str(folder / one.name), one.shard.file == weights
+        method, to, is_adapter = Method(True, (), 1), folder / one.name, one.shard.file == weights
         task = ShardTask(one, None, method, to, scratch, scratch / "adapter", is_adapter)
         digests.update(shard.convert(task, lambda _: None).tied_digests)
     for name, body in layout.documents(description, contents, shards, None, untie=len(digests) > 1).items():
@@ -94,7 +80,7 @@ def attached(checkpoint, folder):
         assert error.code == "adapter_not_attachable"
         return False
     folder.mkdir()
-    adapter_file.convert(AdapterTask(plan, str(folder / plan.file.name), folder), lambda _: None)
+    adapter_file.convert(AdapterTask(plan, folder / plan.file.name, folder), lambda _: None)
     (folder / "adapter_config.json").write_bytes(plan.config)
     return True
 

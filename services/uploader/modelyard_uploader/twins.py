@@ -5,6 +5,7 @@ from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.state import State
 from modelyard.errors import SubmissionError
 from modelyard_uploader.inspector import Inspection, Inspector
+from modelyard_uploader.stored_weights import mode_of
 
 
 async def original_of(events: EventLog, twin: Submitted) -> State | None:
@@ -30,7 +31,7 @@ async def require_source_of(original: State, inspector: Inspector, found: Inspec
         is_same = True
     else:
         # An older release recorded only the artifacts, so they must come out of the folder again.
-        again = await inspector.inspect(submitted, token, "attach" if uploaded.adapter else "merge")
+        again = await inspector.inspect(submitted, token, mode_of(uploaded))
         addresses = {*await inspector.addresses(again), *(again.attachment.addresses if again.attachment else ())}
         is_same = addresses.issuperset(ref.address for ref in uploaded.artifacts)
     if not is_same:
