@@ -59,6 +59,7 @@ def populate(shell, hub, folder):
     for recipe in ({"chat_template_kwargs": {"enable_thinking": False}}, {"preset": "api"}):
         shell.until(client.submit({"model_repo": "sample/thinker"} | recipe), stage="serving")
     evaluate(client, [one, two], judge)
+    measure_fidelity(shell, two)
     client.import_record(
         {"submission_id": "old_v3", "model_repo": "old", "timestamp": "2024-09-20", "celo_rating": 1249}
     )
@@ -75,6 +76,24 @@ def evaluate(client, models, scorer):
         assert client.wait_for_evaluation(name)["status"] == "done"
         if ballot := client.ballot(name):
             client.vote_on_pair(name, ballot["ballot_id"], "left")
+
+
+def measure_fidelity(shell, model):
+    """One measurement that a submission asks for, and one that fails after an earlier one was done."""
+    client = shell.client
+    asked = {"quantization_mode": "w4a16_gptq", "calibration": "counting", "fidelity": True}
+    calibrated = client.submit({"model_repo": "sample/one"} | asked)
+    client.wait(calibrated)
+    assert shell.until(calibrated, stage="serving")["fidelity"]
+    client.fidelity(model, dataset="counting")
+    client.measure_fidelity(model)
+    client.teardown(wait_for(lambda: next(client.records(status="pending"), None))["submission_id"])
+    wait_for(lambda: client.measurement(model)["status"] == "failed")
+    for record in client.records():
+        if record["twin_of"]:
+            shell.until(record["submission_id"], status="torndown")
+    # Its log-probabilities would make the recording many times as large.
+    client.remove_dataset("default")
 
 
 def dataset_objects(shell):
@@ -99,6 +118,7 @@ def seen_through(client):
         "keys": client.keys(),
         "credentials": client.credentials(),
         "judges": client.judges(),
+        "measurements": {name: client.measurement(name) for name, record in records.items() if record["fidelity"]},
         "datasets": {one["name"]: client.dataset(one["name"]) for one in client.datasets() if one["name"] != "default"},
         "evaluations": {name: client.evaluation(name) for name in evaluations},
         "pairs": {name: client.evaluation_pairs(name) for name in evaluations},

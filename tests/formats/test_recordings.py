@@ -8,6 +8,7 @@ import pytest
 from pydantic import SecretStr
 
 from modelyard import Client, ModelyardError
+from modelyard.artifacts.evaluation_store import logprobs
 from modelyard.broker import backups
 from modelyard.broker.buckets.hub_tokens import TokenCipher
 from modelyard.broker.connection import connect
@@ -78,6 +79,15 @@ def test_the_second_recording_has_each_series_of_an_evaluation_and_a_vote():
     series = {key.split("/")[4] for key in recorded["objects"]}
     assert series >= {"examples", "replies", "likelihoods", "scores", "verdicts", "leads"}
     assert any(agreement["votes"] for agreement in recorded["agreement"].values())
+
+
+def test_the_second_recording_has_measurements_of_fidelity_a_twin_and_a_calibrated_model():
+    recorded = json.loads(RECORDINGS[1].with_suffix(".json").read_text())
+    assert {one["status"] for one in recorded["measurements"].values()} == {"done", "failed"}
+    for field in ("twin_of", "calibrated_on"):
+        assert any(record[field] for record in recorded["records"].values())
+    block = next(body for key, body in recorded["objects"].items() if "/logprobs/" in key)
+    assert logprobs("source", "text").block.validate_json(base64.b64decode(block))[0].top_tokens
 
 
 async def test_a_restore_touches_nothing_unless_the_file_is_whole_and_nats_is_empty(installation, tmp_path):

@@ -62,6 +62,6 @@ def test_the_figures_are_those_of_all_tokens_and_their_error_is_that_of_the_text
     assert "above the 0.01 that is usual for unquantized" in fidelity_of(texts, "chats", "none").summary
 
 
-def test_a_tie_for_the_likeliest_token_is_no_difference():
+def test_a_tie_for_the_likeliest_token_goes_to_the_lowest_id_as_in_a_greedy_reply():
     tied = log_softmax(np.array([[5.0, 5.0, *range(-1, -30, -1)]]), axis=1)
-    assert compare(read(tied), read(tied + np.eye(31)[1] / 100)).has_same_top.all()
+    assert [compare(read(tied), read(tied + np.eye(31)[top] / 100)).has_same_top[0] for top in (0, 1)] == [True, False]

@@ -7,7 +7,7 @@ import numpy as np
 
 from modelyard.domain.evaluations.fidelity import Fidelity
 from modelyard.domain.evaluations.records import Logprobs
-from modelyard.statistics.arrays import Flags, Floats
+from modelyard.statistics.arrays import Flags, Floats, Integers
 from modelyard.statistics.clusters import standard_error
 from modelyard.statistics.divergence import Likeliest, divergences
 
@@ -29,10 +29,13 @@ class Compared(NamedTuple):
 
 def compare(source: Logprobs, served: Logprobs) -> Compared:
     one, other = (Likeliest(np.array(side.top_tokens), np.array(side.top_logprobs)) for side in (source, served))
-    # In 16 bits, the two likeliest tokens often tie.
-    is_top, is_also_top = (side.logprobs == side.logprobs[:, :1] for side in (one, other))
-    in_both = (one.tokens[:, :, None] == other.tokens[:, None, :]) & is_top[:, :, None] & is_also_top[:, None, :]
-    return Compared(divergences(one, other), in_both.any(axis=(1, 2)), np.subtract(source.actual, served.actual))
+    return Compared(divergences(one, other), _greedy(one) == _greedy(other), np.subtract(source.actual, served.actual))
+
+
+def _greedy(side: Likeliest) -> Integers:
+    """In 16 bits the likeliest tokens often tie. Engines list those in any order, but write the lowest id."""
+    chosen: Integers = np.where(side.logprobs == side.logprobs[:, :1], side.tokens, side.tokens.max()).min(axis=1)
+    return chosen
 
 
 def fidelity_of(texts: list[Compared], dataset: str, quantization: str) -> Fidelity:
