@@ -66,7 +66,7 @@ def test_the_link_that_up_prints_signs_in_once_to_pages_that_say_they_are_empty(
         second.goto("/ui/system")
         second.get_by_label("API key").fill(stack.files.admin_key())
         second.keyboard.press("Enter")
-        expect(second.locator(".services .badge")).to_have_text(["1 of 1 ready"] * 6)
+        expect(second.locator(".services .badge")).to_have_text(["1 of 1 ready"] * 7)
         press(second, "Sign out")
         second.goto("/")
         expect(second).to_have_url(re.compile("/ui/sign-in$"))

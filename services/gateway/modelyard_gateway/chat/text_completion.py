@@ -99,7 +99,7 @@ class TextJob:
 
     def _sampler(self, prompt: Prompt) -> Sampler:
         special = self._vocabulary.special
-        stops = [special[word] for word in self._params.stopping_words if word in special]
-        stops += self._state.require(Uploaded).recipe.end_tokens
+        words = [special[word] for word in self._params.stopping_words if word in special]
+        stops = sorted({*words, *self._state.require(Uploaded).recipe.end_tokens})
         balancer, timeout = self._context.models.balancer, self._context.settings.chat_timeout
         return Sampler(balancer, self._state.submission_id, prompt.text[:1000], timeout, stops)
