@@ -30,6 +30,7 @@ AUDIENCES = {
     "POST /evaluations/{}/cancel, POST /evaluations/{}/keep, "
     "GET /evaluations/{}/pairs, GET /evaluations/{}/export, GET /evaluations/{}/ballot, POST /evaluations/{}/votes, "
     "GET /evaluations/{}/agreement, "
+    "POST /models/{}/fidelity, GET /models/{}/fidelity, POST /models/{}/fidelity/cancel, "
     "GET /models/, GET /models/{}, GET /models/{}/events, GET /models/{}/flagged, GET /aliases, "
     "GET /aliases/{}/history, GET /engines, GET /cost",
     "admin": "POST /models/import, POST /models/{}/pin, PUT /aliases/{}, DELETE /aliases/{}, POST /arena/retire, "
