@@ -158,6 +158,26 @@ async def test_only_an_owner_measures_and_the_twin_takes_a_place_of_the_quota(ya
     assert await call("POST", f"/models/{first}/fidelity") == (409, "not_serving")
 
 
+@pytest.mark.slow
+async def test_an_engine_with_adapters_on_a_cpu_is_not_probed_while_it_makes_progress(installation, monkeypatch):
+    monkeypatch.setattr("modelyard_deployer.replica_watch._ROUND", 0.2)
+    orders = installation.orders
+    async with installation.services("deployer"):
+        await installation.serve("a", adapter=(8, "works"))
+        await eventually(lambda: orders.probes("a") > 2)
+        orders.give("a", "working")
+
+        async def probes_after(rounds):
+            scrapes = orders.scrapes("a")
+            await eventually(lambda: orders.scrapes("a") >= scrapes + rounds)
+            return orders.probes("a")
+
+        count = await probes_after(3)
+        assert await probes_after(3) == count
+        orders.lift("a", "working")
+        await eventually(lambda: orders.probes("a") > count)
+
+
 async def held(yard, name):
     async def alert():
         return (await yard.record(name))["alert"]

@@ -7,7 +7,7 @@ say: the text of every candidate.  scores: the JSON list that /classify gives, p
 takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
 busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
 tilt: by how much `prompt_logprobs` favours the odd ones among its alternatives.
-unmetered: have no /metrics.
+unmetered: have no /metrics.  working: show progress, as if for other requests.
 write: JSON with the tokens of every candidate, as [id, text], under `free` and, for a request with a schema, `grammar`.
 Its `rival` is the id of a likelier token.
 An adapter behaves as `scripted` in its config says: works, ignored, refused, crashes, or crashes in chats.
@@ -109,7 +109,7 @@ def main():
                 return self.answer(200, {"version": "0.0"})
             if order("unmetered").exists():
                 return self.answer(404, {})
-            steps[0] += order("busy").exists()
+            steps[0] += order("busy").exists() or order("working").exists()
             note("scrapes", {})
             self.send_response(200)
             self.end_headers()

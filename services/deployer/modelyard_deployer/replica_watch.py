@@ -76,9 +76,9 @@ class ReplicaWatch:
         if is_leaving:
             await drain(engine, self._chat_timeout)
         else:
-            await asyncio.sleep(_ROUND)
+            await self._pause(replica, engine, now)
             while not await self._hangs(replica, engine, now):
-                await asyncio.sleep(_ROUND)
+                await self._pause(replica, engine, now)
             for log in map(log_of, self._users.get(name, [])):
                 log.warning(f"The engine at {url} answers no request and makes no progress, so it is replaced")
         try:
@@ -92,10 +92,23 @@ class ReplicaWatch:
                 f"The engine at {url} could not be stopped. {with_hint(error.message, error.hint)}"
             )
 
+    async def _pause(self, replica: Replica, engine: EngineClient, now: Situation) -> None:
+        """One round, or with adapters on a CPU for as long as the engine makes progress, which proves as much.
+
+        There, vLLM 0.32 exits if a probe shares a step with a request for a prompt's log-probabilities.
+        """
+        if not (now.engine.setup.adapter_rank and _is_on_cpu(now)):
+            return await asyncio.sleep(_ROUND)
+        before, after = None, await self._activity(replica, engine)
+        while before is None or _has_progressed(before, after):
+            await asyncio.sleep(_ROUND)
+            before, after = after, await self._activity(replica, engine)
+        return None
+
     async def _hangs(self, replica: Replica, engine: EngineClient, now: Situation) -> bool:
         """Sends a request of one token. While that waits, a busy engine shows progress and a hung one does not."""
         probe = asyncio.create_task(_ignoring_errors(smallest_request(engine, now.engine.setup.kind, 86400)))
-        is_on_cpu = any("cpu" in devices for devices in now.reservation.devices or [])
+        is_on_cpu = _is_on_cpu(now)
         try:
             await asyncio.wait([probe], timeout=_ROUND)
             before, quiet, stalled = None, 0, 0
@@ -125,6 +138,10 @@ async def _ignoring_errors(request: Coroutine[Any, Any, None]) -> None:
     """An error is an answer too. The runtime notices an engine that has died."""
     with suppress(EngineError):
         await request
+
+
+def _is_on_cpu(now: Situation) -> bool:
+    return any("cpu" in devices for devices in now.reservation.devices or [])
 
 
 def _has_progressed(before: _Activity | None, after: _Activity) -> bool:
