@@ -12,8 +12,8 @@ _MOST_SPANS = 500
 
 
 class Amount(NamedTuple):
-    engine_seconds: float = 0
-    gpu_seconds: float = 0
+    engine_seconds: float = 0.0
+    gpu_seconds: float = 0.0
     money: float | None = None
     """None if none of the hardware has a price."""
 
