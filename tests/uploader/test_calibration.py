@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 
+import aiohttp
 import psutil
 import pytest
 import torch
@@ -18,7 +19,7 @@ from modelyard_uploader.calibration.conversations import bundled
 from modelyard_uploader.machine import Machine
 from modelyard_uploader.planning.calibration import TUNINGS
 from modelyard_uploader.planning.schemes import Scheme
-from tests.engine.running import Engine, engine_spec
+from tests.engine.running import NAME, Engine, engine_spec
 from tests.support.adapters import peft_model, save_adapter
 from tests.support.buckets import Buckets
 from tests.support.evaluations import REFERENCE, Evaluating
@@ -56,6 +57,22 @@ def errors(source, artifact, ids):
                 values, scales = through_llmcompressor(Scheme("w4a16", 128))(rows)
                 rows.copy_(unpack_from_int32(values, 4, rows.shape) * scales.repeat_interleave(128, 1))
         return [(logits - expected).square().mean().item() for logits in (calibrated, source(ids).logits)]
+
+
+async def assert_vllm_serves(artifact, source, log):
+    """vLLM's CPU build loads four bits on any CPU, but computes with them only in bfloat16."""
+    computes, ids = torch.cpu._is_avx512_bf16_supported(), prompt(source, 77)
+    command = vllm_command().replace("float32", "bfloat16") if computes else vllm_command()
+    with Engine(engine_spec(engine="vllm", quantization="w4a16_gptq"), artifact, log, command) as vllm:
+        await asyncio.to_thread(vllm.ready)
+        if not computes:
+            return
+        body = {"model": NAME, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+        async with aiohttp.ClientSession() as session, session.post(f"{vllm.url}/v1/completions", json=body) as answer:
+            read = (await answer.json())["choices"][0]["prompt_logprobs"][1:]
+    served = torch.tensor([found[str(token)]["logprob"] for found, token in zip(read, ids[1:], strict=True)])
+    logits = AutoModelForCausalLM.from_pretrained(artifact)(torch.tensor([ids])).logits[0].float()
+    assert (served - logits.log_softmax(-1)[range(len(served)), ids[1:]]).abs().mean() < 0.005
 
 
 async def progress_with(driver, name, text):
@@ -104,10 +121,7 @@ async def test_gptq_beats_rounding_is_reused_by_adapters_and_loads_in_vllm(drive
     config = json.loads((artifact / "config.json").read_text())["quantization_config"]
     assert config == Scheme("w4a16", 128).config(["lm_head"])
     assert load_weights(artifact)["lm_head.weight"].equal(load_weights(llama)["lm_head.weight"])
-    with Engine(
-        engine_spec(engine="vllm", quantization="w4a16_gptq"), artifact, tmp_path / "log", vllm_command()
-    ) as vllm:
-        await asyncio.to_thread(vllm.ready)
+    await assert_vllm_serves(artifact, llama, tmp_path / "log")
 
 
 async def test_autoround_tunes_a_model_with_its_adapter_merged_in(uploader, llama, chats, tmp_path, monkeypatch):

@@ -56,7 +56,7 @@ class Speed(NamedTuple):
     """Steps of GPTQ, each of which is a few small operations."""
 
 
-# Fitted to benchmarks/schemes.py on one core.
+# Round figures for one core of an AMD EPYC. benchmarks/schemes.py prints the estimate beside the real time.
 _CORE = Speed(100e9, 100e6, 4000)
 # From the data sheet of an A100, at a fifth of its peak. It has not been measured.
 _GPU = Speed(60e12, 20e9, 20_000)
