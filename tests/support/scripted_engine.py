@@ -6,7 +6,7 @@ crowded: `N SECONDS`, which a chat takes when more than N are in flight.  deaf: 
 say: the text of every candidate.  scores: the JSON list that /classify gives, plus one for each further input.
 takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
 busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
-tilt: by how much `prompt_logprobs` favours the odd ones among its alternatives.
+tilt: by how much `prompt_logprobs` favours the odd ones among its alternatives, if 20 or more are asked for.
 unmetered: have no /metrics.  working: show progress, as if for other requests.
 write: JSON with the tokens of every candidate, as [id, text], under `free` and, for a request with a schema, `grammar`.
 Its `rival` is the id of a likelier token.
@@ -174,7 +174,7 @@ def main():
                 ]
                 tilt = float(order("tilt").read_text()) if order("tilt").exists() else 0
                 for row in read[1:]:
-                    if request["prompt_logprobs"]:
+                    if request["prompt_logprobs"] >= 20:
                         row.update({token: {"logprob": -30 - tilt} for token in row})
                         row.update(alternatives(request["prompt_logprobs"], tilt))
                 return self.answer(400 if order("deaf").exists() else 200, {"choices": [{"prompt_logprobs": read}]})

@@ -119,6 +119,7 @@ def test_the_defaults_of_version_1():
         "replace": False,
         "keep_previous": None,
         "evaluate": None,
+        "calibration": None,
         "fidelity": False,
         "resolved_judge": None,
         "preset": None,
