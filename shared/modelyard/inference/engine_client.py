@@ -4,14 +4,16 @@ import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import TransientError
+from modelyard.inference import engine_answers as answers
+from modelyard.inference.engine_answers import Candidate as Candidate
 from modelyard.inference.engine_options import Decoding as Decoding
 from modelyard.inference.engine_options import request_fields
 
@@ -19,7 +21,6 @@ GREEDY_BELOW = 1e-5
 """Engines take a lower temperature as zero."""
 
 _PLAIN = Decoding()
-_TOKEN_ID = "token_id:"
 # How the built-in engine refuses what it could not do before it took these options.
 _OUTDATED = re.compile(r"has no such field|^prompt_logprobs: (Input should be 0|the prompt may have|the limit is)")
 # llguidance's errors point into the grammar around the schema, which the caller has never seen.
@@ -31,18 +32,6 @@ _PROGRESS = re.compile(
     rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)(?:\{.*\})? (\S+)$", re.MULTILINE
 )
 _SEE_LOG = "The engine's output is in the submission's log."
-
-
-class Candidate(NamedTuple):
-    text: str
-    token_logprobs: list[float]
-    """One for every generated token, including the stop token, before penalties and temperature."""
-    finish_reason: str | None
-    """`stop` or `length`; None in a stream that goes on."""
-    token_ids: Sequence[int] = ()
-    """One for every entry of `token_logprobs`. Both this and the next need `Decoding.top_logprobs`."""
-    top_logprobs: Sequence[dict[int, float]] = ()
-    """For every token, the likeliest token ids and the chosen one."""
 
 
 class EngineError(TransientError):
@@ -62,89 +51,6 @@ class Load(NamedTuple):
     requests: float | None
     progress: tuple[float, ...] | None
     """It changes whenever the model takes a step."""
-
-
-# msgspec, because pydantic would also build the unused nine tenths of a completion. NaN is not JSON, and is refused.
-class _Logprobs(Struct):
-    token_logprobs: list[float]
-
-
-class _Choice(Struct):
-    index: int
-    text: str
-    logprobs: _Logprobs
-    finish_reason: str | None
-    stop_reason: str | int | None = None
-    """The stopping word or the stop token."""
-
-    def candidate(self) -> Candidate:
-        return Candidate(self.text, self.logprobs.token_logprobs, self.finish_reason)
-
-
-class _Completion(Struct):
-    choices: Sequence[_Choice]
-
-
-_TokenName = Annotated[str, Meta(pattern=rf"^{_TOKEN_ID}[0-9]{{1,9}}$")]
-
-
-class _LogprobsWithIds(_Logprobs):
-    tokens: list[_TokenName]
-    top_logprobs: list[dict[_TokenName, float]]
-
-
-class _ChoiceWithIds(_Choice):
-    logprobs: _LogprobsWithIds
-
-    def candidate(self) -> Candidate:
-        ids = [_id_of(name) for name in self.logprobs.tokens]
-        top = [{_id_of(name): logprob for name, logprob in row.items()} for row in self.logprobs.top_logprobs]
-        return Candidate(self.text, self.logprobs.token_logprobs, self.finish_reason, ids, top)
-
-
-class _CompletionWithIds(_Completion):
-    choices: Sequence[_ChoiceWithIds]
-
-
-class _Cause(Struct):
-    message: str
-    code: int = 500
-
-
-class _Failure(Struct):
-    error: _Cause
-
-
-class _TokenLogprob(Struct):
-    logprob: float
-
-
-class _ReadPrompt(Struct):
-    prompt_logprobs: list[dict[int, _TokenLogprob] | None]
-
-
-class _Reading(Struct):
-    choices: Annotated[list[_ReadPrompt], Meta(min_length=1, max_length=1)]
-
-
-class _Scores(Struct):
-    probs: Annotated[list[float], Meta(min_length=1)]
-
-
-class _Classification(Struct):
-    data: list[_Scores]
-
-
-class _Version(Struct):
-    version: str
-
-
-class _Model(Struct):
-    id: str
-
-
-class _Models(Struct):
-    data: list[_Model]
 
 
 _Answer = TypeVar("_Answer", bound=Struct)
@@ -206,7 +112,7 @@ class EngineClient:
                 async for line in _lines(response):
                     # vLLM answers 200 before it has checked the request.
                     if line.startswith(b'data: {"error"'):
-                        cause = _parse(path, line.removeprefix(b"data: "), _Failure).error
+                        cause = _parse(path, line.removeprefix(b"data: "), answers.Failure).error
                         raise _failure(path, cause.code, cause.message[:_QUOTED_CHARACTERS])
                     if line.startswith(b"data: {"):
                         for choice in _parse(path, line.removeprefix(b"data: "), shape).choices:
@@ -231,7 +137,7 @@ class EngineClient:
 
     async def _read(self, prompt: Sequence[int], top_logprobs: int, timeout: float) -> Candidate:
         request = {"model": self._model, "prompt": list(prompt), "max_tokens": 1, "prompt_logprobs": top_logprobs}
-        rows = (await self._ask("/v1/completions", request, _Reading, timeout)).choices[0].prompt_logprobs
+        rows = (await self._ask("/v1/completions", request, answers.Reading, timeout)).choices[0].prompt_logprobs
         top = [{token: entry.logprob for token, entry in (row or {}).items()} for row in rows[1 : len(prompt)]]
         found = [row[token] for token, row in zip(prompt[1:], top, strict=False) if token in row]
         if len(found) != len(prompt) - 1:
@@ -245,13 +151,13 @@ class EngineClient:
 
     async def classify_all(self, inputs: Sequence[Sequence[int]], *, timeout: float) -> list[list[float]]:
         request = {"model": self._model, "input": inputs, "add_special_tokens": False, "use_activation": False}
-        data = (await self._ask("/classify", request, _Classification, timeout)).data
+        data = (await self._ask("/classify", request, answers.Classification, timeout)).data
         if len(data) != len(inputs):
             raise EngineError("engine_failed", f"The engine scored {len(data)} of {len(inputs)} inputs.", _SEE_LOG)
         return [one.probs for one in data]
 
     async def version(self, *, timeout: float) -> str:
-        return (await self._ask("/version", None, _Version, timeout)).version
+        return (await self._ask("/version", None, answers.Version, timeout)).version
 
     def serving(self, model: str) -> "EngineClient":
         """The same replica under another name: an adapter's, or the engine's own for the base model."""
@@ -259,7 +165,7 @@ class EngineClient:
 
     async def models(self, *, timeout: float) -> list[str]:
         """The engine's own name, and those of the adapters that it has loaded."""
-        return [model.id for model in (await self._ask("/v1/models", None, _Models, timeout)).data]
+        return [model.id for model in (await self._ask("/v1/models", None, answers.Models, timeout)).data]
 
     async def load_adapter(self, name: str, folder: str, *, timeout: float) -> None:
         """The engine refuses a name that it has already."""
@@ -346,15 +252,11 @@ async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
             yield line
 
 
-def _shape(decoding: Decoding) -> type[_Completion]:
-    return _Completion if decoding.top_logprobs is None else _CompletionWithIds
+def _shape(decoding: Decoding) -> type[answers.Completion]:
+    return answers.Completion if decoding.top_logprobs is None else answers.CompletionWithIds
 
 
-def _id_of(name: str) -> int:
-    return int(name.removeprefix(_TOKEN_ID))
-
-
-def _check_whole(last: _Choice, text: str) -> None:
+def _check_whole(last: answers.Choice, text: str) -> None:
     """When a grammar fails in the middle of a reply, vLLM ends the reply as if the model had."""
     if last.finish_reason == "stop" and not isinstance(last.stop_reason, str):
         try:
