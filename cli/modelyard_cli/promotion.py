@@ -1,25 +1,13 @@
 """Following a submission that is serving until its alias moves, through the evaluation that it may have to pass."""
 
 import time
-from typing import Any
 
 from modelyard import Client, ModelyardError
-from modelyard_cli.commands.datasets import name_or_file
 from modelyard_cli.output import say
 from modelyard_cli.progress import failure_of
 
 _PROMOTION_SECONDS = 30
 _LOOK_EVERY = 2
-
-
-def with_stored_dataset(client: Client, fields: dict[str, Any]) -> dict[str, Any]:
-    """If `evaluate` or `calibration` names a file, that is added as a dataset."""
-    if isinstance(calibration := fields.get("calibration"), str):
-        fields = fields | {"calibration": name_or_file(client, calibration)}
-    gate = fields.get("evaluate")
-    if not (isinstance(gate, dict) and isinstance(gate.get("dataset"), str)):
-        return fields
-    return fields | {"evaluate": gate | {"dataset": name_or_file(client, gate["dataset"])}}
 
 
 def wait_for_alias(client: Client, submission_id: str, alias: str) -> None:

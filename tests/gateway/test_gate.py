@@ -15,8 +15,9 @@ from modelyard.domain.evaluations.evaluation import JudgeRef, Requirement, Resul
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.submission import GenerationParams
+from modelyard_cli.commands.datasets import with_stored_dataset
 from modelyard_cli.commands.options import gate_of
-from modelyard_cli.promotion import wait_for_alias, with_stored_dataset
+from modelyard_cli.promotion import wait_for_alias
 from modelyard_cli.sources import changes_from, submission_from
 from modelyard_reaper.gate import objection
 from tests.support import samples

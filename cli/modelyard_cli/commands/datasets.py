@@ -4,7 +4,7 @@ import hashlib
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,6 +26,16 @@ def name_or_file(client: Client, given: str) -> str:
 
     path = Path(given)
     return given if is_dataset_name(given) and not path.is_file() else add_file(client, path, _read(path))
+
+
+def with_stored_dataset(client: Client, fields: dict[str, Any]) -> dict[str, Any]:
+    """If `evaluate` or `calibration` names a file, that is added as a dataset."""
+    if isinstance(calibration := fields.get("calibration"), str):
+        fields = fields | {"calibration": name_or_file(client, calibration)}
+    gate = fields.get("evaluate")
+    if not (isinstance(gate, dict) and isinstance(gate.get("dataset"), str)):
+        return fields
+    return fields | {"evaluate": gate | {"dataset": name_or_file(client, gate["dataset"])}}
 
 
 def add_file(client: Client, path: Path, data: bytes) -> str:

@@ -6,6 +6,7 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard_cli.commands import options
+from modelyard_cli.commands.datasets import with_stored_dataset
 from modelyard_cli.commands.submit import announce, wait_until_deployed
 from modelyard_cli.output import print_error, say, show, show_json
 
@@ -43,7 +44,6 @@ def resubmit(
     as_json: options.AsJson = False,
 ) -> None:
     """Submit a model again under the next version number. Give one id, or filters to resubmit many."""
-    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.sources import changes_from
 
     filters = options.filters_of(status, error_code, repo, since, until)

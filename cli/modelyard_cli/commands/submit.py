@@ -9,6 +9,7 @@ import typer
 from modelyard import Client, ModelyardError
 from modelyard.results import PlanSummary, Record
 from modelyard_cli.commands.chat import show_answer
+from modelyard_cli.commands.datasets import with_stored_dataset
 from modelyard_cli.commands.options import (
     AdapterMode,
     AliasName,
@@ -122,7 +123,6 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Submit a model to a running stack, and print its id."""
-    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.sources import changes_from, submission_from
 
     changes = changes_from(
@@ -155,7 +155,6 @@ def _submit_grid(
 ) -> None:
     from modelyard.parsing.grid import Recipe, recipes_of
     from modelyard_cli.grid import grid_from, submit_all
-    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.sources import is_document, submission_from
 
     # Like a flag, a grid goes on top of a file.
@@ -190,7 +189,6 @@ def run(
 ) -> None:
     """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none is running."""
     from modelyard_cli.progress import follow
-    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(
@@ -262,7 +260,6 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Check a model and show what it needs, without downloading its weights. Exits with status 1 if it is refused."""
-    from modelyard_cli.promotion import with_stored_dataset
     from modelyard_cli.stack.temporary_stack import temporary_stack
 
     submission = _submission(

@@ -2,10 +2,10 @@
 
 from modelyard import Client, ModelyardError
 from modelyard.results import Problem, Record
+from modelyard_cli.commands.datasets import with_stored_dataset
 from modelyard_cli.evaluating.arguments import Model
 from modelyard_cli.output import say
 from modelyard_cli.progress import failure_of, follow
-from modelyard_cli.promotion import with_stored_dataset
 
 
 class Submissions:
