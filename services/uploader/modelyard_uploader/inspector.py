@@ -149,6 +149,10 @@ class Inspector:
         fingerprint = await self.examiner.fingerprint(checkpoint.files)
         return legacy, address_of(fingerprint, scheme), corrected_address_of(fingerprint, scheme)
 
+    async def gives_artifacts_of(self, inspection: Inspection, uploaded: Uploaded) -> bool:
+        of_adapter = inspection.attachment.addresses if inspection.attachment else ()
+        return {*await self.addresses(inspection), *of_adapter}.issuperset(ref.address for ref in uploaded.artifacts)
+
     async def address(self, inspection: Inspection) -> str:
         legacy, current, corrected = await self.addresses(inspection)
         address = await address_to_use(self._resources, legacy, current)

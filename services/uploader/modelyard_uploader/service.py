@@ -96,9 +96,8 @@ async def _upload(events: EventLog, resources: Resources, inspector: Inspector, 
     if submitted.is_folder:
         job.report("inspecting", "hashing the folder's files")
     address = await inspector.address(found)
-    addresses = {*await inspector.addresses(found), *(found.attachment.addresses if found.attachment else ())}
-    or_data = ", or the dataset or the library of its calibration has changed" * bool(found.calibration)
-    if earlier and not addresses.issuperset(ref.address for ref in earlier.artifacts):
+    if earlier and not await inspector.gives_artifacts_of(found, earlier):
+        or_data = ", or the dataset or the library of its calibration has changed" * bool(found.calibration)
         raise weights_gone(submitted, f"{submitted.model_repo} now gives other weights{or_data}.")
     source = await inspector.source(found)
     # The adapter comes first, so that a broken one is refused before its base is downloaded.

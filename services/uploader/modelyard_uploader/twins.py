@@ -32,8 +32,7 @@ async def require_source_of(original: State, inspector: Inspector, found: Inspec
     else:
         # An older release recorded only the artifacts, so they must come out of the folder again.
         again = await inspector.inspect(submitted, token, mode_of(uploaded))
-        addresses = {*await inspector.addresses(again), *(again.attachment.addresses if again.attachment else ())}
-        is_same = addresses.issuperset(ref.address for ref in uploaded.artifacts)
+        is_same = await inspector.gives_artifacts_of(again, uploaded)
     if not is_same:
         message = (
             f"The files of {submitted.model_repo} are no longer those that {original.submission_id} was made from."
