@@ -72,8 +72,7 @@ class PromptBuilder:
         """The token that ends the bot's turn, and stopping words that are special tokens: text would match neither."""
         _, found, after_message = self.formatter.bot_template.partition("{message}")
         ending = self.vocabulary.special_in(after_message)[:1] if found else []
-        special = self.vocabulary.special
-        return sorted({*ending, *(special[word] for word in stopping_words if word in special)})
+        return sorted({*ending, *self.vocabulary.special_among(stopping_words)})
 
     def _tokens(self, sections: list[Section]) -> "array[int]":
         return self._framed(self.vocabulary.encode_sections(sections).tokens)

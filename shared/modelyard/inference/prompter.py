@@ -63,5 +63,5 @@ class Prompter:
         render = partial(self._renderers.render, template, generation_prompt=recipe.kind == "chat", allowance=allowance)
         builder = TemplateBuilder(vocabulary, tokens, render, conversation, params.input_limit)
         prompt = await builder.build(history, may_drop=params.overflow != "refuse")
-        words = [vocabulary.special[word] for word in params.stopping_words if word in vocabulary.special]
+        words = vocabulary.special_among(params.stopping_words)
         return prompt._replace(stop_tokens=sorted({*recipe.end_tokens, *words}))

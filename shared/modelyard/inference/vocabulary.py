@@ -67,6 +67,10 @@ class Vocabulary:
         """What the tokenizer puts before any text, such as BOS."""
         self.closing: list[int] = sample.ids[own[-1] + 1 :]
 
+    def special_among(self, words: list[str]) -> list[int]:
+        """The ids of those words that are special tokens."""
+        return [self.special[word] for word in words if word in self.special]
+
     def special_in(self, text: str) -> list[int]:
         return [self.special[found] for found in self._special_text.findall(text)]
 

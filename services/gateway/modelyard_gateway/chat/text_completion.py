@@ -98,8 +98,7 @@ class TextJob:
         return text_choice(index, part, offset, self._spelling)
 
     def _sampler(self, prompt: Prompt) -> Sampler:
-        special = self._vocabulary.special
-        words = [special[word] for word in self._params.stopping_words if word in special]
+        words = self._vocabulary.special_among(self._params.stopping_words)
         stops = sorted({*words, *self._state.require(Uploaded).recipe.end_tokens})
         balancer, timeout = self._context.models.balancer, self._context.settings.chat_timeout
         return Sampler(balancer, self._state.submission_id, prompt.text[:1000], timeout, stops)
