@@ -20,19 +20,21 @@ from modelyard_cli.commands import (
     evaluations,
     fidelity,
     import_history,
+    inspect,
     judges,
     keys,
     lifecycle,
     preview,
     records,
     resubmit,
+    run,
     submit,
 )
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Submit": [submit.run, submit.submit, submit.inspect, preview.preview, resubmit.resubmit, import_history.import_],
+    "Submit": [run.run, submit.submit, inspect.inspect, preview.preview, resubmit.resubmit, import_history.import_],
     "View": [
         records.status,
         records.list_,

@@ -10,7 +10,7 @@ from modelyard.broker.buckets.rows import Presence
 from modelyard.broker.rpc.sweep import SWEEP_SUBJECT, SweepRequest
 from modelyard.domain.submissions import events as ev
 from modelyard_arena import service as arena_service
-from modelyard_cli.commands.submit import wait_until_promoted
+from modelyard_cli.waiting import wait_until_promoted
 from modelyard_reaper import sweep as sweep_module
 from tests.support.installation import KEY
 from tests.support.waiting import eventually

@@ -18,12 +18,12 @@ from modelyard_cli.commands.options import (
     FormatterName,
     Grid,
     Preset,
+    Quantization,
     Revision,
     SendToken,
     Sets,
     own_token,
 )
-from modelyard_cli.commands.submit import Quantization
 from modelyard_cli.output import say, show, show_json
 
 Words = Annotated[

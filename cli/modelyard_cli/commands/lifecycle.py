@@ -8,8 +8,8 @@ import typer
 from modelyard import Client, ModelyardError
 from modelyard.results import Ended
 from modelyard_cli.commands.options import AsJson, Id
-from modelyard_cli.commands.submit import wait_until_promoted
 from modelyard_cli.output import local_time, say, show, show_json, show_table
+from modelyard_cli.waiting import wait_until_promoted
 
 Reason = Annotated[str, typer.Option(help="Your reason, which is saved in the event log.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even if an alias names the submission.")]

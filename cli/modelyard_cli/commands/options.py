@@ -46,6 +46,15 @@ Grid = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=A,B", help="Submit each combination of these values, at most 64. Repeatable."),
 ]
+Source = Annotated[
+    str,
+    typer.Argument(help="A Hub repo or URL, a model's folder, or a JSON, YAML or record file (- for standard input)."),
+]
+Name = Annotated[str | None, typer.Option(help="A display name for the model.")]
+Quantization = Annotated[
+    str | None,
+    typer.Option(help="The quantization: auto, none, fp8, fp8_block, w8a8, w4a16, w4a16_gptq or w4a16_autoround."),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit.")]
 FormatterName = Annotated[
     str | None, typer.Option(help="The chat format: auto, plain, chatml, llama3, gemma or mistral.")

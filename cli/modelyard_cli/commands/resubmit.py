@@ -7,8 +7,8 @@ import typer
 from modelyard import Client, ModelyardError
 from modelyard_cli.commands import options
 from modelyard_cli.commands.datasets import with_stored_dataset
-from modelyard_cli.commands.submit import announce, wait_until_deployed
 from modelyard_cli.output import print_error, say, show, show_json
+from modelyard_cli.waiting import announce, wait_until_deployed
 
 
 def resubmit(

@@ -1,0 +1,103 @@
+"""The run command: one model from its submission to its teardown."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from modelyard_cli.commands.chat import show_answer
+from modelyard_cli.commands.datasets import with_stored_dataset
+from modelyard_cli.commands.options import (
+    AdapterMode,
+    AsJson,
+    BaseRepo,
+    Calibration,
+    Dedicated,
+    Fidelity,
+    FormatterName,
+    Name,
+    Preset,
+    Quantization,
+    Revision,
+    SendToken,
+    Sets,
+    Source,
+    own_token,
+)
+from modelyard_cli.measurements import show_measurements
+from modelyard_cli.output import say, show, show_json, show_record
+from modelyard_cli.waiting import wait_until_deployed
+
+
+def run(
+    source: Source,
+    revision: Revision = None,
+    name: Name = None,
+    quantization: Quantization = None,
+    calibration: Calibration = None,
+    formatter: FormatterName = None,
+    preset: Preset = None,
+    dedicated: Dedicated = None,
+    adapter_mode: AdapterMode = None,
+    base_repo: BaseRepo = None,
+    fidelity: Fidelity = None,
+    sets: Sets = None,
+    send_token: SendToken = False,
+    ask: Annotated[str, typer.Option(help="The question to ask the model.")] = "What is the capital of France?",
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the model serving, and the stack running.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none is running."""
+    from modelyard_cli.progress import follow
+    from modelyard_cli.sources import changes_from, submission_from
+    from modelyard_cli.stack.temporary_stack import temporary_stack
+
+    changes = changes_from(
+        sets or [],
+        hf_auth_token=own_token(send_token),
+        revision=revision,
+        model_name=name,
+        quantization_mode=quantization,
+        calibration=calibration,
+        formatter=formatter,
+        preset=preset,
+        dedicated=dedicated,
+        adapter_mode=adapter_mode,
+        base_repo=base_repo,
+        fidelity=fidelity,
+    )
+    submission = submission_from(source, changes)
+    # Tear the model down on any stop signal. A script's background job would otherwise ignore SIGINT.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with temporary_stack() as (client, keep_stack):
+        submission_id, reply, kept = client.submit(with_stored_dataset(client, submission)), None, False
+        say(f"Submitted {submission_id}")
+        try:
+            # Ask after the measurements, so that the question does not slow the profile's requests.
+            if wait_until_deployed(client, submission_id, measured=True)["model_kind"] == "chat":
+                reply = client.chat(submission_id, {"chat_history": [{"sender": "user", "message": ask}]})
+            if kept := keep:
+                keep_stack()
+        finally:
+            record = client.record(submission_id)
+            if not kept and record["status"] != "failed":
+                client.teardown(submission_id, "the run is over", force=True)
+                seen = max((line["sequence"] for line in record["logs"]), default=0)
+                follow(client, submission_id, lambda record: record["status"] == "torndown", skip_logs=seen)
+                record = client.record(submission_id)
+            elif not kept and client.own_key()["role"] == "admin":
+                # The status stays `failed`, so a resubmit can find it. The sweep cleans up before the stack stops.
+                client.sweep()
+            if as_json:
+                show_json({"reply": reply, "record": record})
+    if not as_json:
+        if reply:
+            show(f"\n> {ask}")
+            show_answer(reply)
+            show("")
+        show_record(record)
+        show_measurements(record)
+    if kept:
+        say(f"\nThe model is serving. Talk to it with `modelyard chat {submission_id}`.")
+        say("`modelyard link` signs you in to the web pages, and `modelyard down` stops the stack.")
