@@ -630,6 +630,7 @@ class Record(TypedDict):
     base_revision: str | None
     base_commit: str | None
     model_name: str | None
+    tags: dict[str, str] | None
     display_name: str | None
     language_model: str | None
     model_group: str | None

@@ -22,7 +22,9 @@ from modelyard_cli.commands.options import (
     Revision,
     SendToken,
     Sets,
+    Tags,
     own_token,
+    tags_of,
 )
 from modelyard_cli.output import say, show, show_json
 
@@ -71,12 +73,14 @@ def evaluate(
     fidelity: Annotated[
         bool, typer.Option("--fidelity", help="Also measure how closely each model follows its source.")
     ] = False,
+    tags: Tags = None,
     sets: Sets = None,
     grid: Grid = None,
     send_token: SendToken = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare models on your conversations, and say which one to ship. Starts a stack if none is running."""
+    from modelyard.parsing.submissions import merged
     from modelyard_cli.evaluating import arguments, report
     from modelyard_cli.evaluating.following import evaluate_survivors, with_fidelity
     from modelyard_cli.evaluating.submitting import Submissions
@@ -96,8 +100,9 @@ def evaluate(
         preset=preset,
         dedicated=dedicated,
     )
-    # A baseline is often the base of the candidates, so what selects their weights does not apply to it.
-    changes = recipe | changes_from([], revision=revision, adapter_mode=adapter_mode, base_repo=base_repo)
+    # A baseline is often the base of the candidates, so what selects or describes their weights does not apply to it.
+    own = changes_from([], revision=revision, adapter_mode=adapter_mode, base_repo=base_repo, tags=tags_of(tags))
+    changes = merged(recipe, own)
     file = arguments.dataset_file(words[0])
     if not (models := arguments.candidates_from(words[bool(file) :], changes, grid or [])):
         raise typer.BadParameter(f"Name at least one model after {words[0]}.")

@@ -83,6 +83,10 @@ BaseRepo = Annotated[str | None, typer.Option(help="A LoRA adapter's base, in pl
 Sets = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any field, such as best_of=4. Repeatable.")
 ]
+Tags = Annotated[
+    list[str] | None,
+    typer.Option("--tag", metavar="KEY=VALUE", help="A note to find it by, such as lr=2e-3. Repeatable."),
+]
 SendToken = Annotated[bool, typer.Option("--send-token", help="Send your HF_TOKEN, to read a private repo.")]
 
 Status = Annotated[str | None, typer.Option(help="Only this status: pending, deployed, inactive, failed or torndown.")]
@@ -110,6 +114,17 @@ def gate_of(
     """The submission's `evaluate`. Only what is given, since a file may have the rest."""
     given = {"dataset": dataset, "require": require, "margin": margin, "judge": judge, "criteria": criteria}
     return {key: value for key, value in given.items() if value is not None} or None
+
+
+def tags_of(texts: list[str] | None) -> dict[str, str] | None:
+    if not texts:
+        return None
+    from modelyard.domain.submissions.tags import read_tags
+
+    try:
+        return read_tags(texts)
+    except ValueError as error:
+        raise typer.BadParameter(f"--tag {error}") from None
 
 
 def moment(text: str) -> str:

@@ -13,6 +13,7 @@ from modelyard_cli.waiting import announce, wait_until_deployed
 
 def resubmit(
     submission_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Omit the id to use filters.")] = None,
+    tags: options.Tags = None,
     sets: options.Sets = None,
     grid: options.Grid = None,
     calibration: options.Calibration = None,
@@ -52,6 +53,7 @@ def resubmit(
     changes = changes_from(
         sets or [],
         hf_auth_token=options.own_token(send_token),
+        tags=options.tags_of(tags),
         calibration=calibration,
         preset=preset,
         dedicated=dedicated,

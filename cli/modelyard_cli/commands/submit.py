@@ -30,9 +30,11 @@ from modelyard_cli.commands.options import (
     SendToken,
     Sets,
     Source,
+    Tags,
     Wait,
     gate_of,
     own_token,
+    tags_of,
 )
 from modelyard_cli.waiting import announce
 
@@ -41,6 +43,7 @@ def submit(
     source: Source,
     revision: Revision = None,
     name: Name = None,
+    tags: Tags = None,
     quantization: Quantization = None,
     calibration: Calibration = None,
     formatter: FormatterName = None,
@@ -74,6 +77,7 @@ def submit(
         hf_auth_token=own_token(send_token),
         revision=revision,
         model_name=name,
+        tags=tags_of(tags),
         quantization_mode=quantization,
         calibration=calibration,
         formatter=formatter,

@@ -24,6 +24,9 @@ class Submissions:
             name = same[0]
         elif found := self._client.find(fields := with_stored_dataset(self._client, model.submission)):
             say(f"{model.source} is live already, as {(name := found)}")
+            tags = fields.get("tags")
+            if tags and not tags.items() <= (self._client.record(name)["tags"] or {}).items():
+                say(f"{name} keeps the tags that it was submitted with.")
         else:
             self.new.append(name := self._client.submit(fields))
             say(f"Submitted {model.source} as {name}")

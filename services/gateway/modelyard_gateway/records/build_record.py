@@ -100,6 +100,7 @@ def _asked_for(state: State) -> dict[str, Any]:
         "base_repo": in_effect.base_repo or submitted.base_repo,
         "is_internal_developer": submitted.developer_uid == ev.ADMIN,
         "model_name": name,
+        "tags": submitted.tags or None,
         "display_name": name,
         "language_model": submitted.model_repo,
         "model_group": submitted.model_repo[:24],

@@ -10,7 +10,7 @@ from modelyard.domain.submissions.submission import PROMOTION_FIELDS, Submission
 
 _STEPS = {"uploaded": "Prepare", "deployed": "Deploy", "checked": "Check", "profiled": "Profile", "scored": "Score"}
 _ENDINGS = ("failed", "deactivated", "teardown_requested", "torndown")
-_NOT_IN_REPLIES = (*PROMOTION_FIELDS, "model_name", "private", "replicas", "dedicated", "fidelity")
+_NOT_IN_REPLIES = (*PROMOTION_FIELDS, "model_name", "tags", "private", "replicas", "dedicated", "fidelity")
 
 
 class Step(NamedTuple):

@@ -29,7 +29,7 @@ SCHEMA_VERSION = 2
 _FIELD_VERSIONS = dict.fromkeys(
     ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo", "base_revision"), 2
 ) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow", "evaluate"), 2)
-_FIELD_VERSIONS |= dict.fromkeys(("calibration", "fidelity", "twin_of"), 2)
+_FIELD_VERSIONS |= dict.fromkeys(("calibration", "fidelity", "twin_of", "tags"), 2)
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
 TEMPLATE_VERSION = 2

@@ -88,6 +88,7 @@ class Record(BaseModel):
     base_revision: str | None = None
     base_commit: str | None = None
     model_name: str | None = None
+    tags: dict[str, str] | None = None
     display_name: str | None = None
     language_model: str | None = None
     model_group: str | None = None

@@ -23,6 +23,7 @@ from modelyard.domain.durations import seconds_in
 from modelyard.domain.submissions.engine_args import as_words, without_reserved_flags
 from modelyard.domain.submissions.gate import Gate
 from modelyard.domain.submissions.ids import checked_alias, is_valid_id
+from modelyard.domain.submissions.tags import Tags
 
 QuantizationMode = Literal["auto", "none", "fp8", "fp8_block", "w8a8", "w4a16", "w4a16_gptq", "w4a16_autoround"]
 CALIBRATED_MODES = ("w4a16_gptq", "w4a16_autoround")
@@ -160,6 +161,7 @@ class Submission(BaseModel):
     model_repo: str = Field(min_length=1, max_length=1024)
     revision: str = Field(default="main", max_length=255)
     model_name: str | None = Field(default=None, min_length=1, max_length=128)
+    tags: Tags | None = None
     private: bool | None = None
     quantization_mode: QuantizationMode = "auto"
     calibration: str | None = Field(default=None, min_length=1, max_length=1024)
