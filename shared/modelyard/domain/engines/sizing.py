@@ -39,6 +39,8 @@ class Device(BaseModel, frozen=True):
     total_memory: int
     compute_capability: float | None = None
     price_per_hour: float | None = None
+    driver: str | None = None
+    """The version of NVIDIA's driver, such as `580.65.06`."""
 
     @property
     def is_gpu(self) -> bool:

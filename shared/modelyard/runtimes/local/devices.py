@@ -54,7 +54,8 @@ def _choose_engine(settings: Settings, has_gpu: bool) -> EngineName:
 def nvidia_gpus(limit: int | None) -> list[Device]:
     if shutil.which("nvidia-smi") is None:
         return []
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    fields = "index,uuid,name,memory.total,compute_cap,driver_version"
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
     # It is often installed where there is no GPU or no driver.
     if answer.returncode:
@@ -63,7 +64,7 @@ def nvidia_gpus(limit: int | None) -> list[Device]:
     names = None if visible is None else [name.strip() for name in visible.split(",")]
     gpus = []
     for row in csv.reader(answer.stdout.strip().splitlines(), skipinitialspace=True):
-        index, uuid, name, mebibytes, capability = row
+        index, uuid, name, mebibytes, capability, driver = row
         if names is None or any(one == index or (one.startswith("GPU-") and uuid.startswith(one)) for one in names):
             # A GPU that shares main memory reports none of its own.
             total = int(mebibytes) * MIB if mebibytes.isdigit() else main_memory()
@@ -74,6 +75,7 @@ def nvidia_gpus(limit: int | None) -> list[Device]:
                     memory=min(limit or int(GPU_SHARE * total), total),
                     total_memory=total,
                     compute_capability=float(capability) if capability[:1].isdigit() else None,
+                    driver=driver if driver[:1].isdigit() else None,
                 )
             )
     return gpus
