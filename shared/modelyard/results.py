@@ -146,6 +146,14 @@ class Chore(TypedDict):
     reason: str
 
 
+class ColdStart(TypedDict):
+    fetching: float | None
+    loading: float | None
+    compiling: float | None
+    warming_up: float | None
+    total: float | None
+
+
 class CostReport(TypedDict):
     since: str
     until: str
@@ -672,6 +680,7 @@ class Record(TypedDict):
     engine_seconds: float | None
     ready_replicas: int | None
     gpu_counts: dict[str, int] | None
+    cold_start: ColdStart | None
     stress: Checked | None
     latencies: list[LatencyLevel] | None
     throughput_3p7s: float | None

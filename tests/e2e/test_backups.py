@@ -43,6 +43,7 @@ def test_a_restored_installation_has_the_same_records_and_does_no_work_again(scr
             del record["logs"][len(before["records"][name]["logs"]) :]
             # And engines cost for as long as they run.
             assert (record.pop("engine_seconds") or 0) >= (before["records"][name].pop("engine_seconds") or 0)
+            assert bool(record.pop("cold_start")) == bool(before["records"][name].pop("cold_start"))
             assert record == before["records"][name]
         assert after == before
         assert (len(hub.requests), len(orders.starts("sample-two_v2"))) == asked

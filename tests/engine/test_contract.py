@@ -20,6 +20,7 @@ from modelyard.domain.engines.sizing import ADAPTER_SLOTS
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.inference.engine_client import Decoding, EngineClient, EngineError
 from modelyard.inference.engine_options import MAX_NESTING, MAX_REFERENCE_DEPTH
+from modelyard.runtimes.start_output import cold_start_of
 from tests.engine.checkpoints import ENDING_PROMPT, PROMPT, Reference, end_tokens_of, quantize, text_of, tokens_of
 from tests.engine.running import CONTEXT_LENGTH, NAME, Engine, engine_spec
 from tests.support.adapters import save_adapter
@@ -77,6 +78,13 @@ def engines(request, tmp_path_factory, words, scorer_folder):
         fp8 = start("fp8", home / "fp8", quantization="fp8", adapter_rank=32, context_length=LONG_CONTEXT)
         fp8.tokenizer = Tokenizer.from_file(str(home / "fp8" / "tokenizer.json"))
         yield SimpleNamespace(chat=chat.ready(), scorer=scorer.ready(), fp8=fp8.ready())
+
+
+def test_the_output_says_how_long_each_part_of_the_start_took(engines):
+    for engine in (engines.chat, engines.scorer):
+        took = cold_start_of(engine.log.read_text(), None, None)
+        assert None not in (took.loading, took.warming_up)
+        assert took.compiling == 0
 
 
 @pytest.fixture(scope="module")

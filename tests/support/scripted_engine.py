@@ -7,7 +7,7 @@ say: the text of every candidate.  scores: the JSON list that /classify gives, p
 takes: the seconds that each chat takes.  stuck: the pid of a replica that answers only GETs, and makes no progress.
 busy: keep even the deployer's probe waiting, but show progress.  forget: lose all adapters, once.
 tilt: by how much `prompt_logprobs` favours the odd ones among its alternatives, if 20 or more are asked for.
-unmetered: have no /metrics.  working: show progress, as if for other requests.
+output: what it prints when it starts.  unmetered: have no /metrics.  working: show progress, as if for other requests.
 write: JSON with the tokens of every candidate, as [id, text], under `free` and, for a request with a schema, `grammar`.
 Its `rival` is the id of a likelier token.
 An adapter behaves as `scripted` in its config says: works, ignored, refused, crashes, or crashes in chats.
@@ -251,6 +251,8 @@ def main():
         time.sleep(0.02)
     if order("crash").exists():
         sys.exit(order("crash").read_text())
+    if order("output").exists():
+        print(order("output").read_text(), flush=True)
     ThreadingHTTPServer.request_queue_size = 256
     ThreadingHTTPServer((given.host, int(given.port)), Handler).serve_forever()
 

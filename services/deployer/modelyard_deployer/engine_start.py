@@ -70,7 +70,7 @@ class EngineStart:
     ) -> None:
         name, started = spec.engine_id, time.time()
         # After a scale down there is nothing to start, and so nothing to say.
-        if starts_any := len(answered) < len(spec.replicas):
+        if len(answered) < len(spec.replicas):
             _announce(job, spec)
             await self._buckets.engines.update(
                 name, lambda old: old.with_(started_at=old.started_at or old.ready_at or started)
@@ -82,18 +82,23 @@ class EngineStart:
             await self._capacity.trim(name)
 
         async def note_answer(url: str) -> None:
+            took = await self._runtime.cold_start(name, url)
+
             def add(old: Engine) -> Engine:
                 urls = list(dict.fromkeys([*old.answered, url]))
-                return old.with_(answered=urls, ready_at=old.ready_at or time.time()) if old.phase == "awake" else old
+                new = old.with_(answered=urls, ready_at=old.ready_at or time.time(), cold_start=took)
+                return new if old.phase == "awake" else old
 
             engine = await self._buckets.engines.update(name, add)
             if engine and not job.state.require(Uploaded).adapter:
                 await self._routes.publish(engine, job.submission_id, url)
             await on_answer()
+            seconds = time.time() - started if took.total is None else took.total
+            parts = f" ({took.parts})" if took.parts else ""
+            job.log.info(f"The engine answered its first request after {seconds:.1f} s{parts}")
 
         check = StartupCheck(self._runtime, self._session, job, spec, answered, note_answer)
-        if await check.wait(spec.deadline(self._settings.start_timeout)) and starts_any:
-            job.log.info(f"The engine answered its first request after {time.time() - started:.1f} s")
+        await check.wait(spec.deadline(self._settings.start_timeout))
 
 
 def _announce(job: Job, spec: EngineSpec) -> None:

@@ -169,6 +169,7 @@ class Launcher:
             engine_version=version,
             gpu_counts=Counter(device.name for device in (devices if spec.node else set(devices)) if device.is_gpu),
             engine_id=name if name != job.submission_id else None,
+            cold_start=now.cold_start,
         )
 
     async def _route(self, job: Job, engine: Engine, replicas: int) -> str | None:

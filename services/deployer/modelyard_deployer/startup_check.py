@@ -69,8 +69,8 @@ class StartupCheck:
         self._seen = EngineStatus(intact=True)
         self._last_error: EngineError | None = None
 
-    async def wait(self, timeout: float) -> bool:
-        """False for a restore whose pods are not ready yet; the reconciler continues it."""
+    async def wait(self, timeout: float) -> None:
+        """A restore does not wait for pods that are not ready yet; the reconciler continues it."""
         refusals = 0
         try:
             async with asyncio.timeout(timeout):
@@ -78,14 +78,14 @@ class StartupCheck:
                     if urls := await self._urls():
                         try:
                             await self._ask(urls, timeout)
-                            return True
+                            return
                         except EngineError as error:
                             self._last_error = error
                             # An engine that is up but keeps refusing has failed, so do not wait for the deadline.
                             refusals += error.code in ("engine_failed", "engine_refused")
                         await asyncio.sleep(_RETRY)
                     elif self._job.stage == "restore":
-                        return False
+                        return
                     else:
                         await self._runtime.changed(_QUIET)
         except TimeoutError:

@@ -2,7 +2,10 @@
 
 import gc
 import logging
+import time
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,28 +38,40 @@ def start_generator(
 
 
 def start_scorer(thread: Executor, folder: Path, context_length: int) -> Scorer:
-    model = load_model(folder, choose_device(), scorer=True)
+    with _timed("Loading weights"):
+        model = load_model(folder, choose_device(), scorer=True)
     log.info("Loaded %s on %s in %s", type(model).__name__, model.device, model.dtype)
     scorer = Scorer(_prompts(folder, model, context_length), model, thread)
-    scorer.score(scorer.prompts.tokenizer.encode("Hello.")[:context_length])
+    with _timed("Warming up"):
+        scorer.score(scorer.prompts.tokenizer.encode("Hello.")[:context_length])
     return scorer
 
 
 @torch.no_grad()
 def load_decoder(folder: Path, device: torch.device, context_length: int) -> tuple[Model, Decoder[Any]]:
-    model = load_model(folder, device, scorer=False)
-    check = DecoderCheck(model)
-    if can_pack(model):
-        pack(model)
+    with _timed("Loading weights"):
+        model = load_model(folder, device, scorer=False)
+    with _timed("Warming up"):
+        check = DecoderCheck(model)
+        if can_pack(model):
+            pack(model)
+            if decoder := choose_decoder(model, context_length, check):
+                return model, decoder
+            log.info("Loading again, because the model does not run with packed weights")
+            del model
+            gc.collect()
+            model = load_model(folder, device, scorer=False)
         if decoder := choose_decoder(model, context_length, check):
             return model, decoder
-        log.info("Loading again, because the model does not run with packed weights")
-        del model
-        gc.collect()
-        model = load_model(folder, device, scorer=False)
-    if decoder := choose_decoder(model, context_length, check):
-        return model, decoder
     raise CheckpointError("the model gives different logits each time it reads the same tokens")
+
+
+@contextmanager
+def _timed(step: str) -> Iterator[None]:
+    """The deployer reads these lines for a record's `cold_start`."""
+    started = time.monotonic()
+    yield
+    log.info("%s took %.2f seconds", step, time.monotonic() - started)
 
 
 def _prompts(folder: Path, model: Model, context_length: int) -> Prompts:

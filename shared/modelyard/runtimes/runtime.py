@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import ModelyardError
@@ -64,6 +65,9 @@ class Runtime(Protocol):
         """Returns when it is worth observing again."""
 
     async def last_output(self, engine_id: str) -> str: ...
+
+    async def cold_start(self, engine_id: str, url: str) -> ColdStart:
+        """Of a replica that has just given its first answer."""
 
     async def stop(self, engine_id: str) -> bool:
         """Returns once everything is gone; False if there was nothing."""

@@ -141,6 +141,7 @@ def _found(state: State) -> dict[str, Any]:
         }
     if deployed := state.get(ev.Deployed):
         fields |= {"engine": f"{deployed.engine} {deployed.engine_version}", "gpu_counts": deployed.gpu_counts}
+        fields["cold_start"] = deployed.cold_start
         fields["engine_id"] = deployed.engine_id or state.submission_id
     if profiled := state.get(ev.Profiled):
         fields |= profiled.model_dump(include=set(Record.model_fields)) | {"throughput_reason": profiled.reason}

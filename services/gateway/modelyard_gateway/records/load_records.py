@@ -44,6 +44,8 @@ async def records_of(caller: Caller, states: list[State]) -> list[Record]:
         if endpoints:
             record.engine_id = endpoints.engine_id or name
             record.engine_state = "awake" if endpoints.urls else "asleep" if endpoints.sleep == "asleep" else "starting"
+            if (engine := await buckets.engines.get(record.engine_id)) and engine.cold_start:
+                record.cold_start = engine.cold_start
         elif state.has_engine:
             record.engine_state = "starting"
         if record.engine_id not in (None, name) and not await _may_see(caller, state, str(record.engine_id)):

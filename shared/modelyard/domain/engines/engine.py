@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.cost import Meter
 from modelyard.domain.engines.sizing import Fit, Hardware, fit_of, rank_limit
 from modelyard.domain.submissions.events import Adapter, ArtifactRef, Uploaded
@@ -99,6 +100,8 @@ class Engine(BaseModel, frozen=True):
     started_at: float | None = None
     ready_at: float | None = None
     """When its first replica was started and when that answered, since the engine was created or woken."""
+    cold_start: ColdStart | None = None
+    """Of the replica that started last."""
     excused_until: float = 0
     """Earlier crashes may have been caused by a user that has left without passing its check."""
     last_use: float = 0

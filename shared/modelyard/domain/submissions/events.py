@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import ChatTemplate, PromptFormat
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.evaluations.evaluation import JudgeRef
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.recipe import ModelKind, Recipe
@@ -243,6 +244,7 @@ class Deployed(Event):
     gpu_counts: dict[str, int]
     engine_id: str | None = Field(default=None, exclude_if=is_none)
     """Without it, the engine is named by the submission's own id."""
+    cold_start: ColdStart | None = Field(default=None, exclude_if=is_none)
 
 
 class Checked(Event):

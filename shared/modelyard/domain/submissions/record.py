@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import PromptFormat
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.evaluations.fidelity import Fidelity
 from modelyard.domain.problem import Problem
 from modelyard.domain.submissions.events import Calibration, Checked, Failed, LatencyLevel, ServedAs
@@ -131,6 +132,7 @@ class Record(BaseModel):
     engine_seconds: float | None = None
     ready_replicas: int | None = None
     gpu_counts: dict[str, int] | None = None
+    cold_start: ColdStart | None = None
     stress: Checked | None = None
 
     latencies: list[LatencyLevel] | None = None

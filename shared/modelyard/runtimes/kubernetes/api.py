@@ -89,8 +89,14 @@ class Api:
                 raise
 
     async def log(self, pod: str, container: str, *, previous: bool) -> str:
-        """Empty if the log is unavailable, for example because the node is gone."""
         query = {"container": container, "previous": str(previous).lower(), "tailLines": "400", "limitBytes": "262144"}
+        return await self._log(pod, query)
+
+    async def log_head(self, pod: str, container: str, size: int) -> str:
+        return await self._log(pod, {"container": container, "limitBytes": str(size)})
+
+    async def _log(self, pod: str, query: dict[str, str]) -> str:
+        """Empty if the log is unavailable, for example because the node is gone."""
         with suppress(OperatorError):
             text = await self._call("GET", await self._path(POD, pod, "log"), query, timeout=5)
             # The kubelet sends this with status 200 once it has collected the container.

@@ -49,7 +49,7 @@ def living(pods: list[Object]) -> list[Object]:
 
 def is_ready(pod: Object) -> bool:
     """An engine has its adapters' files already, so it goes on serving while their fetcher restarts."""
-    if _condition(pod, "Ready").get("status") == "True":
+    if condition(pod, "Ready").get("status") == "True":
         return True
     unready = [one for one in dig(pod, "status", "containerStatuses") or [] if not one.get("ready")]
     return (
@@ -152,7 +152,7 @@ def cannot_mount(warnings: list[Object]) -> ModelyardError | None:
 
 def refused_pods(workload: Object) -> ModelyardError | None:
     """From a Deployment or an InferenceService. Too little quota is `no_room` instead."""
-    failure = _condition(workload, "ReplicaFailure")
+    failure = condition(workload, "ReplicaFailure")
     if failure.get("status") == "True" and "exceeded quota" not in failure.get("message", ""):
         return OperatorError(
             "pod_refused", f"The cluster refuses an engine's pods: {failure.get('message')}", _POD_HINT
@@ -166,10 +166,10 @@ def refused_pods(workload: Object) -> ModelyardError | None:
 
 def no_room(pods: list[Object], deployments: list[Object]) -> str | None:
     for pod in pods:
-        if (scheduled := _condition(pod, "PodScheduled")).get("status") == "False":
+        if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
             return f"Waiting for a node: {scheduled.get('message') or scheduled.get('reason')}"
     for deployment in deployments:
-        if quota := re.search("exceeded quota.*", _condition(deployment, "ReplicaFailure").get("message", "")):
+        if quota := re.search("exceeded quota.*", condition(deployment, "ReplicaFailure").get("message", "")):
             return f"Waiting for quota: {quota[0]}"
     return None
 
@@ -179,7 +179,7 @@ def doing(pods: list[Object]) -> str:
         return "waiting for a pod to be created"
     pod = next((pod for pod in pods if not is_ready(pod)), pods[0])
     # The node controller turns the pod unready; the containers keep the status that the kubelet last sent.
-    if not is_ready(pod) and _condition(pod, "ContainersReady").get("status") == "True":
+    if not is_ready(pod) and condition(pod, "ContainersReady").get("status") == "True":
         return f"waiting for node {dig(pod, 'spec', 'nodeName')}, which does not answer"
     if (engine := engine_container(pod)) and not is_ready(pod) and engine.get("ready"):
         return "starting the pod's other containers"
@@ -205,5 +205,5 @@ def _containers(pod: Object) -> Iterator[tuple[bool, Object]]:
             yield is_init, status
 
 
-def _condition(found: Object, name: str) -> Object:
+def condition(found: Object, name: str) -> Object:
     return next((one for one in dig(found, "status", "conditions") or [] if one["type"] == name), {})

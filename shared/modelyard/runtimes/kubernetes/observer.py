@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.crash_output import relevant_lines
 from modelyard.runtimes.kubernetes import diagnosis, kinds
@@ -13,8 +14,10 @@ from modelyard.runtimes.kubernetes.diagnosis import Termination
 from modelyard.runtimes.kubernetes.kinds import Kind, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import has_fields, replica_fields
 from modelyard.runtimes.kubernetes.pod import PORT
+from modelyard.runtimes.kubernetes.start_times import fetching_and_total
 from modelyard.runtimes.kubernetes.watch_cache import WatchCache
 from modelyard.runtimes.runtime import Crash, EngineStatus
+from modelyard.runtimes.start_output import START_BYTES, cold_start_of
 from modelyard.settings import Settings
 
 _REMEMBERED_OUTPUTS = 1000
@@ -86,6 +89,13 @@ class Observer:
             if status := diagnosis.engine_container(pod):
                 return relevant_lines(await self._api.log(pod["metadata"]["name"], status["name"], previous=False))
         return relevant_lines("\n".join(event.get("message", "") for event in await self._warnings(pods[:1])))
+
+    async def cold_start(self, engine_id: str, url: str) -> ColdStart:
+        for pod in diagnosis.living(await self.objects(kinds.POD, engine_id)):
+            if pod_url(pod) == url and (status := diagnosis.engine_container(pod)):
+                output = await self._api.log_head(pod["metadata"]["name"], status["name"], START_BYTES)
+                return cold_start_of(output, *fetching_and_total(pod))
+        return ColdStart()
 
     async def _output(self, ending: Termination) -> str:
         """The status holds only the last 2 KB, and vLLM's cause comes earlier than that."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from modelyard.artifacts.store import Store
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.ids import SHORTEST_NAME
@@ -75,6 +76,9 @@ class ClusterRuntime:
 
     async def last_output(self, engine_id: str) -> str:
         return await self._observer.last_output(engine_id)
+
+    async def cold_start(self, engine_id: str, url: str) -> ColdStart:
+        return await self._observer.cold_start(engine_id, url)
 
     async def stop(self, engine_id: str) -> bool:
         # Pods too: their GPUs are not free until they are gone.

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.runtimes.commands import Command
 from modelyard.runtimes.crash_output import model_crash_error, relevant_lines, with_output
 from modelyard.runtimes.local import engine_wrapper
 from modelyard.runtimes.runtime import Crash
+from modelyard.runtimes.start_output import START_BYTES, cold_start_of
 from modelyard.system.disk import lack_of_space
 from modelyard.system.file_locks import is_locked, locked
 
@@ -34,10 +36,12 @@ class EngineProcess:
         # Unlike a pid, the lock is never mistaken after a reboot, and is held from before the process exists.
         return is_locked(self.folder / "lock")
 
-    def start(self, command: Command, url: str) -> None:
+    def start(self, command: Command, url: str, fetching: float = 0) -> None:
+        """`fetching` is the seconds that it took to get the artifact."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
         (self.folder / "url").write_text(url)
+        (self.folder / "fetching").write_text(str(fetching))
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
         with locked(self.folder / "lock") as lock, (self.folder / "output.log").open("ab") as output:
             wrapper = [
@@ -79,6 +83,14 @@ class EngineProcess:
                 return relevant_lines(log.read().decode(errors="replace"))
         except FileNotFoundError:
             return ""
+
+    def cold_start(self) -> ColdStart:
+        """Up to now. All is unknown if an older release started it."""
+        with suppress(FileNotFoundError, ValueError), (self.folder / "output.log").open("rb") as log:
+            note = self.folder / "fetching"
+            fetching, running = float(note.read_text()), time.time() - note.stat().st_mtime
+            return cold_start_of(log.read(START_BYTES).decode(errors="replace"), fetching, fetching + running)
+        return ColdStart()
 
     def cpu_seconds(self) -> float:
         """Of all its processes: vLLM runs the model in a child."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from modelyard.artifacts.cache import Cache
 from modelyard.artifacts.store import Store
+from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.ids import resource_name
@@ -47,9 +49,10 @@ class ProcessRuntime:
         return resource_name(engine_id)
 
     async def start(self, spec: EngineSpec, on_bytes: OnBytes) -> None:
+        since = time.monotonic()
         copy = self._cache.whole_copy(spec.artifact) if spec.is_restart else None
         model = copy or await self._cache.fetch(spec.artifact, on_bytes)
-        starting = asyncio.create_task(asyncio.to_thread(self._start, spec, model))
+        starting = asyncio.create_task(asyncio.to_thread(self._start, spec, model, time.monotonic() - since))
         try:
             await asyncio.shield(starting)
         finally:
@@ -79,6 +82,10 @@ class ProcessRuntime:
 
     async def last_output(self, engine_id: str) -> str:
         return self._replica(engine_id, 0).last_output()
+
+    async def cold_start(self, engine_id: str, url: str) -> ColdStart:
+        replica = self._at(engine_id, url)
+        return replica.cold_start() if replica else ColdStart()
 
     async def stop(self, engine_id: str) -> bool:
         return await asyncio.to_thread(self._stop, self._root / resource_name(engine_id))
@@ -117,7 +124,7 @@ class ProcessRuntime:
     def _replica(self, engine_id: str, number: int) -> EngineProcess:
         return EngineProcess(self._root / resource_name(engine_id) / f"replica-{number}")
 
-    def _start(self, spec: EngineSpec, model: Path) -> None:
+    def _start(self, spec: EngineSpec, model: Path, fetching: float) -> None:
         folder = self._root / resource_name(spec.engine_id)
         with locked(self._root / "lock"):
             for spare in self._beyond(spec.engine_id, len(spec.replicas)):
@@ -130,7 +137,7 @@ class ProcessRuntime:
                 if not replica.is_running:
                     port = free_port()
                     command = engine_command(spec, number, str(model), _HOST, port, self._settings.vllm_command)
-                    replica.start(command, f"http://{_HOST}:{port}")
+                    replica.start(command, f"http://{_HOST}:{port}", fetching)
 
     def _stop(self, folder: Path) -> bool:
         existed = folder.exists()

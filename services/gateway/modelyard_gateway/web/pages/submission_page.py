@@ -66,6 +66,8 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
 def _engine_facts(record: Record) -> list[tuple[str, object]]:
     names = {"engine_id", "engine_state", "dedicated", "engine_seconds", "gpu_seconds"}
     facts = record.model_dump(include=names, exclude_none=True)
+    if (start := record.cold_start) and start.total is not None:
+        facts["cold_start"] = f"{start.total:.1f} s" + (f" ({start.parts})" if start.parts else "")
     return [(name, round(value, 1) if isinstance(value, float) else value) for name, value in facts.items()]
 
 
