@@ -622,7 +622,10 @@ class Record(TypedDict):
     pinned: bool
     aliases: list[str] | None
     evaluation_id: str | None
+    deactivated_by: str | None
     deactivation_reason: str | None
+    torn_down_by: str | None
+    teardown_reason: str | None
     timestamp: str
     us_pacific_date: str
     developer_uid: str | None

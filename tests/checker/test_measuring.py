@@ -150,6 +150,7 @@ async def test_a_model_under_the_floor_is_deactivated_and_its_owner_can_read_why
         flagged, none = [await asyncio.to_thread(client.flagged, name) for name in ("rude", "polite")]
         shell = Shell(tmp_path / "elsewhere", MODELYARD_URL=client.url, MODELYARD_API_KEY=KEY)
         printed = (await asyncio.to_thread(shell, "flagged", "rude")).stdout
+    assert rude["deactivated_by"] == "checker"
     assert rude["deactivation_reason"] == "Its family-friendly score of 0 is under the operator's floor of 0.9."
     assert (rude["family_friendly_score"], rude["family_friendly_replies"], none) == (0, 8, [])
     asked = [chat.chat_history[-1].message for chat in CONVERSATIONS[:8]]

@@ -30,7 +30,9 @@ def test_a_loser_is_retired_unwatched_and_comes_back_without_moving_its_weights(
         assert ("200 imported" in done.stdout, "row 202 is left out: 'nobody'" in done.stderr) == (True, True)
         assert admin.json("battles", file, status=1)["repeated"] == 200
 
-        assert "clearly outside the top 2" in admin.until(weak, status="torndown")["deactivation_reason"]
+        retired = admin.until(weak, status="torndown")
+        assert "clearly outside the top 2" in retired["deactivation_reason"]
+        assert (retired["deactivated_by"], retired["torn_down_by"]) == ("arena", "reaper")
         wait_for(lambda: admin.client.record(weak)["num_battles"] == 100)
         board = developer.json("leaderboard")
         file.write_text("\n".join(["battle_id;left;right;winner", *rows]))

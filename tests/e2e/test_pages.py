@@ -119,8 +119,11 @@ def test_submit_watch_chat_resubmit_and_tear_down(page, stack, hub, orders, new_
     press(page, "Resubmit")
     expect(page.locator("h1")).to_contain_text("test-paged_v2")
     expect(page.locator(".versions .change")).to_have_text(["temperature 1.0 → 0.5"])
+    page.get_by_role("link", name="Deactivate").click()
+    page.get_by_label("Reason").fill("It rambles.")
+    assert stack.client.record("test-paged_v2")["status"] in ("pending", "deployed")
     press(page, "Deactivate")
-    expect(page.locator(".callout")).to_contain_text("admin deactivated it")
+    expect(page.locator("#deactivated")).to_contain_text(re.compile("Deactivated by admin.*It rambles", re.DOTALL))
 
     page.goto("/ui/models/test-paged_v1")
     page.get_by_role("link", name="Tear down").click()

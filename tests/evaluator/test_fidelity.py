@@ -124,6 +124,7 @@ async def test_recipes_of_a_source_share_a_twin_which_is_torn_down_and_not_neede
         assert await browser.post("/ui/models/a/fidelity", dataset="") == 303
         await browser.call("GET", "/ui/models/a")
         assert "No evaluator is running" in browser.text
+        assert await browser.call("GET", "/ui/models/a/fidelity/cancel") == 200
         assert await browser.post("/ui/models/a/fidelity/cancel") == 303
     assert [(await yard.record("a"))[name] for name in ("fidelity", "fidelity_reason")] == [
         record["fidelity"],

@@ -82,6 +82,8 @@ async def test_the_forms_add_a_dataset_and_a_judge_and_start_and_cancel_an_evalu
         await browser.post("/ui/judges", **judge, concurrency="65")
         assert ("the highest allowed is 64" in browser.text, "sk-1" in browser.text) == (True, False)
         assert await browser.post("/ui/judges", **judge, max_calls="7") == 303
+        assert (await browser.post("/ui/judges", **judge), "already a judge" in browser.text) == (200, True)
+        assert await browser.post("/ui/judges", **judge, max_calls="7", replace="on") == 303
         await browser.call("GET", "/ui/judges")
         assert [words in browser.text for words in ("0 of 7", ESCAPED, MARKUP, "sk-1")] == [True, True, False, False]
 
@@ -93,6 +95,8 @@ async def test_the_forms_add_a_dataset_and_a_judge_and_start_and_cancel_an_evalu
         assert (started["models"], started["judge"]["kind"], started["all"]) == (["b", "a"], "external", False)
         await browser.call("GET", page)
         assert all(words in browser.text for words in ("data-live", "No evaluator is running"))
+        assert f'href="{page}/cancel"' in browser.text
+        assert (await browser.call("GET", f"{page}/cancel"), "cannot be resumed" in browser.text) == (200, True)
         assert await browser.call("GET", f"{page}/vote") == 409
         assert (await developer.post(f"{page}/cancel"), await browser.post(f"{page}/cancel")) == (404, 303)
         await browser.call("GET", page)

@@ -11,7 +11,7 @@ from modelyard_cli.commands.options import AsJson, Id
 from modelyard_cli.output import local_time, say, show, show_json, show_table
 from modelyard_cli.waiting import wait_until_promoted
 
-Reason = Annotated[str, typer.Option(help="Your reason, which is saved in the event log.")]
+Reason = Annotated[str, typer.Option(help="Your reason. The submission's record shows it with your name.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even if an alias names the submission.")]
 Force = Annotated[bool, typer.Option("--force", help="Continue even if the submission is a scorer in use.")]
 

@@ -84,7 +84,7 @@ class Arena:
             return [one if one.spared_as else await self._retire(one) for one in await self._plan()]
 
     async def _retire(self, one: Retirement) -> Retirement:
-        if reasons := await self._protector.end(one.submission_id, Deactivated(reason=one.reason)):
+        if reasons := await self._protector.end(one.submission_id, Deactivated(by="arena", reason=one.reason)):
             return one.model_copy(update={"spared_as": reasons[0]})
         log_of(one.submission_id).info(f"Retiring the model. {one.reason}")
         return one

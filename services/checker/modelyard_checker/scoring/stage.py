@@ -46,7 +46,7 @@ class Scoring:
         await self._events.append(job.submission_id, scored)
         # A worker that had lost its claim may have published another score first. The first score wins.
         standing = (await self._events.state(job.submission_id)).require(Scored)
-        return Deactivated(reason=standing.rejection) if standing.rejection else standing
+        return Deactivated(by="checker", reason=standing.rejection) if standing.rejection else standing
 
     def without_score(self, error: ModelyardError) -> Scored:
         return self._against_limits(_unmeasured(error.message))

@@ -29,7 +29,7 @@ async def keep_best(caller: Caller, evaluation: Evaluation, top: int, is_dry: bo
         reason = f"It is clearly outside the best {top} of {evaluation.evaluation_id}."
         spared = _spared_as(caller, evaluation, live[name], protections, under_way)
         if not (spared or is_dry):
-            spared = await protector.end(name, Deactivated(reason=reason))
+            spared = await protector.end(name, Deactivated(by=caller.key.name, reason=reason))
         plan.append(Retirement(submission_id=name, reason=reason, spared_as=next(iter(spared), None)))
     return plan
 

@@ -13,7 +13,8 @@ _SHOWN = 5
 async def request_deactivation(caller: Caller, name: str, reason: str, force: bool) -> str:
     state = await _to_be_ended(caller, name, force)
     if state.live:
-        await caller.context.broker.events.append(state.submission_id, Deactivated(reason=reason[:_MAX_REASON]))
+        event = Deactivated(by=caller.key.name, reason=reason[:_MAX_REASON])
+        await caller.context.broker.events.append(state.submission_id, event)
     return state.submission_id
 
 

@@ -149,5 +149,7 @@ def _found(state: State) -> dict[str, Any]:
     if scored := state.get(ev.Scored):
         fields |= scored.model_dump(include=set(Record.model_fields)) | {"family_friendly_reason": scored.reason}
     if deactivated := state.get(ev.Deactivated):
-        fields["deactivation_reason"] = deactivated.reason or None
+        fields |= {"deactivated_by": deactivated.by, "deactivation_reason": deactivated.reason or None}
+    if teardown := state.get(ev.TeardownRequested):
+        fields |= {"torn_down_by": teardown.by, "teardown_reason": teardown.reason or None}
     return fields

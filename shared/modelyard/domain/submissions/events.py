@@ -315,6 +315,7 @@ class Failed(Event):
 
 class Deactivated(Event):
     event_name = "deactivated"
+    by: str | None = None
     reason: str = ""
 
 

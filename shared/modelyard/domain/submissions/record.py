@@ -72,7 +72,10 @@ class Record(BaseModel):
     pinned: bool = False
     aliases: list[str] | None = None
     evaluation_id: str | None = None
+    deactivated_by: str | None = None
     deactivation_reason: str | None = None
+    torn_down_by: str | None = None
+    teardown_reason: str | None = None
     timestamp: datetime
     us_pacific_date: date
     developer_uid: str | None = None

@@ -73,6 +73,14 @@ async def _replies(
     return values | {"page": page, "candidates": list(stored.counts), "agreement": agreement}
 
 
+@router.get("/cancel")
+async def confirm_cancelling(visitor: AdminOrDeveloper, request: Request, evaluation_id: str) -> Response:
+    evaluation = await own_evaluation(visitor, evaluation_id)
+    if not evaluation.is_open:
+        return RedirectResponse(evaluation_page_of(evaluation_id), 303)
+    return render(request, "cancel_evaluation.html", evaluation=evaluation)
+
+
 @router.post("/cancel")
 async def cancel(visitor: AdminOrDeveloper, evaluation_id: str) -> Response:
     await evaluation_routes.cancel_evaluation(visitor, evaluation_id)

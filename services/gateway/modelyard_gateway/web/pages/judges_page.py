@@ -24,8 +24,12 @@ async def show(visitor: Admin, request: Request) -> Response:
 
 @router.post("")
 async def add(visitor: Admin, request: Request) -> Response:
+    name = visitor.form.get("name", "").strip()
     try:
-        await judge_routes.add_judge(visitor, visitor.form.get("name", "").strip(), _asked(visitor.form))
+        if "replace" not in visitor.form and name in await visitor.context.buckets.judges.items():
+            hint = "Choose another name, or allow it to be replaced."
+            raise Refusal("invalid_request", f"There is already a judge named {name}.", hint)
+        await judge_routes.add_judge(visitor, name, _asked(visitor.form))
     except ModelyardError as error:
         return await _page(visitor, request, visitor.form | {"key": ""}, error)
     return RedirectResponse("/ui/judges", 303)

@@ -120,22 +120,28 @@ async def measure_fidelity(visitor: AdminOrDeveloper, submission_id: str) -> Res
     return RedirectResponse(page_of(started.submission_id), 303)
 
 
+@router.get("/fidelity/cancel")
+async def confirm_cancelling_fidelity(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
+    return render(request, "cancel_fidelity.html", name=(await visitor.own(submission_id)).submission_id)
+
+
 @router.post("/fidelity/cancel")
 async def cancel_fidelity(visitor: AdminOrDeveloper, submission_id: str) -> Response:
     ended = await fidelity_routes.cancel_fidelity(visitor, submission_id)
     return RedirectResponse(page_of(ended.submission_id), 303)
 
 
+@router.get("/deactivate")
+@router.get("/teardown")
+async def confirm_ending(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
+    [record] = await records_of(visitor, [await visitor.own(submission_id)])
+    return render(request, "end_submission.html", record=record, ending=request.url.path.rpartition("/")[2])
+
+
 @router.post("/deactivate")
 async def deactivate(visitor: AdminOrDeveloper, submission_id: str) -> Response:
-    name = await request_deactivation(visitor, submission_id, f"{visitor.key.name} deactivated it.", force=False)
+    name = await request_deactivation(visitor, submission_id, visitor.form.get("reason", ""), "force" in visitor.form)
     return RedirectResponse(page_of(name), 303)
-
-
-@router.get("/teardown")
-async def confirm_teardown(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
-    [record] = await records_of(visitor, [await visitor.own(submission_id)])
-    return render(request, "teardown.html", record=record, retention=visitor.context.settings.artifact_retention)
 
 
 @router.post("/teardown")
