@@ -58,11 +58,13 @@ class Arena:
             anchor = Anchor(
                 named and (await self._buckets.aliases.target(named) or named), self._settings.anchor_rating
             )
-            if (self._fit, anchor, live) != self._rated_for:
+            unserved = self._projection.never_served(list(tally.names))
+            if (asked := (self._fit, anchor, live, unserved)) != self._rated_for:
                 if self._fit and anchor.model and anchor.model not in tally.index:
                     self._warn_once(f"The anchor {anchor.model} has no battles, so the mean is anchored instead")
-                self._standings = await asyncio.to_thread(standings_of, self._fit, anchor, live) if self._fit else {}
-                self._rated_for = self._fit, anchor, live
+                fit = self._fit
+                self._standings = await asyncio.to_thread(standings_of, fit, anchor, live, unserved) if fit else {}
+                self._rated_for = asked
             log_end = (await self._broker.battles.extent()).last_seq
             try:
                 await self._buckets.ratings.publish(self._standings, position, log_end)

@@ -19,12 +19,15 @@ class Anchor(NamedTuple):
     rating: float = 1000
 
 
-def standings_of(fit: Fit, anchor: Anchor, live: Collection[str] = ()) -> dict[str, Standing]:
+def standings_of(
+    fit: Fit, anchor: Anchor, live: Collection[str] = (), unserved: Collection[str] = ()
+) -> dict[str, Standing]:
     """The best first. Only one group is rated: the anchor's, else the one with most live models, then most battles."""
     tally = fit.tally
     anchored = tally.index.get(anchor.model or "")
     group = fit.groups[anchored] if anchored is not None else _main_group(fit, live)
     is_rated = (fit.groups == group) & (fit.battles >= MIN_BATTLES)
+    is_rated[[tally.index[name] for name in unserved]] = False
     if anchored is not None:
         is_rated[anchored] = True
     rated = np.flatnonzero(is_rated)
@@ -48,7 +51,7 @@ def standings_of(fit: Fit, anchor: Anchor, live: Collection[str] = ()) -> dict[s
             )
         else:
             why = "few" if standing.battles < MIN_BATTLES else "unlinked" if fit.groups[model] != group else "unknown"
-            standing = standing._replace(unrated=why)
+            standing = standing._replace(unrated="unserved" if tally.names[model] in unserved else why)
         standings[tally.names[model]] = standing
     return dict(sorted(standings.items(), key=lambda one: (one[1].rating is None, -(one[1].rating or 0), one[0])))
 

@@ -54,6 +54,8 @@ async def store_battles(context: Context, body: bytes) -> BattlesReport:
                 raise ValueError(f"{name!r} is no submission and no alias.")
             if (uploaded := state.get(Uploaded)) and uploaded.kind == "scorer":
                 raise ValueError(f"{name!r} is a scorer, and those do not battle.")
+            if context.projection.never_served([state.submission_id]):
+                raise ValueError(f"{name!r} ended before it served, so it was in no battle. Is it another version?")
             ids[name] = state.submission_id
         return ids[name]
 

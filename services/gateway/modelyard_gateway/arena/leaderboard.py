@@ -1,20 +1,13 @@
 """Who is on the leaderboard, in what order, and how much of each it shows."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions.record import Record
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.records.load_records import records_of
 
 Column = Literal["rating", "battles", "win_ratio", "family_friendly", "throughput", "parameters"]
-_OF_STANDING: dict[str, Callable[[Standing], float | None]] = {
-    "rating": lambda one: one.rating,
-    "battles": lambda one: one.battles,
-    "win_ratio": lambda one: one.win_ratio,
-}
 # All that others see of a private model.
 _PUBLIC = {
     *("submission_id", "status", "stage", "timestamp", "us_pacific_date", "developer_uid", "private", "imported"),
@@ -38,13 +31,24 @@ async def ranked(context: Context, view: View, most: int | None = None) -> list[
     # A bare NATS client may have named models that are no submissions.
     known = projection.among(list(standings), view.only_live)
     fought = [name for name in standings if name in known]
-    if figure_of := _OF_STANDING.get(view.column):
-        figures, sign = {name: figure_of(standings[name]) for name in fought}, 1 if view.ascending else -1
-        fought.sort(key=lambda name: (figures[name] is None, sign * (figures[name] or 0)))
-        names = [*fought, *projection.contenders(view.only_live, most)]
+    if view.column == "rating":
+        names = _by_figure({name: standings[name].rating for name in fought}, view.ascending)
+        names += projection.contenders(view.only_live, most)
+    elif view.column in ("battles", "win_ratio"):
+        # The projection knows only the imported part of a figure, so those that fought here may be out of place in it.
+        others = projection.contenders(view.only_live, most and most + len(fought), view.column, view.ascending)
+        names = [*fought, *others]
+        past = projection.past_results(names)
+        results = {name: past[name].plus(standings.get(name)) for name in names}
+        names = _by_figure({name: getattr(one, view.column) for name, one in results.items()}, view.ascending)
     else:
         names = [*projection.contenders(view.only_live, most, view.column, view.ascending), *fought]
     return list(dict.fromkeys(names))[:most]
+
+
+def _by_figure(figures: dict[str, float | None], ascending: bool) -> list[str]:
+    sign = 1 if ascending else -1
+    return sorted(figures, key=lambda name: (figures[name] is None, sign * (figures[name] or 0)))
 
 
 async def entries(caller: Caller, names: list[str]) -> list[Record]:

@@ -5,6 +5,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from modelyard.broker.buckets.rows import Presence
+from modelyard.domain.arena.history import history_fields
 from modelyard.domain.arena.standings import Standing
 from modelyard.domain.evaluations.fidelity import Measurement
 from modelyard.domain.submissions import events as ev
@@ -76,7 +77,7 @@ def record_of(state: State, progress: Progress | None, standing: Standing | None
         events=[EventTime(event=stored.name, timestamp=stored.timestamp) for stored in state.history],
         **_asked_for(state),
         private=state.is_private,
-        **_past(state) | _found(state) | (standing.as_fields() if standing else {}),
+        **(standing.as_fields() if standing else {}) | _past(state, standing) | _found(state),
     )
 
 
@@ -107,14 +108,12 @@ def _asked_for(state: State) -> dict[str, Any]:
     }
 
 
-def _past(state: State) -> dict[str, Any]:
+def _past(state: State, standing: Standing | None) -> dict[str, Any]:
     submitted = state.get(ev.Submitted)
     if not (submitted and submitted.imported and (past := submitted.past)):
         return {}
-    return past.model_dump(exclude={"timestamp"}) | {
-        "model_size": model_size(past.model_num_parameters) if past.model_num_parameters else None,
-        "celo_reason": "It was imported, and is on the other system's scale." if past.celo_rating else None,
-    }
+    size = model_size(past.model_num_parameters) if past.model_num_parameters else None
+    return past.model_dump(exclude={"timestamp"}) | {"model_size": size} | history_fields(past, standing)
 
 
 def _found(state: State) -> dict[str, Any]:

@@ -36,6 +36,13 @@ def age(moment: datetime) -> str:
     return "just now" if seconds < 10 else f"{duration(seconds)} ago"
 
 
+def parameters(count: int) -> str:
+    """To three digits. A record's `model_size` is rounded to whole billions, which makes 1.54B and 2.5B alike."""
+    rounded = float(f"{count:.3g}")
+    size, unit = next((one for one in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if rounded >= one[0]), (1, ""))
+    return f"{rounded / size:g}{unit}"
+
+
 def literal(value: object) -> str:
     """Plain text as it is, and anything else as JSON, in which a newline can be seen."""
     is_plain = isinstance(value, str) and value and value.isprintable() and value == value.strip()
@@ -60,6 +67,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": format_bytes, "literal": literal, "page": page_of}
 _TEMPLATES.filters["roughly"] = roughly
+_TEMPLATES.filters["parameters"] = parameters
 _TEMPLATES.filters["evaluation_page"] = evaluation_page_of
 # In the files' addresses, so that a browser drops its copies after an upgrade.
 _TEMPLATES.globals["edition"] = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(STATIC.iterdir())))).hexdigest()[:8]

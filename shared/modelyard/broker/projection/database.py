@@ -18,6 +18,7 @@ from modelyard.broker.projection.schema import FORMAT, SCHEMA, summary_of
 from modelyard.broker.projection.snapshot import Snapshot
 from modelyard.broker.streams import topology
 from modelyard.broker.streams.event_log import as_stored, is_subject_token
+from modelyard.domain.arena.history import Results
 from modelyard.domain.submissions.events import Submitted
 from modelyard.domain.submissions.state import State, Stored, fold
 
@@ -26,6 +27,7 @@ SNAPSHOT_EVERY = 5000
 """Events. Reading this many takes about as long as loading a large snapshot."""
 _SNAPSHOT_TIMEOUT = 60
 _FIGURES = {name: name for name in ("throughput", "family_friendly", "parameters")}
+_FIGURES |= {"battles": "past_battles", "win_ratio": "past_win_ratio"}
 # Not by position alone: imported history is older than its place in the log.
 _TIME = "submitted_at, sequence"
 _NEWEST = "submitted_at DESC, sequence DESC"
@@ -125,6 +127,17 @@ class Projection:
         query = "SELECT id FROM submissions WHERE id IN (SELECT value FROM json_each(?))"
         query += " AND +status = 'deployed'" if only_deployed else ""
         return {row[0] for row in self._db.execute(query, [json.dumps(names)])}
+
+    def never_served(self, names: list[str]) -> set[str]:
+        """Those that ended before they had served any chat."""
+        query = "SELECT id FROM submissions WHERE id IN (SELECT value FROM json_each(?))"
+        query += " AND NOT contender AND +status != 'pending'"
+        return {row[0] for row in self._db.execute(query, [json.dumps(names)])}
+
+    def past_results(self, names: list[str]) -> dict[str, Results]:
+        """They are empty for a submission that is not imported history."""
+        query = "SELECT id, past_battles, past_win_ratio FROM submissions WHERE id IN (SELECT value FROM json_each(?))"
+        return {name: Results(*figures) for name, *figures in self._db.execute(query, [json.dumps(names)])}
 
     def owners_and_repos(self, names: list[str]) -> dict[str, tuple[str | None, str | None]]:
         query = "SELECT id, developer_uid, model_repo FROM submissions WHERE id IN (SELECT value FROM json_each(?))"

@@ -1,5 +1,6 @@
 """The projection's tables, and a submission's row in them. Pure."""
 
+from modelyard.domain.arena.history import Results
 from modelyard.domain.submissions.events import (
     Checked,
     Failed,
@@ -13,7 +14,7 @@ from modelyard.domain.submissions.events import (
 from modelyard.domain.submissions.ids import version_of
 from modelyard.domain.submissions.state import State
 
-FORMAT = 5
+FORMAT = 6
 """Raise it with any change here or in how events are read; a file of another format is made anew."""
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
@@ -25,6 +26,7 @@ CREATE TABLE IF NOT EXISTS submissions (
     unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT,
     developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL,
     throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL,
+    past_battles INTEGER, past_win_ratio REAL,
     base_repo TEXT COLLATE NOCASE, twin INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS by_status ON submissions (status, submitted_at);
@@ -68,4 +70,5 @@ def summary_of(state: State) -> dict[str, object]:
         past = submitted.past or Past()
         row |= {"contender": True, "throughput": past.throughput_3p7s, "parameters": past.model_num_parameters}
         row["family_friendly"] = past.family_friendly_score
+        row["past_battles"], row["past_win_ratio"] = Results.of(past)
     return row

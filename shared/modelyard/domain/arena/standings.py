@@ -7,6 +7,7 @@ _UNRATED = {
     "few": f"The model has fewer than {MIN_BATTLES} battles.",
     "unlinked": "No chain of battles links the model to the rated models.",
     "unknown": "The model's battles are not enough to rank it among the others.",
+    "unserved": "The model ended before it served, so these battles cannot be its own.",
 }
 
 
