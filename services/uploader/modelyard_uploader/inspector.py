@@ -32,6 +32,7 @@ from modelyard_uploader.planning.schemes import Scheme
 from modelyard_uploader.resources import Resources
 from modelyard_uploader.sources.access import Access
 from modelyard_uploader.sources.checkpoint import NAME_THE_BASE, Checkpoint, locate
+from modelyard_uploader.sources.hub_errors import AccountError
 from modelyard_uploader.stored_artifacts import TOKENIZER, address_to_use, is_stored, read_description, ready_ref
 from modelyard_uploader.upgrades import UpgradeUnfinished
 
@@ -251,7 +252,7 @@ class Inspector:
             # A copy may be older than the last change of the template.
             located = replace(located, template=checkpoint.template or located.template)
             found = await self._inspect_checkpoint(located, submitted)
-        except SubmissionError as error:
+        except (SubmissionError, AccountError) as error:
             why_not = error.message
         else:
             if found.description.quantized:

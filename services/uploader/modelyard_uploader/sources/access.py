@@ -11,7 +11,8 @@ from modelyard.broker.buckets.rows import Credential
 from modelyard.domain.submissions.events import ADMIN
 from modelyard.errors import SubmissionError
 from modelyard_uploader.sources.folder import Folder
-from modelyard_uploader.sources.hub import HubRepo, Token
+from modelyard_uploader.sources.hub import HubRepo
+from modelyard_uploader.sources.hub_errors import Token, TokenKind
 
 Source = Folder | HubRepo
 
@@ -33,19 +34,19 @@ class Access:
 
     def token_for(self, repo: str) -> Token | None:
         if self.own_token:
-            return _token(self.own_token, "the submission's hf_auth_token")
+            return _token(self.own_token, "the submission's hf_auth_token", "submitted")
         owner = repo.rpartition("/")[0].casefold()
         for name, credential in sorted(self.credentials.items()):
             if self.developer in credential.developers and owner in map(str.casefold, credential.organizations):
-                return _token(self.cipher.token_of(credential), f"the stored credential {name!r}")
+                return _token(self.cipher.token_of(credential), f"the stored credential {name!r}", "stored")
         if self.developer == ADMIN and (saved := get_token()):
-            return _token(saved, "the uploader's HF_TOKEN or saved login")
+            return _token(saved, "the uploader's HF_TOKEN or saved login", "login")
         return None
 
 
-def _token(secret: str, origin: str) -> Token:
+def _token(secret: str, origin: str, kind: TokenKind) -> Token:
     # An HTTP library would refuse such a header with an error that quotes it.
     if not re.fullmatch(r"[!-~]+", secret.strip()):
         message = f"There is a space or a character that is not ASCII in {origin}."
         raise SubmissionError("token_refused", message, "Copy the token again.")
-    return Token(secret.strip(), origin)
+    return Token(secret.strip(), origin, kind)

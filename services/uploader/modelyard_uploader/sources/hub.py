@@ -1,4 +1,4 @@
-"""Reads a Hub repo at one commit, and translates the Hub's errors.
+"""Reads a Hub repo at one commit.
 
 `HfApi` and `hf_hub_download` are not used: they sleep on a 429 while an inspection has to answer, and they write to
 disk what we only want to stream.
@@ -7,9 +7,8 @@ disk what we only want to stream.
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from email.utils import parsedate_to_datetime
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -17,12 +16,12 @@ from urllib.parse import quote
 
 import requests
 from huggingface_hub import hf_hub_url
-from huggingface_hub.utils._http import parse_ratelimit_headers
 from requests.adapters import HTTPAdapter
 
 from modelyard import __version__
-from modelyard.errors import ModelyardError, OperatorError, SubmissionError, TransientError
+from modelyard.errors import OperatorError, TransientError
 from modelyard_uploader.sources.files import CHUNK, File
+from modelyard_uploader.sources.hub_errors import Answer, Token, unreachable
 from modelyard_uploader.sources.selection import MAX_FILES, Listing, too_many_files
 
 CONNECTIONS = 16
@@ -30,7 +29,6 @@ _TIMEOUTS = (10, 60)
 _RESUMES = 4
 # A longer wait goes back to the worker loop, which frees the slot meanwhile.
 _LONGEST_WAIT = 30
-_LONGEST_RETRY_AFTER = 3600
 
 
 def _endpoint() -> str:
@@ -44,13 +42,6 @@ def is_hub_down() -> bool:
     except requests.RequestException:
         return True
     return status in (408, 429) or status >= 500
-
-
-@dataclass(frozen=True)
-class Token:
-    secret: str = field(repr=False)
-    origin: str
-    """Where the token came from, for error messages."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +83,8 @@ class HubRepo:
         try:
             with _session(os.getpid()).get(url, headers=headers, stream=True, timeout=_TIMEOUTS) as response:
                 if not response.ok:
-                    raise self._refusal(response, what)
+                    is_elsewhere = bool(response.history) and not response.url.startswith(f"{self.endpoint}/")
+                    raise Answer(self.label, self.commit, self.token, what, response, is_elsewhere).error()
                 yield response
         except (requests.exceptions.MissingSchema, requests.exceptions.InvalidSchema):
             raise OperatorError("invalid_setting", "HF_ENDPOINT is not a URL.", "Add https:// at the start.") from None
@@ -100,8 +92,7 @@ class HubRepo:
             raise self.unreachable(what, _first_cause(error)) from None
 
     def unreachable(self, what: str, cause: str) -> TransientError:
-        message = f"Reading {self.label}'s {what} from the Hub failed: {cause}."
-        return TransientError("hub_unreachable", message, "Check the uploader's network, and HF_ENDPOINT if it is set.")
+        return unreachable(self.label, what, cause)
 
     @property
     def _api(self) -> str:
@@ -118,34 +109,6 @@ class HubRepo:
             yield
         except (ValueError, KeyError, TypeError):
             raise self.unreachable("file list", "the response is not in the format of the Hub's API") from None
-
-    def _refusal(self, response: requests.Response, what: str) -> ModelyardError:
-        status, code = response.status_code, response.headers.get("X-Error-Code")
-        asked = f"with {self.token.origin}" if self.token else "without a token"
-        bring = "submit with an hf_auth_token that can read it, or ask the operator to store a credential."
-        if status in (408, 429) or status >= 500:
-            message = f"The Hub answered {status} for {self.label}'s {what}."
-            busy = TransientError(
-                "hub_busy", message, "This is usually temporary. A token raises the Hub's rate limit."
-            )
-            busy.retry_after = _retry_after(response)
-            return busy
-        if response.history and not response.url.startswith(f"{self.endpoint}/"):
-            return self.unreachable(what, f"its file server answered {status}")
-        if code == "GatedRepo":
-            message = f"{self.label} is gated, and cannot be read {asked}."
-            return SubmissionError("repo_gated", message, f"Accept its terms on the Hub, then {bring}")
-        if status == 401 and self.token and "invalid" in response.headers.get("X-Error-Message", "").lower():
-            message = f"The Hub does not accept {self.token.origin}."
-            return SubmissionError("token_refused", message, "Replace the token: it is wrong, expired or revoked.")
-        if code == "RevisionNotFound" or (status == 404 and not code and what == "revision" and self.commit != "main"):
-            message = f"{self.label} has no branch, tag or commit {self.commit!r}."
-            return SubmissionError("revision_not_found", message, "Correct `revision`, or leave it out for `main`.")
-        if code == "EntryNotFound" or status == 416:
-            message = f"The Hub lists {self.label}'s {what}, but the file is missing or incomplete."
-            return SubmissionError("file_missing", message, "Upload the file again.")
-        message = f"{self.label} does not exist or is private: the Hub answered {status} when asked {asked}."
-        return SubmissionError("repo_not_found", message, f"Check the name. If the repo is private, {bring}")
 
 
 @dataclass(frozen=True)
@@ -207,15 +170,6 @@ class _Session(requests.Session):
 def _session(pid: int) -> _Session:
     """One for each process: connections do not survive a fork."""
     return _Session()
-
-
-def _retry_after(response: requests.Response) -> float:
-    stated = response.headers.get("Retry-After", "").strip()
-    limit = parse_ratelimit_headers(response.headers)
-    seconds: float = limit.reset_in_seconds if limit and limit.remaining == 0 else 0
-    with suppress(ValueError):
-        seconds = int(stated) if stated.isdigit() else parsedate_to_datetime(stated).timestamp() - time.time()
-    return min(max(seconds, 0), _LONGEST_RETRY_AFTER)
 
 
 def _first_cause(error: BaseException) -> str:
