@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PARALLEL ?= --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # vLLM has pins of its own, torch among them, so ours apply only without it.
-ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU'),0)
+ifeq ($(shell case "$${CUDA_VISIBLE_DEVICES-all}" in (""|-1) ;; (*) nvidia-smi -L 2>/dev/null | grep '^GPU' ;; esac),)
 EXTRA := local
 PINS := --constraint constraints.txt
 else
@@ -72,6 +72,12 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Modelyard needs Python 3.11 or later; try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
 	$(BIN)/python -m pip install --quiet --upgrade pip
+
+# A driver or a GPU that is too old for vLLM is named before gigabytes are downloaded.
+.PHONY: check-gpu
+$(VENV)/.gpu: | check-gpu
+check-gpu: | $(BIN)/python
+	@$(BIN)/python -I shared/modelyard/system/nvidia.py
 
 $(VENV)/.local $(VENV)/.gpu $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing modelyard[$*] into $(VENV); the first time takes a few minutes"

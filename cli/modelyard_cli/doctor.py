@@ -117,13 +117,15 @@ def _s3(settings: Settings) -> str:
 
 
 def _engine(settings: Settings) -> str:
-    from modelyard.runtimes.local.devices import local_hardware
+    from modelyard.runtimes.local.devices import local_hardware, unusable_gpus
 
     hardware = local_hardware(settings)
+    first = hardware.devices[0]
     devices = ", ".join(f"{device.name} ({format_bytes(device.memory)})" for device in hardware.devices)
-    if hardware.engine == "builtin" and hardware.devices[0].is_gpu:
-        return f"builtin on {devices}; the `gpu` extra installs vLLM, which is much faster there"
-    return f"{hardware.engine} on {devices}"
+    found = f"{hardware.engine} on {devices}" + (f", with driver {first.driver}" if first.driver else "")
+    if hardware.engine == "builtin" and first.is_gpu:
+        found += "; the `gpu` extra installs vLLM, which is much faster there"
+    return found + "".join(f"; not used: {one.message.removesuffix('.')}" for one in unusable_gpus(settings))
 
 
 def _hub(_: Settings) -> str:

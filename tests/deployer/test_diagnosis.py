@@ -20,6 +20,10 @@ def verdict(pod):
 
 PULLING = container(waiting={"reason": "ImagePullBackOff", "message": "not found"})
 FETCHER = "fetch-adapters"
+TOOLKIT = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.0, please update your driver"
+OLD_DRIVER = "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."
+OLD_CARD = "torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device"
+TOO_OLD = (OperatorError, "gpu_too_old")
 
 
 @pytest.mark.parametrize(
@@ -39,6 +43,11 @@ FETCHER = "fetch-adapters"
         (pod_with(init=[backing_off("fetch", status=75)]), (TransientError, "store_busy")),
         (pod_with(init=[container("fetch", terminated=ended(78))]), (OperatorError, "engine_store_failed")),
         (pod_with(backing_off(output="ClientError: (InvalidAccessKeyId)")), (OperatorError, "engine_store_failed")),
+        (pod_with(container(terminated=ended(128, "StartError", output=TOOLKIT))), TOO_OLD),
+        (pod_with(container(terminated=ended(128, "StartError", output=TOOLKIT)), own_image=True), TOO_OLD),
+        (pod_with(container(waiting={"reason": "CreateContainerError", "message": TOOLKIT})), TOO_OLD),
+        (pod_with(container(terminated=ended(output=OLD_DRIVER))), TOO_OLD),
+        (pod_with(backing_off(output=OLD_CARD)), TOO_OLD),
         (pod_with(PULLING), (OperatorError, "bad_image")),
         (pod_with(PULLING, own_image=True), (SubmissionError, "bad_image")),
         (pod_with(init=[PULLING | {"name": "fetch"}], own_image=True), (OperatorError, "bad_image")),

@@ -61,6 +61,15 @@ def test_a_node_without_gpus_or_without_the_kernels_is_passed_over():
     assert "nvidia.com/gpu" not in engine["resources"]["limits"]
 
 
+def test_a_gpu_that_is_too_old_comes_last_and_alone_is_the_operators_fault():
+    old = {"name": "V100", "memory": "16GiB", "compute_capability": 7}
+    assert "tolerations" in pod_of(hardware=[old, *HARDWARE], model={"quantization": "none"})
+    with pytest.raises(OperatorError, match=r"7\.5 or higher, and V100 has 7\.0") as fault:
+        cluster_hardware(Settings(hardware=[old]))
+    assert fault.value.code == "gpu_too_old"
+    assert cluster_hardware(Settings(hardware=[old], engine_image="vllm:cuda-12")).nodes[0].name == "V100"
+
+
 def test_the_deadline_and_the_context_follow_the_model():
     small, large = (manifest_of(model={"size": weighing(gib)})["Deployment"]["spec"] for gib in (1, 400))
     assert 900 < small["progressDeadlineSeconds"] < 1000 < 9000 < large["progressDeadlineSeconds"]

@@ -92,6 +92,17 @@ async def test_a_broken_driver_raises_an_alert_and_moves_nothing_to_the_cpu(inst
     assert installation.orders.starts("a")[-1]["environment"] == {"CUDA_VISIBLE_DEVICES": "GPU-aaa"}
 
 
+async def test_a_submission_waits_for_a_driver_that_is_new_enough(installation, two_gpus):
+    working = two_gpus.read_text()
+    two_gpus.write_text(working.replace("580.65.06", "550.54.15"))
+    await installation.upload("a", size=weighing(2))
+    async with installation.services("deployer") as [deployer]:
+        await eventually(lambda: deployer.health.problem.code == "gpu_too_old")
+        assert not installation.orders.starts("a")
+        two_gpus.write_text(working)
+        await installation.event("a", ev.Deployed)
+
+
 async def test_too_little_memory_and_an_engine_that_no_longer_starts_end_no_model(installation):
     await restart(installation, "a")
     async with installation.services("deployer", engine_memory=2**20):

@@ -62,7 +62,7 @@ def inspect(
         base_repo=base_repo,
     )
     submission = submission_from(source, changes)
-    with temporary_stack() as (client, _):
+    with temporary_stack(deploys=False) as (client, _):
         verdict = client.inspect(with_stored_dataset(client, submission), manifest=manifest)
     if as_json:
         show_json(verdict)

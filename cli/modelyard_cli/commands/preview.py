@@ -49,7 +49,7 @@ def preview(
     changes = changes_from(sets or [], hf_auth_token=options.own_token(send_token), **flags)
     may_be_id = source != "-" and is_valid_id(source) and not Path(source).exists()
     submission = None if may_be_id else submission_from(source, changes)
-    with temporary_stack() as (client, _):
+    with temporary_stack(deploys=False) as (client, _):
         found = client.preview(submission, **chat) if submission else _of_name(client, source, changes, chat)
     if as_json:
         return show_json(found)

@@ -13,6 +13,7 @@ from modelyard import Client
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings, load_settings
 from modelyard.system.file_locks import is_locked, locked
+from modelyard.system.nvidia import visible_gpus
 from modelyard_cli import extras
 from modelyard_cli.output import say
 from modelyard_cli.stack import programs
@@ -20,8 +21,8 @@ from modelyard_cli.stack.files import StackFiles
 
 
 @contextmanager
-def temporary_stack() -> Iterator[tuple[Client, Callable[[], None]]]:
-    """A client, and a function that makes the stack stay."""
+def temporary_stack(*, deploys: bool = True) -> Iterator[tuple[Client, Callable[[], None]]]:
+    """A client, and a function that makes the stack stay. A command that `deploys` is not started on too old a GPU."""
     settings = load_settings()
     if settings.url:
         yield Client(), lambda: None
@@ -29,6 +30,8 @@ def temporary_stack() -> Iterator[tuple[Client, Callable[[], None]]]:
     files = StackFiles(settings.home)
     if files.stack_url() is None:
         extras.require("local")
+    if deploys and settings.runtime == "process" and not settings.nats_url and files.stack_url() is None:
+        _require_usable_gpus(settings)
     files.root.mkdir(parents=True, exist_ok=True, mode=0o700)
     supervisor = None
     try:
@@ -55,6 +58,14 @@ def has_stopped() -> bool:
     """After `temporary_stack`: whether the stack was only borrowed, and is gone."""
     settings = load_settings()
     return not settings.url and StackFiles(settings.home).stack_url() is None
+
+
+def _require_usable_gpus(settings: Settings) -> None:
+    """Otherwise the model would be downloaded and stored, only to wait for a deployer that takes no work."""
+    from modelyard.runtimes.local.devices import local_hardware
+
+    if visible_gpus():
+        local_hardware(settings)
 
 
 def _start(settings: Settings, files: StackFiles) -> subprocess.Popen[bytes]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelyard.domain.engines.sizing import Device, Hardware
-from modelyard.runtimes.local.devices import main_memory, nvidia_gpus
+from modelyard.runtimes.local.devices import main_memory, torch_gpus
 from modelyard.settings import Settings
 
 
@@ -42,7 +42,7 @@ class Machine(NamedTuple):
 
 
 def detect(settings: Settings) -> Machine:
-    return Machine(socket.gethostname(), main_memory(), nvidia_gpus(None) if settings.quantize_on == "auto" else [])
+    return Machine(socket.gethostname(), main_memory(), torch_gpus() if settings.quantize_on == "auto" else [])
 
 
 def cores() -> int:

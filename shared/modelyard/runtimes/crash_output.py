@@ -3,14 +3,18 @@
 import re
 
 from modelyard.errors import OperatorError, SubmissionError
+from modelyard.system.nvidia import UPGRADE_DRIVER
 
 _LINES = 25
 _ERROR = re.compile(r"\w(Error|Exception): ")
 # vLLM's warnings quote errors that have not happened.
 _REMARK = re.compile(r"\b(WARNING|INFO)\b")
 _NO_GPU = re.compile(
-    r"Error.*(No CUDA GPUs are available|Found no NVIDIA driver|driver on your system is too old"
-    r"|driver version is insufficient|Failed to infer device type|library version mismatch)"
+    r"Error.*(No CUDA GPUs are available|Found no NVIDIA driver|Failed to infer device type|library version mismatch)"
+)
+OLD_DRIVER = re.compile(
+    r"driver on your system is too old|driver version is insufficient|forward compatibility was attempted"
+    r"|PTX was compiled with an unsupported toolchain"
 )
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA (error: )?out of memory|No available memory for the cache blocks")
 
@@ -33,6 +37,8 @@ def with_output(what_happened: str, output: str) -> str:
 
 
 def model_crash_error(message: str, *, out_of_memory: bool = False) -> SubmissionError | OperatorError:
+    if OLD_DRIVER.search(message):
+        return OperatorError("gpu_too_old", f"The NVIDIA driver is too old for the engine. {message}", UPGRADE_DRIVER)
     if _NO_GPU.search(message):
         return gpu_unavailable(message)
     if out_of_memory or _OUT_OF_MEMORY.search(message):

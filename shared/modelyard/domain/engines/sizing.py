@@ -87,7 +87,7 @@ def fit_of(
     wanted: str | None = None,
     adapter: Adapter | None = None,
 ) -> Fit:
-    """The kind of node on which a replica holds the least memory; one without GPUs only if no other will do."""
+    """The kind of node on which a replica holds the least memory; one with old or no GPUs only if no other will do."""
     fits, refusals = [], {}
     for node in choices(hardware, wanted):
         try:
@@ -101,6 +101,7 @@ def fit_of(
     return min(
         fits,
         key=lambda fit: (
+            (fit.hardware.devices[0].compute_capability or math.inf) < _LEAST_CAPABILITY,
             not fit.hardware.has_gpus,
             fit.need.devices * fit.hardware.devices[0].memory,
             fit.need.devices,

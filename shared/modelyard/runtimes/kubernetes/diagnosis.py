@@ -13,6 +13,7 @@ from modelyard.errors import ModelyardError, OperatorError, SubmissionError, Tra
 from modelyard.runtimes.crash_output import model_crash_error, with_output
 from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import KSERVE_CONTAINER
+from modelyard.runtimes.kubernetes.old_gpus import old_node_error
 from modelyard.runtimes.kubernetes.pod import ENGINE, FETCH, FETCH_ADAPTERS
 
 _ENGINES = (ENGINE, KSERVE_CONTAINER)
@@ -101,6 +102,8 @@ def cause_of(ending: Termination, output: str) -> ModelyardError:
     who = "The engine" if ending.container in _ENGINES else f"The container {ending.container}"
     how = "ran out of main memory" if ending.reason == "OOMKilled" else f"exited with status {ending.status}"
     message = with_output(f"{who} in pod {ending.pod} {how}", output)
+    if old_node := old_node_error(message, f"{ending.message}\n{output}"):
+        return old_node
     if ending.reason in _NEVER_RAN or ending.status == 127 or "exec format error" in output:
         return _bad_image(ending.own_image, message)
     if ending.container == FETCH_ADAPTERS:
@@ -133,7 +136,8 @@ def cannot_start(pod: Object) -> ModelyardError | None:
         if waiting.get("reason") in _BAD_IMAGE:
             return _bad_image(_has_own_image(pod, status), f"Cannot pull {status.get('image')}. {cause}")
         if waiting.get("reason") in _BAD_POD:
-            return OperatorError("pod_refused", f"Pod {pod['metadata']['name']} cannot start. {cause}", _POD_HINT)
+            message = f"Pod {pod['metadata']['name']} cannot start. {cause}"
+            return old_node_error(message, cause) or OperatorError("pod_refused", message, _POD_HINT)
     return None
 
 

@@ -3,6 +3,7 @@
 from pydantic import ByteSize
 
 from modelyard.domain.engines.sizing import GIB, GPU_SHARE, Device, EngineName, Hardware
+from modelyard.runtimes.kubernetes.old_gpus import require_a_new_enough_node
 from modelyard.settings import Settings
 from modelyard.settings.cluster import HardwareEntry
 
@@ -19,6 +20,7 @@ def entries(settings: Settings) -> dict[str, HardwareEntry]:
 
 
 def cluster_hardware(settings: Settings) -> Hardware:
+    require_a_new_enough_node(settings)
     engine: EngineName = "builtin" if settings.engine == "builtin" else "vllm"
     attaches = bool(settings.fetch_image)
     nodes = [

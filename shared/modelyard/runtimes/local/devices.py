@@ -1,12 +1,11 @@
 """Detects this machine's GPUs or main memory, and chooses the engine that suits them."""
 
-import csv
 import importlib.util
-import os
+import re
 import shlex
 import shutil
 import socket
-import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,18 +14,25 @@ import psutil
 from modelyard.domain.engines.sizing import GPU_SHARE, MIB, Device, EngineName, Hardware
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
+from modelyard.system import nvidia
+from modelyard.system.nvidia import Gpu, Obstacle
 
 _MAIN_MEMORY_SHARE = 0.8
 
 
 def local_hardware(settings: Settings) -> Hardware:
-    gpus = nvidia_gpus(settings.engine_memory)
+    """A GPU that is too old is left out. If all are, that is an error, so that no model moves to the CPU unasked."""
+    found = nvidia.visible_gpus()
+    engine = _choose_engine(settings, bool(found))
+    obstacles = {gpu: obstacle for gpu in found if (obstacle := _obstacle(gpu, engine, settings.vllm_command))}
+    gpus = [_device(gpu, settings.engine_memory) for gpu in found if gpu not in obstacles]
+    if found and not gpus:
+        raise OperatorError("gpu_too_old", *obstacles[found[0]])
     total = main_memory()
     memory = settings.engine_memory or int(_MAIN_MEMORY_SHARE * total)
     cpu = Device(id="cpu", name="main memory", memory=memory, total_memory=total)
     prices = {entry.name: entry.price_per_hour for entry in settings.hardware}
     devices = [device.model_copy(update={"price_per_hour": prices.get(device.name)}) for device in gpus or [cpu]]
-    engine = _choose_engine(settings, bool(gpus))
     return Hardware(engine=engine, devices=devices, attaches_adapters=True, host=socket.gethostname())
 
 
@@ -51,34 +57,49 @@ def _choose_engine(settings: Settings, has_gpu: bool) -> EngineName:
     return "vllm"
 
 
-def nvidia_gpus(limit: int | None) -> list[Device]:
-    if shutil.which("nvidia-smi") is None:
-        return []
-    fields = "index,uuid,name,memory.total,compute_cap,driver_version"
-    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
-    answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
-    # It is often installed where there is no GPU or no driver.
-    if answer.returncode:
-        return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = None if visible is None else [name.strip() for name in visible.split(",")]
-    gpus = []
-    for row in csv.reader(answer.stdout.strip().splitlines(), skipinitialspace=True):
-        index, uuid, name, mebibytes, capability, driver = row
-        if names is None or any(one == index or (one.startswith("GPU-") and uuid.startswith(one)) for one in names):
-            # A GPU that shares main memory reports none of its own.
-            total = int(mebibytes) * MIB if mebibytes.isdigit() else main_memory()
-            gpus.append(
-                Device(
-                    id=uuid,
-                    name=name,
-                    memory=min(limit or int(GPU_SHARE * total), total),
-                    total_memory=total,
-                    compute_capability=float(capability) if capability[:1].isdigit() else None,
-                    driver=driver if driver[:1].isdigit() else None,
-                )
-            )
-    return gpus
+def unusable_gpus(settings: Settings) -> list[Obstacle]:
+    """Why each GPU that the deployer leaves out is left out."""
+    gpus = nvidia.visible_gpus()
+    engine = _choose_engine(settings, bool(gpus))
+    return [obstacle for gpu in gpus if (obstacle := _obstacle(gpu, engine, settings.vllm_command))]
+
+
+def torch_gpus() -> list[Device]:
+    """The GPUs that are not too old for the installed torch."""
+    return [_device(gpu, None) for gpu in nvidia.visible_gpus() if not _obstacle(gpu, "builtin", None)]
+
+
+def _obstacle(gpu: Gpu, engine: EngineName, vllm_command: str | None) -> Obstacle | None:
+    """The limits of CUDA 13 do not hold for a build for an earlier CUDA, which a vLLM in another place may be."""
+    cuda = _cuda_of_torch()
+    if engine == "builtin":
+        return nvidia.obstacle_of(gpu) if cuda and cuda >= nvidia.CUDA else None
+    program = shutil.which(shlex.split(vllm_command)[0]) if vllm_command else sys.executable
+    if Path(str(program)).parent != Path(sys.executable).parent or (cuda and cuda < nvidia.CUDA):
+        return None
+    return nvidia.obstacle_of(gpu, may_emulate_driver=nvidia.vllm_emulates_driver())
+
+
+def _cuda_of_torch() -> int | None:
+    """The major version, or None without a build for CUDA. The file is read, because importing torch takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    with suppress(OSError):
+        text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+        if version := re.search(r"""(?m)^cuda\b.*= ['"](\d+)""", text):
+            return int(version[1])
+    return None
+
+
+def _device(gpu: Gpu, limit: int | None) -> Device:
+    total = gpu.mebibytes * MIB if gpu.mebibytes else main_memory()
+    return Device(
+        id=gpu.uuid,
+        name=gpu.name,
+        memory=min(limit or int(GPU_SHARE * total), total),
+        total_memory=total,
+        compute_capability=gpu.capability,
+        driver=gpu.driver,
+    )
 
 
 def main_memory() -> int:
