@@ -15,7 +15,7 @@ else
 EXTRA := gpu
 endif
 
-.PHONY: demo install test test-all lint format docs clean
+.PHONY: demo install test test-all lint format docs vllm-facts clean
 
 demo: install
 	$(BIN)/modelyard run $(MODEL)
@@ -64,6 +64,10 @@ docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.chart_files
 	$(BIN)/python -m tests.support.asyncapi > docs/reference/asyncapi.json
 	$(BIN)/python -m tests.support.results_module > results.new && mv results.new shared/modelyard/results.py
+
+# After a change of vLLM's pin in pyproject.toml. It downloads that release's wheel, and reads the source in it.
+vllm-facts: $(VENV)/.dev
+	$(BIN)/python -m tests.support.vllm_facts
 
 clean:
 	rm -rf $(VENV) $(VENV)-vllm $(VENV)-python

@@ -154,7 +154,8 @@ async def test_another_method_passes_through_only_for_the_engine_that_loads_it(d
         own = {name.replace("weight", leaf): part for leaf, part in packed.items()}
         weights |= own if "_proj" in name else {name: value}
     save_weights(llama, weights)
-    edit_json(llama / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
+    stated = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+    edit_json(llama / "config.json", quantization_config=stated)
     async with driver.running(engine="builtin"):
         assert (await driver.refusal(driver.publish(llama))).code == "unsupported_quantization"
     async with driver.running(engine="vllm"):

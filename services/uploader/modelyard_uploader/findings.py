@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import ChatTemplate
@@ -171,6 +171,8 @@ class Quantized(BaseModel, frozen=True):
     method: str
     scheme: str | None
     """The equivalent Modelyard scheme, if there is one."""
+    refused_by_vllm: str | None = Field(default=None, exclude=True)
+    """The option that vLLM refuses. It depends on vLLM's release, and so is never stored."""
 
 
 class Correction(BaseModel, frozen=True):

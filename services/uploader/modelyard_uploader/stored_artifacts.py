@@ -9,8 +9,9 @@ from modelyard.domain.submissions.events import ArtifactRef
 from modelyard_uploader.building.uploads import is_whole
 from modelyard_uploader.findings import ChatStyle, Description, TokenNames
 from modelyard_uploader.planning.layout import DESCRIPTION_NAME
+from modelyard_uploader.planning.schemes import recognize
 from modelyard_uploader.resources import Resources
-from modelyard_uploader.sources.selection import TOKENIZER_CONFIG
+from modelyard_uploader.sources.selection import CONFIG, TOKENIZER_CONFIG
 
 TOKENIZER = "tokenizer.json"
 
@@ -38,6 +39,11 @@ def read_description(store: Store, ref: ArtifactRef) -> Description | None:
     if not (body := store.get(ref, DESCRIPTION_NAME)):
         return None
     description = Description.model_validate_json(body)
+    if description.quantized:
+        # The artifact may have been stored for another engine, or another release of vLLM.
+        if not (config := store.get(ref, CONFIG)):
+            return None
+        description = description.model_copy(update={"quantized": recognize(json.loads(config))})
     if "token_names" in description.model_fields_set:
         return description
     # A legacy artifact has the names of its tokens only in the tokenizer's files.

@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from modelyard.domain import vllm_release
+
 MAX_TOP_LOGPROBS = 20
-MAX_LOGIT_BIASES = 1024
+MAX_LOGIT_BIASES = vllm_release.MAX_LOGIT_BIASES
 """vLLM finds out that there are more only in its worker, which then exits."""
 MAX_SCHEMA_CHARACTERS = 2**16
 """Of a schema as compact JSON. vLLM has no such limit of its own."""

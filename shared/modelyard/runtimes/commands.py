@@ -120,7 +120,7 @@ def _with_flags(start: list[str], flags: _Flags) -> list[str]:
     given = {flag_name(word) for word in start if word.startswith("-")}
     words = list(start)
     for flag, values in flags.items():
-        if flag not in given:
+        if flag_name(flag) not in given:
             # An id may start with a dash, and would then pass for a flag.
             words += [f"{flag}={values[0]}"] if values and values[0].startswith("-") else [flag, *values]
     return words

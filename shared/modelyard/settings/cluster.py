@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ByteSize, Field, field_validator
 
-VLLM_IMAGE = "vllm/vllm-openai:v0.35.0"
+from modelyard.domain import vllm_release
+
+VLLM_IMAGE = f"vllm/vllm-openai:v{vllm_release.VERSION}"
 
 
 class HardwareEntry(BaseModel, extra="forbid", frozen=True):

@@ -6,6 +6,8 @@ import subprocess
 
 import torch
 
+from modelyard.domain.vllm_release import WITHOUT_FLOAT16
+
 log = logging.getLogger(__name__)
 
 
@@ -23,7 +25,7 @@ def choose_device() -> torch.device:
     return device
 
 
-def choose_dtype(device: torch.device, stored: torch.dtype | None, quantized: bool) -> torch.dtype:
+def choose_dtype(device: torch.device, model_type: str, stored: torch.dtype | None, quantized: bool) -> torch.dtype:
     if device.type == "cpu":
         # Quantized weights have already lost more than bfloat16 drops, and it halves the memory that each step reads.
         return torch.bfloat16 if quantized and torch.cpu._is_avx512_bf16_supported() else torch.float32
@@ -31,6 +33,8 @@ def choose_dtype(device: torch.device, stored: torch.dtype | None, quantized: bo
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
+    if model_type in WITHOUT_FLOAT16:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
 
 

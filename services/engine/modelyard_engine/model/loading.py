@@ -39,7 +39,7 @@ def load_model(folder: Path, device: torch.device, *, scorer: bool) -> Model:
         config=config,
         state_dict=tensors,
         # Scores are compared with each other, so a scorer keeps all the precision that the device has.
-        dtype=choose_dtype(device, config.dtype, quantized=bool(quantization) and not scorer),
+        dtype=choose_dtype(device, config.model_type, config.dtype, quantized=bool(quantization) and not scorer),
         device_map=None if device.type == "cpu" else device,
         # None is transformers' own choice, in place of one from the config, which may name code on the Hub.
         attn_implementation=None,

@@ -105,7 +105,7 @@ def make_plan(
         size=size,
         recipe=recipe,
         kv_cache_bytes=fit.need.kv_cache * fit.need.devices if fit else kv_cache_for(size, params, 1),
-        adapter_bytes=adapter_memory(adapter, fit.hardware) * fit.need.devices if fit and adapter else None,
+        adapter_bytes=adapter_memory(size, adapter, fit.hardware) * fit.need.devices if fit and adapter else None,
         reserved_bytes=fit.need.memory * fit.need.devices if fit else None,
         gpus=(fit.need.devices if fit.hardware.has_gpus else 0) if fit else None,
         hardware=fit.hardware.name if fit else None,
@@ -123,7 +123,9 @@ def _fit_with_slots(
 ) -> Fit:
     try:
         fit = fit_of(_size(model, scheme), params, _label(model, scheme), hardware, wanted, adapter)
-    except SubmissionError:
+    except SubmissionError as error:
+        if error.code == "adapter_not_attachable":
+            raise
         raise not_attachable("the model fits the hardware only without the engine's slots for adapters") from None
     if scheme and (misfit := scheme.misfit(model.matrices, fit.need.devices, model.kv_heads)):
         raise not_attachable(f"the engine's slots for adapters need more GPUs, and then {misfit}")
@@ -142,7 +144,7 @@ def _scheme(
     if submission.calibration and not submission.calibration_dataset:
         notes.append(f"calibration has no effect, because only {' and '.join(CALIBRATED_MODES)} use data.")
     if model.quantized:
-        engine_support.require_method(model.quantized, engine)
+        engine_support.require_method(model, model.quantized, engine)
         if mode not in ("auto", "none", model.quantized.scheme):
             raise _unsuited(mode, f"the checkpoint is quantized already, as {_label(model, None)}")
         notes.append(f"The checkpoint is quantized already ({_label(model, None)}), and is stored as it is.")
@@ -150,7 +152,8 @@ def _scheme(
     if mode == "none" or (mode == "auto" and model.kind == "scorer"):
         return None
     name: SchemeName = "fp8" if mode == "auto" else mode
-    lacking = [lacks_kernels(name, node) for node in choices(hardware, submission.hardware)] if hardware else [None]
+    nodes = choices(hardware, submission.hardware) if hardware else []
+    lacking = [lacks_kernels(_size(model, None), name, node) for node in nodes] or [None]
     obstacle = model.unquantizable or (lacking[0] if all(lacking) else None)
     for scheme in () if obstacle else variants(name):
         ranks = (
@@ -165,12 +168,16 @@ def _scheme(
 
 
 def _size(model: Description, scheme: Scheme | None) -> ModelSize:
+    halved = [kind.model_copy(update={"dtype": "BF16"}) for kind in model.matrices]
+    cast_bytes = 2 * model.parameters - (scheme.bytes_saved(halved) if scheme else 0)
     return ModelSize(
         parameters=model.parameters,
         weight_bytes=model.weight_bytes - (scheme.bytes_saved(model.matrices) if scheme else 0),
         kv_bytes_per_token=model.kv_bytes_per_token,
         attention_heads=model.attention_heads,
         kv_heads=model.kv_heads,
+        cast_bytes=cast_bytes if model.weight_bytes > 2 * model.parameters else None,
+        avoids_float16=engine_support.avoids_float16(model.architecture),
     )
 
 

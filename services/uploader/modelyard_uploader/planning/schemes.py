@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from modelyard.errors import SubmissionError
 from modelyard_uploader.findings import Matrices, Quantized, Tensor
+from modelyard_uploader.planning.vllm_quantization import modelopt_method, refused_option
 
 SchemeName = Literal["fp8", "fp8_block", "w8a8", "w4a16", "w4a16_gptq", "w4a16_autoround"]
 METHOD = "compressed-tensors"
@@ -100,6 +101,7 @@ def recognize(config: dict[str, Any]) -> Quantized | None:
     older = "bitsandbytes" if stated.get("load_in_4bit") or stated.get("load_in_8bit") else "unknown"
     method = str(stated.get("quant_method") or ("mlx" if "quantization" in config else older)).lower()[:50]
     method = method if method.isprintable() else "unknown"
+    method = modelopt_method(stated) if method == "modelopt" else method
     if method == "fp8":
         return Quantized(method=method, scheme="fp8_block" if stated.get("weight_block_size") else "fp8")
     groups = stated.get("config_groups")
@@ -107,7 +109,8 @@ def recognize(config: dict[str, Any]) -> Quantized | None:
     # Rotated or sparse weights are none of our schemes, whatever their number of bits.
     extras = (stated.get(key) for key in ("transform_config", "sparsity_config"))
     is_plain = not any(isinstance(extra, dict) and extra and extra.get("format") != "dense" for extra in extras)
-    return Quantized(method=method, scheme=found.pop() if len(found) == 1 and is_plain else None)
+    scheme = found.pop() if len(found) == 1 and is_plain else None
+    return Quantized(method=method, scheme=scheme, refused_by_vllm=refused_option(method, stated))
 
 
 def _scheme_of(group: object) -> SchemeName | None:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from modelyard.domain import vllm_release
 from modelyard.domain.submissions.events import Adapter
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams
@@ -22,12 +23,13 @@ _CHATS = {"vllm": 16, "builtin": 4}
 _OVERHEAD = {"vllm": 2 * GIB, "builtin": 512 * MIB}
 _MIN_KV_CACHE = 256 * MIB
 _LEAST_CAPABILITY = 7.5
+_FIRST_WITH_BFLOAT16 = 8.0
 _BLACKWELL = 10.0
 
 ADAPTER_SLOTS = 8
 """The different adapters that an engine applies in one step. It keeps any others on disk until they are asked for."""
 # The limits that vLLM accepts, from the one that leaves room for the usual ranks.
-ADAPTER_RANKS = (32, 64, 128, 256, 320, 512)
+ADAPTER_RANKS = tuple(rank for rank in vllm_release.ADAPTER_RANKS if rank >= 32)
 
 
 class Device(BaseModel, frozen=True):
@@ -91,8 +93,12 @@ def fit_of(
     fits, refusals = [], {}
     for node in choices(hardware, wanted):
         try:
-            if obstacle := lacks_kernels(quantization, node):
-                raise SubmissionError("unsupported_scheme", f"{obstacle}.", "Choose another quantization_mode.")
+            if obstacle := lacks_kernels(size, quantization, node):
+                hint = "Submit the unquantized model with another quantization_mode, or deploy on another GPU."
+                raise SubmissionError("unsupported_scheme", f"{obstacle}.", hint)
+            if adapter and node.engine == "vllm" and in_float32(size, node):
+                message = f"The model runs in float32 on {node.devices[0].name}, in which vLLM applies no adapter."
+                raise SubmissionError("adapter_not_attachable", message, "Set adapter_mode to `auto` or `merge`.")
             fits.append(Fit(node, need_of(size, params, node, adapter)))
         except SubmissionError as refusal:
             refusals[sum(device.memory for device in node.devices)] = refusal
@@ -118,20 +124,41 @@ def choices(hardware: Hardware, wanted: str | None) -> list[Hardware]:
     return found
 
 
-def lacks_kernels(quantization: str, hardware: Hardware) -> str | None:
+def lacks_kernels(size: ModelSize, quantization: str, hardware: Hardware) -> str | None:
     """Why such weights would not run on these devices. The built-in engine dequantizes, and so needs no kernel."""
+    method = vllm_release.METHODS.get(quantization)
+    least = max(method.least_capability if method else 0, _LEAST_CAPABILITY)
     for device in hardware.devices if hardware.engine == "vllm" and quantization != "none" else ():
         capability = device.compute_capability
-        if capability and (capability < _LEAST_CAPABILITY or (quantization == "w8a8" and capability >= _BLACKWELL)):
+        if capability and (capability < least or (quantization == "w8a8" and capability >= _BLACKWELL)):
             return f"vLLM has no {quantization} kernel for {device.name} (compute capability {capability})"
+        if size.avoids_float16 and _lacks_bfloat16(device):
+            return f"vLLM has no {quantization} kernel for float32, in which this model runs on {device.name}"
     return None
 
 
+def in_float32(size: ModelSize, hardware: Hardware) -> bool:
+    """Whether a GPU has no 16-bit dtype that suits the model. Its weights and its KV cache then take twice as much."""
+    return size.avoids_float16 and any(map(_lacks_bfloat16, hardware.devices))
+
+
+def _lacks_bfloat16(device: Device) -> bool:
+    return (device.compute_capability or math.inf) < _FIRST_WITH_BFLOAT16
+
+
 def weights_in_memory(size: ModelSize, hardware: Hardware) -> int:
+    if in_float32(size, hardware):
+        return size.parameters * 4
     if hardware.engine == "vllm":
-        return size.weight_bytes
+        return size.cast_bytes or size.weight_bytes
     # The built-in engine dequantizes at load: to 16 bits on a GPU, and to at most 32 on a CPU.
     return size.parameters * (2 if hardware.has_gpus else 4)
+
+
+def as_cached(size: ModelSize, hardware: Hardware) -> ModelSize:
+    """With the size of the KV cache in the dtype that the model runs in."""
+    factor = 2 if in_float32(size, hardware) else 1
+    return size.model_copy(update={"kv_bytes_per_token": factor * size.kv_bytes_per_token})
 
 
 def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
@@ -151,23 +178,24 @@ def rank_limit(adapter: Adapter) -> int:
     return next((rank for rank in ADAPTER_RANKS if rank >= adapter.rank), adapter.rank)
 
 
-def adapter_memory(adapter: Adapter | None, hardware: Hardware) -> int:
+def adapter_memory(size: ModelSize, adapter: Adapter | None, hardware: Hardware) -> int:
     """For all slots of an engine that is started for this adapter."""
     if adapter is None:
         return 0
-    value_bytes = 4 if hardware.engine == "builtin" and not hardware.has_gpus else 2
+    value_bytes = 4 if in_float32(size, hardware) or (hardware.engine == "builtin" and not hardware.has_gpus) else 2
     return ADAPTER_SLOTS * rank_limit(adapter) * adapter.parameters_per_rank * value_bytes
 
 
 def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware, adapter: Adapter | None = None) -> Need:
     """The fewest devices that hold the model. The KV cache is full size if it fits, and at least one chat's size."""
+    size = as_cached(size, hardware)
     weights = weights_in_memory(size, hardware)
     memories = sorted((device.memory for device in hardware.devices), reverse=True)
     fixed = least = 0
     for count in _parallel_sizes(size, hardware):
         # With more ranks than KV heads, each rank holds a whole head.
         kv_split = min(count, max(size.kv_heads, 1))
-        fixed = math.ceil(1.05 * weights / count) + _OVERHEAD[hardware.engine] + adapter_memory(adapter, hardware)
+        fixed = math.ceil(1.05 * weights / count) + _OVERHEAD[hardware.engine] + adapter_memory(size, adapter, hardware)
         least = max(kv_cache_for(size, params, 1) // kv_split, _MIN_KV_CACHE)
         wanted = max(kv_cache_for(size, params, _CHATS[hardware.engine]) // kv_split, least)
         spare = memories[count - 1] - fixed

@@ -2,12 +2,8 @@
 
 import shlex
 
-_ALIASES = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "--device-memory-utilization": "--gpu-memory-utilization",
-}
+from modelyard.domain.vllm_release import FLAG_ALIASES
+
 _RESERVED = {
     "no code from a repo may run": ("--trust-remote-code", "--config"),
     "the deployer sets this flag itself": ("--model", "--served-model-name", "--host", "--port", "--uds", "--api-key"),
@@ -20,9 +16,9 @@ _RESERVED = {
 
 
 def flag_name(word: str) -> str:
-    """vLLM also takes `--flag=value`, `--a_flag` and `--no-flag`."""
-    name = word.partition("=")[0].replace("_", "-").replace("--no-", "--", 1)
-    return _ALIASES.get(name, name)
+    """vLLM also takes `--flag=value`, `--a_flag`, `--no-flag`, `--flag.key`, and `--disable-x` for `--enable-x`."""
+    name = word.partition("=")[0].partition(".")[0].replace("_", "-").replace("--no-", "--", 1)
+    return FLAG_ALIASES.get(name, name).replace("--disable-", "--enable-", 1)
 
 
 def as_words(value: object) -> object:

@@ -11,3 +11,7 @@ class ModelSize(BaseModel, frozen=True):
     """At two bytes a value, over all layers; 0 for a model without a KV cache."""
     attention_heads: int
     kv_heads: int
+    cast_bytes: int | None = None
+    """If some weights are stored in float32: `weight_bytes` after vLLM has cast them to 16 bits."""
+    avoids_float16: bool = False
+    """The model is unstable in float16, so on a GPU without bfloat16 it runs in float32."""
