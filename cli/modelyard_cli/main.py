@@ -28,6 +28,7 @@ from modelyard_cli.commands import (
     records,
     resubmit,
     run,
+    selftest,
     submit,
 )
 
@@ -62,6 +63,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         admin.provision,
         admin.env,
         admin.doctor,
+        selftest.selftest,
         admin.sweep,
         backups.backup,
         backups.restore,
@@ -84,6 +86,7 @@ _EXAMPLES = {
     "evaluate": "chats.jsonl ./runs/support/checkpoint-* --baseline prod --judge my-judge",
     "fidelity": "owner-name_v1 --dataset support",
     "leaderboard": "--from battles.csv --anchor model-a --anchor-rating 1200",
+    "selftest": "--only fp8 --only sleep",
     "up": "--scale uploader=2",
 }
 for _panel, _commands in _COMMANDS.items():

@@ -29,8 +29,9 @@ class Client:
         self._send = self._transport.send
         self.url = self._transport.url
 
-    def submit(self, submission: Fields, *, idempotency_key: str | None = None) -> str:
-        return self._send("POST", "/models/submit", submission, _once(idempotency_key))["submission_id"]
+    def submit(self, submission: Fields, *, idempotency_key: str | None = None, selftest: bool = False) -> str:
+        path = _with_query("/models/submit", selftest=selftest or None)
+        return self._send("POST", path, submission, _once(idempotency_key))["submission_id"]
 
     def submit_grid(
         self, submission: Fields, grid: Mapping[str, Sequence[Any]], *, idempotency_key: str | None = None
@@ -159,6 +160,14 @@ class Client:
 
     def engines(self) -> list[results.EngineSummary]:
         return self._send("GET", "/engines")
+
+    def engine(self, engine_id: str) -> results.EngineReport:
+        """What it runs on, and the memory that it uses."""
+        return self._send("GET", f"/engines/{_part(engine_id)}")
+
+    def sleep(self, engine_id: str) -> results.EngineReport:
+        """Puts an engine to sleep until its next chat. The report is from just before."""
+        return self._send("POST", f"/engines/{_part(engine_id)}/sleep")
 
     def cost(
         self, *, since: datetime | str | None = None, until: datetime | str | None = None, by: str = "submission"

@@ -217,10 +217,28 @@ class DeletedEvaluation(TypedDict):
     evaluation_id: str
 
 
+class Device(TypedDict):
+    id: str
+    name: str
+    memory: int
+    total_memory: int
+    compute_capability: float | None
+    price_per_hour: float | None
+    driver: str | None
+
+
 class Ended(TypedDict):
     submission_id: str
     status: Literal["pending", "deployed", "inactive", "failed", "torndown"]
     warning: str | None
+
+
+class EngineReport(TypedDict):
+    runtime: str
+    versions: dict[str, str]
+    devices: list[Device]
+    reserved_bytes: int | None
+    used_bytes: int | None
 
 
 class EngineSummary(TypedDict):

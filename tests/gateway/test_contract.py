@@ -19,6 +19,7 @@ HI = {"chat_history": [{"sender": "user", "message": "hi"}]}
 
 def test_every_operation_is_described_with_its_body_its_answer_and_its_errors():
     without_body = {"deactivate", "teardown", "create_link", "roll_back", "cancel_evaluation", "cancel_fidelity"}
+    without_body |= {"sleep"}
     for method, path, operation in OPERATIONS:
         assert operation["description"], path
         assert set(operation["responses"]) == {"200", "4XX", "5XX"}, path
@@ -96,6 +97,9 @@ def use_everything(client):
     assert (list(client.credentials()), client.remove_credential("team")) == (["team"], {"name": "team"})
     assert "arena" in [worker["service"] for worker in client.workers()]
     assert client.sweep(dry_run=True)["problems"] == []
+    assert client.engine("b")["runtime"] == "process"
+    with pytest.raises(ModelyardError, match="no submission"):
+        client.sleep("unknown")
 
 
 async def test_a_grid_is_validated_first_says_what_a_refusal_left_and_can_be_sent_again(api):

@@ -36,7 +36,7 @@ AUDIENCES = {
     "admin": "POST /models/import, POST /models/{}/pin, PUT /aliases/{}, DELETE /aliases/{}, POST /arena/retire, "
     "POST /aliases/{}/rollback, GET /judges, PUT /judges/{}, DELETE /judges/{}, "
     "POST /keys, GET /keys, PUT /keys/{}/quota, DELETE /keys/{}, GET /workers, POST /sweep, GET /credentials, "
-    "PUT /credentials/{}, DELETE /credentials/{}",
+    "PUT /credentials/{}, DELETE /credentials/{}, GET /engines/{}, POST /engines/{}/sleep",
 }
 
 

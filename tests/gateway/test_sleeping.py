@@ -71,6 +71,21 @@ async def test_the_longest_idle_engine_makes_room_and_a_chat_wakes_it(api, insta
     assert (await api.ok("GET", "/models/b"))["engine_seconds"] > spent > 0
 
 
+async def test_an_admin_can_measure_an_engine_and_put_it_to_sleep_unless_it_must_stay_awake(api, installation):
+    async with installation.services("deployer"):
+        await installation.serve("a")
+        await api.ok("PUT", "/aliases/prod", json={"submission_id": "a"})
+        assert await api.refused("POST", "/engines/a/sleep") == (409, "engine_in_use")
+        await api.ok("DELETE", "/aliases/prod")
+        report = await api.ok("POST", "/engines/a/sleep")
+        [listed] = report["devices"]
+        assert (listed["id"], report["reserved_bytes"] > report["used_bytes"] > 2**20) == ("cpu", True)
+        await asleep(installation, "a")
+        assert await api.ok("GET", "/engines/a") == report | {"devices": [], "reserved_bytes": None, "used_bytes": None}
+        assert await said_by(api, "a")
+        assert len(installation.orders.starts("a")) == 2
+
+
 @pytest.mark.slow
 async def test_production_models_and_the_scorers_of_awake_models_never_sleep(api, installation):
     async with installation.services("deployer", idle_timeout=0.3):

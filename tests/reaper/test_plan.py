@@ -38,6 +38,13 @@ def test_remains_of_an_ended_submission_are_removed(ending, remains):
     assert planned(submitted(), ending) == []
 
 
+def test_a_model_that_a_selftest_left_behind_is_torn_down_after_two_hours():
+    events = (submitted(selftest=True), *serving()[1:])
+    assert planned(*events, reserved=A) == []
+    assert planned(*events, reserved=A, now=NOW + 7200) == [("request_teardown", None)]
+    assert planned(*serving(), reserved=A, now=NOW + 7200) == []
+
+
 def test_what_the_log_does_not_know_is_only_reported():
     assert planned(engines=A, stored={REF: 1}) == [("clean_up", "unknown"), ("delete_artifact", "unknown")]
 

@@ -15,7 +15,7 @@ async def retirement_candidates(
     candidates, now = [], time.time()
     for state in protections.submissions:
         name, checked = state.submission_id, state.stored(Checked)
-        if state.due or not checked or state.is_twin:
+        if state.due or not checked or state.is_temporary:
             continue
         endpoints = await buckets.endpoints.get(name)
         battles = state.require(Uploaded).kind == "chat" and bool(endpoints and endpoints.urls)

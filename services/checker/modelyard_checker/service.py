@@ -18,7 +18,7 @@ from modelyard_checker.scoring.stage import Scoring
 from modelyard_checker.stress import StressCheck
 
 _SLOTS = 4
-_ONLY_A_TWIN = "A twin is not measured."
+_TEMPORARY = "A twin, or a model of the selftest, is not measured."
 
 
 async def setup(service: Service) -> None:
@@ -37,8 +37,8 @@ async def setup(service: Service) -> None:
         return await stress.run(job, only_adapter_is_new=await neighbours.have_checked_recipe(job))
 
     async def profile(job: Job) -> Profiled:
-        if job.state.is_twin:
-            return Profiled(reason=_ONLY_A_TWIN)
+        if job.state.is_temporary:
+            return Profiled(reason=_TEMPORARY)
         if earlier := await earlier_result(broker.events, job, Profiled) or await neighbours.profile_for(job):
             return earlier
         await evaluations.give_way(job)
@@ -52,8 +52,8 @@ async def setup(service: Service) -> None:
         return measured.model_copy(update={"had_company": True})
 
     async def score(job: Job) -> Scored | Deactivated:
-        if job.state.is_twin:
-            return Scored(reason=_ONLY_A_TWIN, perplexity_reason=_ONLY_A_TWIN)
+        if job.state.is_temporary:
+            return Scored(reason=_TEMPORARY, perplexity_reason=_TEMPORARY)
         await fidelity.start(job.state)
         await evaluations.give_way(job)
         return await scoring.run(job)

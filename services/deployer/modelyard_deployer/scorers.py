@@ -9,7 +9,7 @@ from modelyard_deployer.buckets import Buckets
 
 def scorers_for(state: State, settings: Settings) -> list[str]:
     """The ids or aliases of those that rank its replies, and that classify them until it is scored."""
-    if (uploaded := state.get(Uploaded)) is None or uploaded.kind == "scorer" or state.is_twin:
+    if (uploaded := state.get(Uploaded)) is None or uploaded.kind == "scorer" or state.is_temporary:
         return []
     names = (scorer_named_by(state) or settings.default_reward_model, state.due and settings.safety_classifier)
     return [name for name in names if name]

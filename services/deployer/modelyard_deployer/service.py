@@ -1,10 +1,12 @@
 """The deployer service: reserve memory, start the engine, wait for a real answer, and then keep the engine running."""
 
+from modelyard.broker.rpc.engines import ENGINE_SUBJECT
 from modelyard.runtimes.factory import open_runtime
 from modelyard.workers.service import Service
 from modelyard.workers.stage import Stage
 from modelyard_deployer.buckets import Buckets
 from modelyard_deployer.capacity import Capacity
+from modelyard_deployer.engine_requests import EngineRequests
 from modelyard_deployer.launcher import Launcher
 from modelyard_deployer.reconcile import Reconciler
 from modelyard_deployer.replica_watch import ReplicaWatch
@@ -35,6 +37,8 @@ async def setup(service: Service) -> None:
     await service.add_stage(Stage("deploy", launcher.deploy, _SLOTS))
     # A fault that stops new deployments, such as a store that is down, never pauses the care of serving models.
     await service.add_stage(Stage("restore", launcher.restore, _SLOTS, gives_up=False, needs_readiness=False))
+    requests = EngineRequests(broker, buckets, runtime, capacity, sleeper)
+    await broker.client.subscribe(ENGINE_SUBJECT, queue="deployer", cb=requests.answer)
     reconciler = Reconciler(broker, buckets, routes, membership, runtime, capacity, sleeper, watch, settings)
     service.every(settings.reconcile_interval, reconciler.run, when_ready=False)
     service.every(settings.reconcile_interval, adapters.reconcile, when_ready=False)

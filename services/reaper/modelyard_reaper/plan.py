@@ -16,6 +16,8 @@ from modelyard.domain.submissions.state import StageName, State
 _ROW_KEPT = 7 * 86400
 # A token is stored just before its submission is published.
 _TOKEN_GRACE = 3600
+# A selftest that is killed cannot tear its model down. One that runs does so minutes after the model's last event.
+_SELFTEST_KEPT = 2 * 3600
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ def _for_submissions(found: Inventory, grace: float) -> Iterator[Task]:
             yield Task("request_teardown", name, "it came with a reward_repo, and nothing uses it any more")
         elif state.is_twin and not state.ended and name not in found.twins:
             yield Task("request_teardown", name, "it is a twin, and no measurement needs it any more")
+        elif state.is_selftest and state.live and found.now > state.history[-1].timestamp.timestamp() + _SELFTEST_KEPT:
+            yield Task("request_teardown", name, "a selftest has left it behind")
         elif successor := _replaced_by(state, found):
             yield Task("request_teardown", name, f"{successor} replaces it")
         elif state.has_engine and name not in found.reserved:

@@ -78,6 +78,9 @@ class Runtime(Protocol):
     async def cpu_seconds(self, engine_id: str, url: str) -> float | None:
         """The processor time that a replica has used, if the runtime can tell."""
 
+    async def memory_used(self, engine_id: str, url: str, *, on_gpu: bool) -> int | None:
+        """The bytes that a replica holds, if the runtime can tell."""
+
     async def engines(self) -> list[str]:
         """The engines that have any resources here, running or not."""
 

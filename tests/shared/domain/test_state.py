@@ -140,6 +140,8 @@ def test_the_defaults_of_version_1():
         "imported": False,
         "on_demand": False,
         "twin_of": None,
+        "selftest": False,
+        "tags": None,
         "private": None,
         "past": None,
         "max_parameters": None,

@@ -13,7 +13,7 @@ from modelyard.domain.engines.cost import Amount
 from modelyard.domain.engines.engine import Engine
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.submissions.state import State
-from modelyard.errors import SubmissionError
+from modelyard.errors import ModelyardError, SubmissionError
 from modelyard.inference.draining import drain
 from modelyard.inference.engine_client import EngineClient
 from modelyard.runtimes.runtime import Runtime
@@ -86,6 +86,20 @@ class Sleeper:
                 states = (now.state for now in situations if now.engine.engine_id == engine_id)
                 last_event = max(state.history[-1].timestamp.timestamp() for state in states)
                 await self._begin(awake[engine_id], max(_last_use(awake[engine_id], uses), last_event), reason)
+
+    async def sleep_now(self, engine: Engine) -> None:
+        """For an admin, who need not wait until it is idle. What never sleeps is refused."""
+        if engine.state == "asleep":
+            return
+        live = [member.state for member in await self._membership.live_members(engine)]
+        others = [one for one in await self._buckets.engines.all() if one.state != "asleep"]
+        awake = [member.state for one in others for member in await self._membership.live_members(one)]
+        needed = await self._needed(awake, set())
+        if engine.ready_at is None or any(state.due or state.submission_id in needed for state in live):
+            message = f"{engine.engine_id} is starting, or serves a model that is being measured or must stay awake."
+            hint = "Models that are pinned or have an alias never sleep, nor do the scorers of awake models."
+            raise ModelyardError("engine_in_use", message, hint)
+        await self._begin(engine, time.time(), "because an admin asked for it")
 
     async def stop(self, engine: Engine) -> Engine | None:
         """Finishes putting an engine to sleep. Its lead's stage does this, so that only one worker does."""

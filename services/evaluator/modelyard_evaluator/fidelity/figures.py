@@ -5,15 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modelyard.domain.evaluations.fidelity import Fidelity
+from modelyard.domain.evaluations.fidelity import USUAL_KL, Fidelity, kind_of_weights
 from modelyard.domain.evaluations.records import Logprobs
 from modelyard.statistics.arrays import Flags, Floats, Integers
 from modelyard.statistics.clusters import standard_error
 from modelyard.statistics.divergence import Likeliest, divergences
 
-# Rules of thumb for the highest `kl_mean` without a fault. They leave room for small models, which lose the most.
-_UNQUANTIZED = 0.01
-_BY_BITS = {"4": 0.7, "8": 0.1}
 # JSON has no infinity.
 _MOST_LOG_RATIO = 100
 
@@ -57,13 +54,14 @@ def fidelity_of(texts: list[Compared], dataset: str, quantization: str) -> Fidel
 
 
 def _verdict(kl_mean: float, quantization: str) -> str:
-    bits = next((bits for bits in _BY_BITS if bits in quantization), None)
-    if bits is None and quantization != "none":
-        return f"The usual figure is below {_BY_BITS['8']} for 8-bit weights, and below {_BY_BITS['4']} for 4-bit ones."
-    most, weights = (_BY_BITS[bits], f"{bits}-bit") if bits else (_UNQUANTIZED, "unquantized")
+    if (weights := kind_of_weights(quantization)) is None:
+        eight, four = USUAL_KL["8-bit"], USUAL_KL["4-bit"]
+        return f"The usual figure is below {eight} for 8-bit weights, and below {four} for 4-bit ones."
+    most = USUAL_KL[weights]
     if kl_mean <= most:
         return f"That is within the {most} that is usual for {weights} weights."
-    causes = "the engine, its arguments, the adapter or the stored weights" + (", or try more bits" if bits else "")
+    causes = "the engine, its arguments, the adapter or the stored weights"
+    causes += "" if quantization == "none" else ", or try more bits"
     return f"That is above the {most} that is usual for {weights} weights, so look for a fault in {causes}."
 
 

@@ -8,7 +8,7 @@ from modelyard.broker.protection import PROTECTION_LOCK
 from modelyard.domain.submissions.events import Failed, Submitted
 from modelyard.domain.submissions.state import State
 from modelyard_gateway.auth.roles import Caller
-from modelyard_gateway.http.errors import Refusal, require_no_twin
+from modelyard_gateway.http.errors import Refusal, no_alias_for_a_selftest, require_no_twin
 from modelyard_gateway.submissions.resubmit import resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 
@@ -36,6 +36,8 @@ async def move(caller: Caller, name: str, target: str, by: str) -> State:
     async with context.buckets.locks.held(PROTECTION_LOCK):
         state = await caller.readable(target)
         require_no_twin(state)
+        if state.is_selftest:
+            raise no_alias_for_a_selftest()
         if state.takes_requests:
             await context.buckets.aliases.move(name, state, by)
             # An admin has chosen this model, so no promotion is held for it and no teardown is pending.

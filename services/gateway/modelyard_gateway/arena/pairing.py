@@ -73,7 +73,7 @@ class Pairing:
         self._standard_errors = {
             state.submission_id: standing.standard_error if (standing := standings.get(state.submission_id)) else None
             for state in self._projection.live()
-            if state.due is None and state.require(Uploaded).kind == "chat" and not state.is_twin
+            if state.due is None and state.require(Uploaded).kind == "chat" and not state.is_temporary
         }
 
 

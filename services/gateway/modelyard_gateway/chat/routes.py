@@ -59,7 +59,7 @@ async def list_models(caller: Anyone) -> ModelList:
     context = caller.context
     await context.projection.catch_up()
     deployed = (one for one in context.projection.live() if one.status == "deployed" and caller.key.talks_to(one))
-    chatting = (one for one in deployed if (up := one.get(Uploaded)) and up.kind == "chat" and not one.is_twin)
+    chatting = (one for one in deployed if (up := one.get(Uploaded)) and up.kind == "chat" and not one.is_temporary)
     states = {state.submission_id: state for state in chatting}
     aliases = {
         name: states[target] for name, target in (await context.buckets.aliases.targets()).items() if target in states

@@ -55,6 +55,8 @@ _STATUS = {
     "no_verdict": 409,
     "fidelity_unfinished": 409,
     "only_a_twin": 409,
+    "only_a_selftest": 409,
+    "engine_in_use": 409,
     "too_large": 413,
     "too_many_chats": 429,
     "rate_limited": 429,
@@ -94,6 +96,11 @@ def require_no_twin(state: State) -> None:
     if state.is_twin:
         message = f"{state.submission_id} is a twin, which exists only while a model's fidelity is measured."
         raise Refusal("only_a_twin", message, "To serve the same weights, submit them with quantization_mode: none.")
+
+
+def no_alias_for_a_selftest() -> Refusal:
+    message = "A model of the selftest is torn down soon, so it cannot have an alias."
+    return Refusal("only_a_selftest", message, "Submit the model yourself.")
 
 
 def not_supported(what: str, hint: str = "Leave it out.", *, by: str = "", param: str | None = None) -> Refusal:

@@ -9,7 +9,7 @@ from modelyard_gateway.submissions.submit import submitted_event
 
 # The fields that matter and that `Uploaded.fingerprint` does not cover.
 _AS_GIVEN = {"developer_uid", "model_repo", "private", "dedicated", "chat_template_kwargs", *ADMIN_FIELDS}
-_AS_GIVEN |= {"reward_model", "reward_repo", "reward_formatter"}
+_AS_GIVEN |= {"reward_model", "reward_repo", "reward_formatter", "selftest"}
 
 
 async def find_same(caller: Caller, request: SubmitRequest) -> str | None:

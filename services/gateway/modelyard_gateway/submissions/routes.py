@@ -10,6 +10,7 @@ from modelyard.domain.submissions.submission import MAX_BYTES
 from modelyard.parsing.submissions import SubmitRequest, read_document, read_fields, validate
 from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper
 from modelyard_gateway.http.bodies import Route, also_takes, raw_body
+from modelyard_gateway.http.errors import no_alias_for_a_selftest
 from modelyard_gateway.submissions.find import find_same
 from modelyard_gateway.submissions.import_history import ImportReport, import_history
 from modelyard_gateway.submissions.inspect import inspect_model
@@ -51,10 +52,20 @@ SubmissionBody = Annotated[bytes, raw_body(SubmitRequest, MAX_BYTES), Body()]
 
 
 @router.post("/submit", openapi_extra=_AS_TEXT)
-async def submit(caller: AdminOrDeveloper, body: SubmissionBody, idempotency_key: IdempotencyKey = None) -> Accepted:
+async def submit(
+    caller: AdminOrDeveloper,
+    body: SubmissionBody,
+    selftest: Annotated[bool, Query(description="For an admin: it only tests the installation.")] = False,
+    idempotency_key: IdempotencyKey = None,
+) -> Accepted:
     """Start a model through the pipeline."""
     asked = validate(read_fields(body))
-    return Accepted(submission_id=await submit_model(caller, asked, idempotency_key=idempotency_key))
+    if not selftest:
+        return Accepted(submission_id=await submit_model(caller, asked, idempotency_key=idempotency_key))
+    caller.require("admin", to="run a selftest")
+    if asked.alias:
+        raise no_alias_for_a_selftest()
+    return Accepted(submission_id=await submit_model(caller, asked, idempotency_key=idempotency_key, selftest=True))
 
 
 @router.post("/inspect", openapi_extra=_AS_TEXT)

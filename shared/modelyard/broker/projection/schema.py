@@ -55,7 +55,7 @@ def summary_of(state: State) -> dict[str, object]:
         "private": state.is_private,
         "twin": state.is_twin,
         "words": state.submission_id.casefold(),
-        "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked) and not state.is_twin),
+        "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked) and not state.is_temporary),
         "throughput": profiled and profiled.throughput_3p7s,
         "family_friendly": scored and scored.family_friendly_score,
         "parameters": uploaded and uploaded.size.parameters,

@@ -7,6 +7,16 @@ from pydantic import BaseModel
 from modelyard.domain.evaluations.evaluation import EvaluationProgress, EvaluationStatus
 from modelyard.domain.problem import Problem
 
+USUAL_KL = {"unquantized": 0.01, "8-bit": 0.1, "4-bit": 0.7}
+"""Rules of thumb for the highest `kl_mean` without a fault. They leave room for small models, which lose the most."""
+
+
+def kind_of_weights(quantization: str) -> str | None:
+    """A key of `USUAL_KL`, or None if the scheme's name does not give its bits."""
+    if quantization == "none":
+        return "unquantized"
+    return next((f"{bits}-bit" for bits in "48" if bits in quantization), None)
+
 
 class Fidelity(BaseModel, frozen=True):
     kl_mean: float

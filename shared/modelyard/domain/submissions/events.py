@@ -30,7 +30,7 @@ SCHEMA_VERSION = 2
 _FIELD_VERSIONS = dict.fromkeys(
     ("keep_previous", "artifact_of", "rollback", "dedicated", "adapter_mode", "base_repo", "base_revision"), 2
 ) | dict.fromkeys(("preset", "chat_template_kwargs", "max_context_tokens", "overflow", "evaluate"), 2)
-_FIELD_VERSIONS |= dict.fromkeys(("calibration", "fidelity", "twin_of", "tags"), 2)
+_FIELD_VERSIONS |= dict.fromkeys(("calibration", "fidelity", "twin_of", "selftest", "tags"), 2)
 ADAPTER_VERSION = 2
 """That of an `uploaded` event with an attached adapter. An older worker would serve the base in its place."""
 TEMPLATE_VERSION = 2
@@ -104,6 +104,8 @@ class Submitted(Submission, Event):
     """It also takes over that submission's resolved recipe and its measurements."""
     twin_of: str | None = Field(default=None, max_length=64)
     """The submission whose source this one serves, for as long as a measurement of fidelity needs it."""
+    selftest: bool = False
+    """`modelyard selftest` made it, and will tear it down."""
     resolved_judge: JudgeRef | None = None
     """What the judge of `evaluate` stood for when the gateway took the submission."""
 

@@ -100,6 +100,15 @@ class State:
         return bool((submitted := self.get(ev.Submitted)) and submitted.twin_of)
 
     @property
+    def is_selftest(self) -> bool:
+        return bool((submitted := self.get(ev.Submitted)) and submitted.selftest)
+
+    @property
+    def is_temporary(self) -> bool:
+        """It is checked, but is not profiled, scored, offered for chats or put into battles."""
+        return self.is_twin or self.is_selftest
+
+    @property
     def submitted_at(self) -> datetime:
         """The submission must exist. For imported history, this is the time that the other system gave."""
         submitted, stored = self.get(ev.Submitted), self.stored(ev.Submitted) or self.history[0]

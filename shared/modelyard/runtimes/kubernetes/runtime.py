@@ -96,6 +96,9 @@ class ClusterRuntime:
     async def cpu_seconds(self, engine_id: str, url: str) -> float | None:
         return None
 
+    async def memory_used(self, engine_id: str, url: str, *, on_gpu: bool) -> int | None:
+        return None
+
     async def engines(self) -> list[str]:
         found = await self._list((*self._owned, kinds.POD), {kinds.INSTALLATION_LABEL: self._store.installation})
         ids = {dig(one, "metadata", "annotations", kinds.ID_ANNOTATION) for some in found.values() for one in some}

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -92,14 +93,20 @@ class EngineProcess:
             return cold_start_of(log.read(START_BYTES).decode(errors="replace"), fetching, fetching + running)
         return ColdStart()
 
-    def cpu_seconds(self) -> float:
-        """Of all its processes: vLLM runs the model in a child."""
-        total = 0.0
+    def processes(self) -> Iterator[psutil.Process]:
+        """There can be several: vLLM runs the model in a child."""
         with suppress(FileNotFoundError, ValueError):
             group = int((self.folder / "group").read_text())
             for process in psutil.process_iter():
-                with suppress(ProcessLookupError, PermissionError, psutil.Error):
-                    total += sum(process.cpu_times()[:2]) if os.getpgid(process.pid) == group else 0
+                with suppress(ProcessLookupError, PermissionError):
+                    if os.getpgid(process.pid) == group:
+                        yield process
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self.processes():
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
         return total
 
     def stop(self, grace: float = _GRACE) -> None:

@@ -17,6 +17,7 @@ from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.commands import engine_command
 from modelyard.runtimes.local.devices import local_hardware
 from modelyard.runtimes.local.engine_process import EngineProcess
+from modelyard.runtimes.local.memory_use import gpu_memory_of, main_memory_of
 from modelyard.runtimes.runtime import Crash, EngineStatus, OnBytes
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
@@ -97,6 +98,10 @@ class ProcessRuntime:
     async def cpu_seconds(self, engine_id: str, url: str) -> float | None:
         replica = self._at(engine_id, url)
         return await asyncio.to_thread(replica.cpu_seconds) if replica else None
+
+    async def memory_used(self, engine_id: str, url: str, *, on_gpu: bool) -> int | None:
+        replica, measure = self._at(engine_id, url), gpu_memory_of if on_gpu else main_memory_of
+        return await asyncio.to_thread(measure, replica.processes()) if replica else None
 
     async def engines(self) -> list[str]:
         found = []
