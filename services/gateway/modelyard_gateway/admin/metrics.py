@@ -21,6 +21,7 @@ _GPUS = Gauge("modelyard_gpus_in_use", "GPUs that are reserved, in whole or in p
 _MEMORY = Gauge("modelyard_engine_memory_bytes", "One machine's memory for engines.", ["state"])
 _STORED = Gauge("modelyard_artifact_bytes", "In the store, as of the last sweep.", ["state"])
 _BATTLES = Gauge("modelyard_battles", "Results in the log of battles.")
+_UNCOUNTED = Gauge("modelyard_uncounted_battles", "Results that the ratings do not include yet.")
 
 
 async def refresh(context: Context) -> None:
@@ -46,4 +47,5 @@ async def refresh(context: Context) -> None:
     if found.storage:
         _STORED.labels("used").set(found.storage.bytes - found.storage.unused_bytes)
         _STORED.labels("unused").set(found.storage.unused_bytes)
+    _UNCOUNTED.set(found.uncounted.number)
     _BATTLES.set((await context.broker.battles.extent()).messages)

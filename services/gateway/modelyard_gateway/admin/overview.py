@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 from modelyard.broker.buckets.bucket import SINGLE_ROW
@@ -31,6 +32,11 @@ class Queue(NamedTuple):
     """Seconds, of running jobs too."""
 
 
+class UncountedBattles(NamedTuple):
+    number: int
+    since: datetime | None
+
+
 class DeviceUse(NamedTuple):
     name: str
     is_gpu: bool
@@ -47,6 +53,7 @@ class Overview:
     workers: dict[str, list[Presence]]
     queues: dict[str, list[Queue]]
     """Both by service."""
+    uncounted: UncountedBattles
     devices: list[DeviceUse]
     """Of one machine."""
     replicas_by_node: dict[str, int]
@@ -74,6 +81,7 @@ async def overview_of(context: Context) -> Overview:
     return Overview(
         workers={service: [one for one in workers if one.service == service] for service in SERVICES},
         queues={service: [one for one in queues if SERVICE_OF[one.stage] == service] for service in SERVICES},
+        uncounted=await _uncounted(context),
         devices=devices,
         replicas_by_node=dict(replicas),
         gpus=in_pods + sum(device.is_gpu and device.reserved > 0 for device in devices),
@@ -102,6 +110,17 @@ async def _queues(context: Context) -> list[Queue]:
         longest = jobs[0].seconds if jobs else 0
         queues.append(Queue(stage, len(jobs) - len(waiting), len(waiting), next(iter(waiting), None), longest))
     return queues
+
+
+async def _uncounted(context: Context) -> UncountedBattles:
+    """Those that the published ratings do not include yet."""
+    position, battles = await context.buckets.ratings.position(), context.broker.battles
+    log = await battles.extent()
+    # Ratings from beyond the log's end are of another log.
+    first = max(position + 1 if position <= log.last_seq else 1, log.first_seq)
+    number = min(log.last_seq - first + 1, log.messages)
+    oldest = await battles.read(range(first, first + 1)) if number else []
+    return UncountedBattles(number, datetime.fromisoformat(oldest[0].stored_at) if oldest else None)
 
 
 def _devices(ledger: Ledger, hardware: Hardware) -> list[DeviceUse]:

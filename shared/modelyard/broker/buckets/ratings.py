@@ -23,11 +23,12 @@ class Ratings:
     def __init__(self, bucket: Bucket[PackedStandings]) -> None:
         self._bucket = bucket
         self._standings: dict[str, Standing] = {}
+        self._position = 0
         self._version: object = None
 
     async def publish(self, standings: dict[str, Standing], position: int, log_end: int) -> None:
         """Unless another arena has published newer ones. Those from beyond the log's end are of another log."""
-        if standings != await self.standings():
+        if position != await self.position() or standings != self._standings:
             packed = base64.b64encode(zlib.compress(json.dumps(standings).encode())).decode()
             row = PackedStandings(position=position, packed=packed)
             await self._bucket.change(_KEY, lambda old: old if old and position < old.position <= log_end else row)
@@ -38,4 +39,10 @@ class Ratings:
             row = await self._bucket.get(_KEY)
             found = json.loads(zlib.decompress(base64.b64decode(row.packed))) if row else {}
             self._version, self._standings = version, {name: Standing(*fields) for name, fields in found.items()}
+            self._position = row.position if row else 0
         return self._standings
+
+    async def position(self) -> int:
+        """In the log of battles, of the last one that the standings count."""
+        await self.standings()
+        return self._position
