@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from tests.support.browser import chromium, tab
 from tests.support.models import tiny_reasoner
 from tests.support.stack import Shell
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'></textarea><i id=leak>"
@@ -45,6 +46,12 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
     # A click returns when the next page starts to arrive, and `all` or `count` would then see only a part of it.
     page.wait_for_load_state()
+
+
+def excuse(page, cause):
+    """The page's own updates may have met the same fault, any number of times."""
+    assert any(cause in line for line in page.complaints)
+    page.complaints[:] = [line for line in page.complaints if cause not in line]
 
 
 def serving(stack, **submission):
@@ -112,6 +119,10 @@ def test_submit_watch_chat_resubmit_and_tear_down(page, stack, hub, orders, new_
     expect(page.locator("#chat .problem")).to_contain_text("scripted failure")
     expect(message).to_have_value("three")
     assert "502" in page.complaints.pop()
+
+    page.reload()
+    expect(page.locator("#chat li")).to_have_text(["one", "reply 1", "two", "reply 1"])
+    expect(message).to_have_value("three")
 
     page.get_by_role("link", name="Resubmit").click()
     expect(page.get_by_label("top_p")).to_have_value("0.9")
@@ -193,9 +204,9 @@ def test_nothing_typed_is_lost_when_the_gateway_cannot_be_reached(page):
     press(page, "Fill in the form")
     expect(page.locator("#form-problem")).to_have_text("The gateway does not answer.")
     page.context.set_offline(False)
-    assert "DISCONNECTED" in page.complaints.pop()
     press(page, "Fill in the form")
     expect(page.get_by_label("top_k")).to_have_value("80")
+    excuse(page, "DISCONNECTED")
     expect(page.get_by_label("Repo", exact=True)).to_have_value("test/pasted")
 
 
@@ -227,6 +238,121 @@ def test_votes_by_keyboard_reach_the_leaderboard_and_its_export(page, stack, ord
         page.get_by_role("link", name="Export CSV").click()
     rows = list(csv.DictReader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
     assert [(row["num_wins"], row["model_name"]) for row in rows] == [("0", "'=1+1"), ("11", "'=1+1")]
+
+
+def test_the_arena_casts_no_vote_and_loses_no_text_by_accident(page, stack, orders, new_repo):
+    names = [serving(stack, model_repo=new_repo(f"test/careful-{letter}")) for letter in "ab"]
+    votes = []
+    page.on("request", lambda request: request.url.endswith("/vote") and votes.append(request.post_data_json))
+    page.clock.install()
+    page.goto("/ui/arena")
+    message, duel = page.get_by_label("Your message"), page.locator("div.duel")
+
+    def send(text):
+        message.fill(text)
+        press(page, "Send")
+
+    orders.give(names[0], "hang")
+    asked = len(orders.requests(names[0]))
+    send("never answered")
+    wait_for(lambda: len(orders.requests(names[0])) > asked)
+    press(page, "Start over")
+    expect(page.locator(".talk li")).to_have_count(0)
+    wait_for(lambda: orders.hangups(names[0]))
+
+    send("hi")
+    page.keyboard.type("top ")
+    orders.lift(names[0], "hang")
+    expect(duel).to_be_visible()
+    page.clock.run_for(1000)
+    page.keyboard.type("10")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.press("Enter")
+    expect(page.locator("#arena .problem")).to_contain_text("Choose a reply first")
+
+    page.get_by_role("link", name="Leaderboard").click()
+    page.go_back()
+    expect(duel).to_be_visible()
+    expect(message).to_have_value("top 10")
+    assert votes == []
+    message.press("Escape")
+    page.keyboard.press("2")
+    expect(page.locator("li.duel .chosen")).to_have_count(1)
+    with page.expect_request("**/ui/arena/chat") as chat:
+        message.press("Enter")
+    assert [one["message"] for one in chat.value.post_data_json["chat_history"]] == ["hi", "reply 1", "top 10"]
+
+    expect(duel).to_be_focused()
+    page.keyboard.type("and 2")
+    expect(message).to_have_value("and 2")
+    message.press("Escape")
+    stack.client.teardown(names[0])
+    expect(page.locator("#arena")).to_be_hidden()
+    page.keyboard.press("ArrowRight")
+    page.get_by_role("link", name="Leaderboard").click()
+    assert votes == [{"winner": "right"}]
+
+
+def test_a_page_says_that_its_key_is_revoked_and_goes_on_after_a_sign_in_in_another_tab(browser, stack):
+    first, second, third = (stack.client.create_key(name) for name in ("kim", "kim", "lee"))
+    with tab(browser, stack.client.url) as page:
+        other = page.context.new_page()
+
+        def sign_in(tab, key):
+            tab.goto("/ui/sign-in?next=/ui/evaluate")
+            tab.get_by_label("API key").fill(key["key"])
+            press(tab, "Sign in")
+            tab.wait_for_url("**/ui/evaluate")
+
+        page.clock.install()
+        sign_in(page, first)
+        page.goto("/ui/submit")
+        page.get_by_label("Repo", exact=True).fill("test/absent")
+        stack.client.revoke_key(first["key_id"])
+        page.clock.run_for(5000)
+        expect(page.locator("#signed-out")).to_be_visible()
+        expect(page.locator(".who")).to_be_hidden()
+
+        sign_in(other, second)
+        expect(page.locator("#signed-out")).to_be_hidden()
+        # As if the news from the other tab had not arrived.
+        page.locator("meta[name=csrf]").evaluate("meta => meta.content = 'earlier'")
+        press(page, "Submit")
+        expect(page.locator("h1")).to_contain_text("test-absent_v1")
+
+        page.get_by_role("link", name="Tear down").click()
+        page.get_by_label("Reason").fill("A typo.")
+        press(other, "Sign out")
+        expect(page.locator("#signed-out")).to_be_visible()
+        press(page, "Tear down")
+        sign_in(other, third)
+        expect(page.locator("#someone-else")).to_contain_text("signed in as lee")
+        sign_in(other, second)
+        expect(page.locator("#someone-else")).to_be_hidden()
+        press(page, "Tear down")
+        expect(page.locator("#teardown_requested")).to_contain_text(re.compile("by kim.*A typo", re.DOTALL))
+        page.complaints[:] = [line for line in page.complaints if not re.search("status of 40[13]", line)]
+
+
+def test_a_page_says_when_the_gateway_hangs_and_asks_no_sooner_than_it_is_told(page):
+    page.clock.install()
+    page.goto("/ui/system")
+    held = []
+    page.route("**/ui/system", lambda route: held.append(route))
+    wait_for(lambda: page.clock.run_for(500) or held)
+    page.clock.run_for(5000)
+    expect(page.locator("#stale")).to_contain_text(re.compile("not been updated since .* does not answer"))
+    expect(page.locator("#system")).to_have_css("filter", "grayscale(1)")
+
+    refusal = {"error": {"message": "Too many.", "hint": ""}}
+    held.pop().fulfill(status=429, headers={"Retry-After": "600"}, json=refusal)
+    expect(page.locator("#stale")).to_contain_text("Too many.")
+    page.clock.run_for(30_000)
+    assert held == []
+    page.unroute("**/ui/system")
+    page.clock.fast_forward(600_000)
+    expect(page.locator("#stale")).to_be_hidden()
+    excuse(page, "429")
 
 
 def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser, stack, orders, new_repo):

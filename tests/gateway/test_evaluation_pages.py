@@ -50,6 +50,8 @@ async def test_a_result_is_shown_with_its_replies_is_voted_on_and_outlasts_its_d
         assert re.search("<tr><th>Model</th><th>temperature</th></tr>", browser.text)
         await browser.call("GET", f"{page}?offset=10")
         assert "unreadable when shown first" in browser.text
+        await browser.call("GET", f"{page}?offset=1000")
+        assert "past the end" in browser.text
         assert (await browser.call("GET", f"{page}/export"), browser.text.count("\n")) == (200, 12)
 
         await browser.call("GET", f"{page}/vote")

@@ -86,8 +86,6 @@ def _as_openai_error(error: ModelyardError) -> dict[str, str | None]:
 def _response(request: Request, error: ModelyardError) -> JSONResponse:
     status = _status_of(error)
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    if status == 429 or error.code == "engine_waking":
-        headers = {"Retry-After": str(error.retry_after if isinstance(error, Refusal | EngineError) else 1)}
     body = _as_openai_error(error) if request.url.path.startswith("/v1/") else Problem.of(error).model_dump()
     return JSONResponse({"error": body}, status, headers)
 
@@ -148,6 +146,8 @@ def install(app: FastAPI, as_page: ErrorPage) -> None:
     async def handle(request: Request, failure: Exception) -> Response:
         error = _explained(request, failure)
         response = as_page(request, error, _status_of(error)) or _response(request, error)
+        if response.status_code == 429 or error.code == "engine_waking":
+            response.headers["Retry-After"] = str(error.retry_after if isinstance(error, Refusal | EngineError) else 1)
         if isinstance(failure, HTTPException):
             response.headers.update(failure.headers or {})
         return response

@@ -28,24 +28,25 @@ class RateLimiter:
         await client.subscribe(_SUBJECT, cb=rate_limiter._hear)
         return rate_limiter
 
-    async def spend(self, key: Key) -> None:
+    async def spend(self, key: Key, *, is_update: bool = False) -> None:
+        """The pages' automatic updates have a second bucket, so that they never use up the person's or a program's."""
         if (limit := key.quota.requests_per_minute) is None:
             return
-        cost = _MINUTE / limit
-        wait = self._full_at.get(key.key_id, -math.inf) + cost - _MINUTE - time.monotonic()
+        bucket, cost = f"{key.key_id}/updates" if is_update else key.key_id, _MINUTE / limit
+        wait = self._full_at.get(bucket, -math.inf) + cost - _MINUTE - time.monotonic()
         if wait > 0:
             message = f"This key may make {limit:,} requests a minute."
             refusal = Refusal("rate_limited", message, f"Try again in {math.ceil(wait)} s, or ask an admin for more.")
             refusal.retry_after = math.ceil(wait)
             raise refusal
-        self._take(key.key_id, cost)
+        self._take(bucket, cost)
         if self._client.is_connected:
-            await self._client.publish(_SUBJECT, f"{self._name} {key.key_id} {cost}".encode())
+            await self._client.publish(_SUBJECT, f"{self._name} {bucket} {cost}".encode())
 
     async def _hear(self, message: Msg) -> None:
-        gateway, key_id, cost = message.data.decode().split()
+        gateway, bucket, cost = message.data.decode().split()
         if gateway != self._name:
-            self._take(key_id, float(cost))
+            self._take(bucket, float(cost))
 
-    def _take(self, key_id: str, cost: float) -> None:
-        self._full_at[key_id] = max(self._full_at.get(key_id, -math.inf), time.monotonic()) + cost
+    def _take(self, bucket: str, cost: float) -> None:
+        self._full_at[bucket] = max(self._full_at.get(bucket, -math.inf), time.monotonic()) + cost

@@ -2,13 +2,13 @@
 
 import hmac
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
 
 from modelyard.broker.buckets.keys import digest_of
-from modelyard.domain.keys import Role
+from modelyard.domain.keys import Key, Role
 from modelyard_gateway.auth import sessions
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
@@ -49,25 +49,35 @@ async def read_form(request: Request) -> dict[str, str]:
         raise Refusal("too_large", f"A form may have {_MAX_FIELDS} fields.") from None
 
 
+async def signed_in_key(request: Request) -> Key | None:
+    context: Context = request.app.state.context
+    if not context.broker.client.is_connected:
+        raise broker_unavailable()
+    token = request.cookies.get(cookie_name(context))
+    return await sessions.key_of(context, token) if token else None
+
+
 class RequireSession:
-    def __init__(self, *roles: Role) -> None:
+    def __init__(self, *roles: Role, counts_as: Literal["request", "update"] | None = "request") -> None:
         self._roles = roles
+        self._counts_as = counts_as
+        """For the rate limit. An update is what a page asks for by itself."""
 
     async def __call__(self, request: Request) -> Visitor:
         context: Context = request.app.state.context
-        if not context.broker.client.is_connected:
-            raise broker_unavailable()
-        token = request.cookies.get(cookie_name(context), "")
-        if (key := await sessions.key_of(context, token) if token else None) is None:
+        if (key := await signed_in_key(request)) is None:
             raise Refusal(
                 "unauthorized", "You are not signed in.", "Sign in. Use another tab, to keep what you have typed here."
             )
+        token = request.cookies[cookie_name(context)]
         form = await read_form(request) if request.method == "POST" else {}
         visitor = request.state.visitor = Visitor(context, key, digest_of(f"csrf {token}"), form)
         sent = request.headers.get("X-CSRF-Token") or form.get("csrf", "")
         if request.method == "POST" and not hmac.compare_digest(sent.encode(errors="replace"), visitor.csrf.encode()):
-            raise Refusal("forbidden", "This page is from an earlier sign-in.", "Load it again.")
-        await context.rate_limiter.spend(key)
+            raise Refusal("forbidden", "This page is from an earlier sign-in.", "Go back, and load it again.")
+        if self._counts_as:
+            is_marked = request.method == "GET" and "X-Page-Update" in request.headers
+            await context.rate_limiter.spend(key, is_update=is_marked or self._counts_as == "update")
         visitor.require(*self._roles, to="open this page")
         return visitor
 
@@ -75,3 +85,7 @@ class RequireSession:
 Admin = Annotated[Visitor, Depends(RequireSession("admin"))]
 AdminOrDeveloper = Annotated[Visitor, Depends(RequireSession("admin", "developer"))]
 Anyone = Annotated[Visitor, Depends(RequireSession("admin", "developer", "app"))]
+Previewer = Annotated[Visitor, Depends(RequireSession("admin", "developer", counts_as="update"))]
+"""For a preview that follows the typing."""
+AnyoneUnlimited = Annotated[Visitor, Depends(RequireSession("admin", "developer", "app", counts_as=None))]
+"""For routes that do no more than the check of the session, which comes before any rate limit."""

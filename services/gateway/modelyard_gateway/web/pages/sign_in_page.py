@@ -12,7 +12,7 @@ from modelyard_gateway.auth import roles, sessions
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.http.errors import Refusal
-from modelyard_gateway.web.auth import Anyone, cookie_name, is_from_elsewhere, read_form
+from modelyard_gateway.web.auth import AnyoneUnlimited, cookie_name, is_from_elsewhere, read_form, signed_in_key
 from modelyard_gateway.web.rendering import HEADERS, render
 
 router = APIRouter(prefix="/ui", route_class=Route)
@@ -40,8 +40,14 @@ async def sign_in(request: Request) -> Response:
     return await _let_in(request, key, back if _OWN_PAGE.fullmatch(back) else "/")
 
 
+@router.get("/session")
+async def show_session(visitor: AnyoneUnlimited, request: Request) -> Response:
+    """An open page asks for this to learn whether it is still signed in, and with which CSRF token."""
+    return render(request, "session.html")
+
+
 @router.post("/sign-out")
-async def sign_out(visitor: Anyone, request: Request) -> Response:
+async def sign_out(visitor: AnyoneUnlimited, request: Request) -> Response:
     name, response = cookie_name(visitor.context), RedirectResponse("/ui/sign-in", 303)
     await sessions.end(visitor.context, request.cookies[name])
     response.delete_cookie(name)
@@ -52,7 +58,7 @@ async def _by_link(request: Request, link: str) -> Response:
     context: Context = request.app.state.context
     if key := await sessions.redeem(context, link):
         return await _let_in(request, key, "/")
-    if await sessions.key_of(context, request.cookies.get(cookie_name(context), "")):
+    if await signed_in_key(request):
         return RedirectResponse("/", 303)
     problem = "That link has been used, or is over a day old. `modelyard link` prints another."
     return render(request, "sign_in.html", link="", back="/", problem=problem)

@@ -18,7 +18,7 @@ from modelyard_gateway.submissions.inspect import inspect_model
 from modelyard_gateway.submissions.resubmit import resubmit_model, resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 from modelyard_gateway.web import form
-from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
+from modelyard_gateway.web.auth import AdminOrDeveloper, Previewer, Visitor
 from modelyard_gateway.web.rendering import page_of, render
 
 router = APIRouter(prefix="/ui", route_class=Route)
@@ -49,7 +49,7 @@ async def send_again(visitor: AdminOrDeveloper, request: Request, submission_id:
 
 
 @router.post("/preview")
-async def preview(visitor: AdminOrDeveloper, request: Request) -> Response:
+async def preview(visitor: Previewer, request: Request) -> Response:
     return render(request, "preview.html", **_preview(form.DEFAULTS | visitor.form, None))
 
 

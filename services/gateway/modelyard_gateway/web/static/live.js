@@ -1,5 +1,9 @@
 // Keeps each [data-live] part of the page as the gateway renders it now, and applies filters as they are typed.
-import { ask, keep, pageIn, tell } from "./asking.js";
+import { NO_ANSWER, PACE, checkSession, keep, tell, update } from "./asking.js";
+import { onChangeInAnotherTab, openedBy } from "./session.js";
+
+// Both in milliseconds. A late answer is still waited for, but the page says that it is late.
+const LATE = 5000, SESSION_PACE = 5000;
 
 // In place, so that focus, selected text and open folds survive.
 function patch(old, fresh) {
@@ -18,26 +22,44 @@ function patch(old, fresh) {
 
 const parts = [...document.querySelectorAll("[data-live]")];
 const stale = document.getElementById("stale");
+// A part that will not change again comes back without its mark.
+const isLive = () => parts.some((part) => "live" in part.dataset);
+let updated = new Date();
+
+async function updateParts() {
+  const address = location.href, page = await update(address);
+  if (address !== location.href) return;
+  for (const part of parts) {
+    const fresh = page.getElementById(part.id);
+    if (part.dataset.live === "hidden") part.hidden = fresh.hidden;
+    else patch(part, fresh);
+  }
+  updated = new Date();
+}
+
+function warn(cause) {
+  const time = updated.toLocaleTimeString([], { hourCycle: "h23" });
+  tell(stale, isLive() ? `This page has not been updated since ${time}. ${cause}` : cause);
+}
 
 async function refresh() {
-  const address = location.href;
+  const late = setTimeout(warn, LATE, NO_ANSWER);
   try {
-    const page = await pageIn(await ask(address));
-    if (address !== location.href) return;
-    for (const part of parts) {
-      const fresh = page.getElementById(part.id);
-      if (part.dataset.live === "hidden") part.hidden = fresh.hidden;
-      else patch(part, fresh);
-    }
+    await (isLive() ? updateParts() : checkSession());
     tell(stale, "");
   } catch (error) {
-    tell(stale, `This page is not being updated. ${error.message}`);
+    // The end of a session has a banner of its own.
+    if (error.status === 401) tell(stale, "");
+    else warn(error.message);
+  } finally {
+    clearTimeout(late);
   }
 }
 
-// A part that will not change again comes back without its mark.
-const isLive = () => parts.some((part) => "live" in part.dataset);
-if (parts.length) setTimeout(() => keep(() => isLive() && refresh(), 1500), 1500);
+const pace = isLive() ? PACE : SESSION_PACE;
+if (openedBy) setTimeout(() => keep(refresh, pace), pace);
+// If this fails, so does the next refresh, which says why.
+onChangeInAnotherTab(() => checkSession().catch(() => {}));
 
 const filters = document.querySelector("[data-filters]");
 let typing;

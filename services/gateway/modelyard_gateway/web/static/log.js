@@ -1,5 +1,5 @@
 // A submission's log: new lines as they come, filtered by level.
-import { ask, keep, pageIn, tell } from "./asking.js";
+import { PACE, keep, tell, update } from "./asking.js";
 
 const card = document.getElementById("log");
 if (card) {
@@ -14,7 +14,7 @@ if (card) {
   level.addEventListener("input", filter);
   keep(async () => {
     try {
-      const page = await pageIn(await ask(`${card.dataset.address}?after=${lines.lastElementChild?.dataset.sequence ?? 0}`));
+      const page = await update(`${card.dataset.address}?after=${lines.lastElementChild?.dataset.sequence ?? 0}`);
       const isAtEnd = lines.scrollHeight - lines.scrollTop - lines.clientHeight < 30;
       for (const line of [...page.getElementById("lines").children]) {
         const time = line.querySelector("time");
@@ -26,5 +26,5 @@ if (card) {
     } catch (error) {
       tell(note, error.message);
     }
-  }, 1500);
+  }, PACE);
 }
