@@ -2,7 +2,8 @@
 
 import re
 
-from modelyard.errors import OperatorError, SubmissionError
+from modelyard.domain import vllm_release
+from modelyard.errors import ModelyardError, OperatorError, SubmissionError, TransientError
 from modelyard.system.nvidia import UPGRADE_DRIVER
 
 _LINES = 25
@@ -10,18 +11,31 @@ _ERROR = re.compile(r"\w(Error|Exception): ")
 # vLLM's warnings quote errors that have not happened.
 _REMARK = re.compile(r"\b(WARNING|INFO)\b")
 _NO_GPU = re.compile(
-    r"Error.*(No CUDA GPUs are available|Found no NVIDIA driver|Failed to infer device type|library version mismatch)"
+    r"Error.*(No CUDA GPUs are available|Found no NVIDIA driver|library version mismatch"
+    r"|Failed to infer device type|Unsupported device type)"
 )
 OLD_DRIVER = re.compile(
     r"driver on your system is too old|driver version is insufficient|forward compatibility was attempted"
     r"|PTX was compiled with an unsupported toolchain"
 )
-_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA (error: )?out of memory|No available memory for the cache blocks")
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemoryError|CUDA (error: )?out of memory|Error: .*([Oo]ut of memory|can't allocate memory|_ALLOC_FAILED)"
+    r"|No available memory for the cache blocks|To serve at least one request|not enough GPU memory"
+    r"|exceeds available Mamba cache blocks"
+)
+# The engine has asked only for what was reserved for it.
+_MEMORY_TAKEN = re.compile(r"(Free memory on device|Available memory on node) .* is less than")
+_BAD_FLAG = re.compile(r": error: (unrecognized arguments|argument -|ambiguous option)")
 
 
 def gpu_unavailable(message: str) -> OperatorError:
     hint = 'Fix the NVIDIA driver until `nvidia-smi` lists the GPUs. To do without them, set CUDA_VISIBLE_DEVICES="".'
     return OperatorError("gpu_unavailable", message, hint)
+
+
+def engine_killed(message: str) -> TransientError:
+    hint = "Another process may be using the memory. MODELYARD_ENGINE_MEMORY sets how much engines may use."
+    return TransientError("engine_killed", message, hint)
 
 
 def relevant_lines(output: str) -> str:
@@ -36,7 +50,7 @@ def with_output(what_happened: str, output: str) -> str:
     return f"{what_happened}. Its last output:\n{output or '(none)'}"
 
 
-def model_crash_error(message: str, *, out_of_memory: bool = False) -> SubmissionError | OperatorError:
+def model_crash_error(message: str, *, out_of_memory: bool = False) -> ModelyardError:
     if OLD_DRIVER.search(message):
         return OperatorError("gpu_too_old", f"The NVIDIA driver is too old for the engine. {message}", UPGRADE_DRIVER)
     if _NO_GPU.search(message):
@@ -44,5 +58,9 @@ def model_crash_error(message: str, *, out_of_memory: bool = False) -> Submissio
     if out_of_memory or _OUT_OF_MEMORY.search(message):
         hint = "Resubmit with a smaller quantization_mode, a lower max_input_tokens or larger hardware."
         return SubmissionError("out_of_memory", message, hint)
+    if _MEMORY_TAKEN.search(message):
+        return engine_killed(message)
     hint = "If the engine's output reports a problem with the weights, resubmit with another quantization_mode."
+    if _BAD_FLAG.search(message):
+        hint = f"Check engine_args and MODELYARD_VLLM_COMMAND. Modelyard's flags are for vLLM {vllm_release.VERSION}."
     return SubmissionError("engine_crashed", message, hint)

@@ -120,7 +120,7 @@ def cause_of(ending: Termination, output: str) -> ModelyardError:
 
 def blocker_of(ending: Termination, cause: ModelyardError) -> ModelyardError | None:
     """The kubelet restarts a container at once, so a failure that may be temporary gets that second try."""
-    if cause.code not in ("engine_crashed", "init_failed", "store_busy", "adapter_fetcher_down"):
+    if cause.code not in ("engine_crashed", "engine_killed", "init_failed", "store_busy", "adapter_fetcher_down"):
         return cause
     if ending.times < 2:
         return None

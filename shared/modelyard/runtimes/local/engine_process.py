@@ -16,7 +16,7 @@ import psutil
 from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.runtimes.commands import Command
-from modelyard.runtimes.crash_output import model_crash_error, relevant_lines, with_output
+from modelyard.runtimes.crash_output import engine_killed, model_crash_error, relevant_lines, with_output
 from modelyard.runtimes.local import engine_wrapper
 from modelyard.runtimes.runtime import Crash
 from modelyard.runtimes.start_output import START_BYTES, cold_start_of
@@ -25,7 +25,6 @@ from modelyard.system.file_locks import is_locked, locked
 
 _GRACE = 10
 _SECRETS = ("MODELYARD_", "AWS_", "MINIO_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_NOT_THE_MODELS_FAULT = re.compile(r"address already in use|Free memory on device", re.IGNORECASE)
 
 
 class EngineProcess:
@@ -132,7 +131,6 @@ def crash_of(status: int, output: str) -> ModelyardError:
     message = with_output(f"The engine {how}", output)
     if status == 127 or re.search(r"No module named '?(vllm|modelyard_engine|torch)\b", output):
         return OperatorError("engine_missing", message, "Check MODELYARD_VLLM_COMMAND, and `modelyard doctor`.")
-    if -status in (signal.SIGKILL, signal.SIGTERM) or _NOT_THE_MODELS_FAULT.search(output):
-        hint = "Another process may be using the memory. MODELYARD_ENGINE_MEMORY sets how much engines may use."
-        return TransientError("engine_killed", message, hint)
+    if -status in (signal.SIGKILL, signal.SIGTERM) or "address already in use" in output.lower():
+        return engine_killed(message)
     return model_crash_error(message)
