@@ -80,6 +80,13 @@ def test_two_requests_at_once_get_the_logits_of_transformers(tmp_path, monkeypat
             check(rows, [candidates[candidate] for candidate in live])
 
 
+def test_a_short_request_is_charged_for_the_recurrent_state_of_each_candidate(tmp_path):
+    tiny_model(tmp_path, "MambaForCausalLM", **SMALL)
+    _, decoder = load_decoder(tmp_path, torch.device("cpu"), 100)
+    layers, width, states = 2, 2 * 128, 16
+    assert decoder.footprint(Size(1, 8, 1)) > 8 * layers * width * states * 4
+
+
 @pytest.mark.parametrize(
     ("problem", "activation"),
     [(None, lambda raw: raw.softmax(-1)), ("multi_label_classification", torch.sigmoid), ("regression", torch.clone)],

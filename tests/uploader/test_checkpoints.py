@@ -202,7 +202,8 @@ async def test_a_state_space_model_with_infinity_in_its_config_is_stored_unquant
     folder = tiny_model(tmp_path / "mamba", "Mamba2ForCausalLM", **sizes)
     assert "__float__" in (folder / "config.json").read_text()
     plan = await uploader.plan(uploader.publish(folder))
-    assert (plan.quantization, plan.kv_cache_bytes) == ("none", 0)
+    assert plan.quantization == "none"
+    assert plan.kv_cache_bytes > 0, "Its recurrent state takes the place of a KV cache"
 
 
 def test_the_kv_cache_is_sized_for_the_widest_layer_where_layers_differ():

@@ -1,6 +1,7 @@
 """The results of inspecting a checkpoint. They are plain data, because a child process sends them to the service."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import ChatTemplate
+from modelyard.domain.submissions.model_size import RecurrentState
 from modelyard.domain.submissions.recipe import ModelKind
 from modelyard_uploader.sources.files import File
 
@@ -182,6 +184,11 @@ class Correction(BaseModel, frozen=True):
     """The number of a file of the base, its tensor, and one of the adapter. If they are equal, version 1 was right."""
 
 
+_RECURRENT_FAMILIES = re.compile(
+    r"Bailing|FalconH1|Glm5Next|.*Hybrid|KimiLinear|Lfm2|Mamba2|MiniCPMV4|NemotronH|Qwen(3Next|3_5|4Exp)|Zamba2|Zaya"
+)
+
+
 class Description(BaseModel, frozen=True):
     """All that planning needs. It depends on the files alone, and is stored with the artifact for the next time."""
 
@@ -194,6 +201,7 @@ class Description(BaseModel, frozen=True):
     kv_bytes_per_token: int
     attention_heads: int
     kv_heads: int
+    recurrent_state: RecurrentState | None = None
     weight_bytes: int
     matrices: list[Matrices]
     unquantizable: str | None = None
@@ -206,6 +214,11 @@ class Description(BaseModel, frozen=True):
     correction: Correction | None = None
     adapter_unties: bool = False
     """The base's head is its embedding, but the adapter makes them differ."""
+
+    @property
+    def lacks_recurrent_state(self) -> bool:
+        """It was stored by a release that did not size recurrent layers, and the model has some."""
+        return "recurrent_state" not in self.model_fields_set and bool(_RECURRENT_FAMILIES.match(self.architecture))
 
 
 @dataclass(frozen=True)

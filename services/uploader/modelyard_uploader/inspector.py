@@ -291,7 +291,7 @@ class Inspector:
                 ref = await ready_ref(resources, address)
                 if ref and (description := await resources.in_thread(read_description, resources.store, ref)):
                     is_outdated = checkpoint.adapter is not None and description.merge_version < MERGE_VERSION
-                    if not is_outdated:
+                    if not (is_outdated or description.lacks_recurrent_state):
                         return description, ref
         return None
 

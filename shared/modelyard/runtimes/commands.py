@@ -4,14 +4,13 @@ import shlex
 import sys
 from typing import NamedTuple
 
-from modelyard.domain.engines.sizing import ADAPTER_SLOTS, GPU_SHARE, Device, batch_size
+from modelyard.domain.engines.sizing import ADAPTER_SLOTS, GPU_SHARE, Device
 from modelyard.domain.submissions.engine_args import flag_name
+from modelyard.runtimes.batch import Batch, shared_batch, whole_gpu_batch
 from modelyard.runtimes.spec import EngineSpec
 
 # Its better-known name, `vllm.entrypoints.openai.api_server`, is deprecated and goes away in vLLM 0.37.
 VLLM_MODULE = "vllm.entrypoints.launchers.api_server.entry"
-# Tokens in one step. vLLM's default grows with the GPU, and its activations would outgrow a small share.
-_STEP_TOKENS = 2048
 _Flags = dict[str, list[str]]
 
 
@@ -38,11 +37,10 @@ def pod_command(spec: EngineSpec, model: str, port: int, vllm_command: str | Non
     devices = spec.replicas[0]
     flags = _flags(spec, devices, model, "0.0.0.0", port)
     if spec.engine == "vllm" and devices[0].is_gpu:
-        # A pod has its GPUs to itself, so vLLM may fill them and size its batches by them.
+        # A pod has its GPUs to itself, so vLLM may fill them.
         flags["--gpu-memory-utilization"] = [str(GPU_SHARE)]
-        del flags["--kv-cache-memory-bytes"], flags["--max-num-seqs"]
-        if spec.kind != "scorer":
-            del flags["--max-num-batched-tokens"]
+        del flags["--kv-cache-memory-bytes"]
+        flags |= _batch_flags(whole_gpu_batch(spec, devices[0]))
     if model.startswith("s3://"):
         flags["--load-format"] = ["runai_streamer"]
     return _command(spec, devices, flags, "python", shlex.split(vllm_command or "vllm serve"))
@@ -86,17 +84,18 @@ def _vllm_flags(spec: EngineSpec, devices: list[Device]) -> _Flags:
     # With the KV cache given in bytes, vLLM only checks that this share is free; it does not size anything by what
     # is free, which changes while a neighbour starts.
     share = min(spec.memory / min(device.total_memory for device in devices), 1)
-    # An encoder cannot take its input in parts.
-    step = max(_STEP_TOKENS, spec.context_length) if spec.kind == "scorer" else _STEP_TOKENS
     return {
         "--tensor-parallel-size": [str(len(devices))],
         "--gpu-memory-utilization": [f"{share:.4g}"],
-        "--max-num-seqs": [str(batch_size(spec.best_of))],
-        "--max-num-batched-tokens": [str(step)],
+        **_batch_flags(shared_batch(spec)),
         # This drops the repo's sampling defaults and keeps its end tokens.
         "--generation-config": ["vllm"],
         "--language-model-only": [],
     }
+
+
+def _batch_flags(batch: Batch) -> _Flags:
+    return {"--max-num-seqs": [str(batch.sequences)], "--max-num-batched-tokens": [str(batch.tokens)]}
 
 
 def _vllm_environment(devices: list[Device]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from modelyard.domain.engines.blocks import blocks_of
 from modelyard.domain.engines.engine import Setup
 from modelyard.domain.engines.sizing import Device, EngineName, Fit
 from modelyard.domain.submissions.events import ArtifactRef
@@ -24,6 +25,8 @@ class EngineSpec(BaseModel, frozen=True):
     """Bytes reserved on each device."""
     kv_cache: int
     """The part of `memory` that is for the KV cache."""
+    sequence_cache: int = 0
+    """The least that a running sequence takes of that cache, if the model has recurrent layers."""
     replicas: list[list[Device]]
     """The devices of each replica; more than one means tensor parallelism."""
     weight_bytes: int = 0
@@ -39,6 +42,7 @@ class EngineSpec(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, engine_id: str, setup: Setup, fit: Fit, replicas: list[list[Device]]) -> "EngineSpec":
+        blocks = blocks_of(setup.size, max(fit.need.devices, 1))
         return cls(
             engine_id=engine_id,
             engine=fit.hardware.engine,
@@ -49,6 +53,7 @@ class EngineSpec(BaseModel, frozen=True):
             best_of=setup.params.best_of,
             memory=fit.need.memory,
             kv_cache=fit.need.kv_cache,
+            sequence_cache=blocks.least_per_sequence if blocks else 0,
             replicas=replicas,
             weight_bytes=setup.size.weight_bytes,
             node=fit.hardware.name,

@@ -140,6 +140,17 @@ class CacheDecoder(_OwnBatch):
         self._holds_only_attention = type(probe.cache) is DynamicCache and all(
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in probe.cache.layers
         )
+        self._state_bytes = sum(
+            state.nbytes
+            for layer in getattr(probe.cache, "layers", ())
+            for kind in ("conv_states", "recurrent_states")
+            for state in getattr(layer, kind, {}).values()
+            if state is not None
+        )
+
+    def footprint(self, size: Size) -> int:
+        """Each candidate has a recurrent state of its own, however short it is."""
+        return super().footprint(size) + self._state_bytes * size.candidates
 
     def prefill(self, prompt: list[int], size: Size) -> tuple[_Rows, torch.Tensor]:
         rows = self._rows(prompt, size)

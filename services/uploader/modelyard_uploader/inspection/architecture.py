@@ -9,6 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from modelyard.domain.submissions.recipe import ModelKind
 from modelyard.errors import SubmissionError
+from modelyard_uploader.inspection.recurrent_state import WITHOUT_ATTENTION
 
 MAX_LAYERS = 2048
 SCORER_SUFFIX = "ForSequenceClassification"
@@ -120,7 +121,7 @@ def attention_sizes(model: Any) -> tuple[int, int, int]:
     if not is_decoder(model) or not _positive_int(text, "num_attention_heads"):
         return heads, kv_heads, 0
     kinds = getattr(text, "layer_types", None) or ["attention"] * _positive_int(text, "num_hidden_layers")
-    layers = sum(kind not in ("linear_attention", "mamba", "conv", "mlp", "moe") for kind in kinds)
+    layers = sum(kind not in WITHOUT_ATTENTION for kind in kinds)
     if latent := _positive_int(text, "kv_lora_rank"):
         # Latent attention caches one vector for all heads, and every rank holds the whole of it.
         return heads, 1, 2 * layers * (latent + _positive_int(text, "qk_rope_head_dim"))

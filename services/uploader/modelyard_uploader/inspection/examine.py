@@ -9,6 +9,7 @@ from modelyard_uploader.findings import MERGE_VERSION, Contents, Description, Fi
 from modelyard_uploader.inspection import adapter, architecture, lora_merge, lora_vocabulary, shapes, targets, tokenizer
 from modelyard_uploader.inspection.headers import Header, read_header
 from modelyard_uploader.inspection.lora_deltas import deltas_of
+from modelyard_uploader.inspection.recurrent_state import recurrent_state
 from modelyard_uploader.inspection.shapes import Skeleton
 from modelyard_uploader.planning.schemes import recognize
 from modelyard_uploader.sources import hub, selection
@@ -72,6 +73,7 @@ def examine(checkpoint: Checkpoint, scratch: Path) -> Findings:
         kv_bytes_per_token=kv_bytes,
         attention_heads=heads,
         kv_heads=kv_heads,
+        recurrent_state=recurrent_state(model),
         weight_bytes=sum(step.source.size for step in every),
         matrices=matrices,
         unquantizable=chosen.obstacle or (None if matrices else "it has no linear layer that the engines quantize"),

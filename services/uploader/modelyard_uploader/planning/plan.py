@@ -178,6 +178,7 @@ def _size(model: Description, scheme: Scheme | None) -> ModelSize:
         kv_heads=model.kv_heads,
         cast_bytes=cast_bytes if model.weight_bytes > 2 * model.parameters else None,
         avoids_float16=engine_support.avoids_float16(model.architecture),
+        recurrent_state=model.recurrent_state,
     )
 
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.cost import Meter
-from modelyard.domain.engines.sizing import Fit, Hardware, as_cached, fit_of, rank_limit
+from modelyard.domain.engines.sizing import Fit, Hardware, as_cached, fit_of, rank_limit, tokens_in
 from modelyard.domain.submissions.events import Adapter, ArtifactRef, Uploaded
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.recipe import ModelKind
@@ -62,8 +62,8 @@ class Setup(BaseModel, frozen=True):
             return setup
         wanted = max(_USUAL_CONTEXT, 2 ** (own - 1).bit_length())
         fit = setup.fit(hardware)
-        cached = fit.need.kv_cache // max(as_cached(setup.size, fit.hardware).kv_bytes_per_token, 1)
-        return setup.model_copy(update={"context_length": max(own, min(wanted, uploaded.context_limit, cached // 2))})
+        longest = min(wanted, uploaded.context_limit, tokens_in(as_cached(setup.size, fit.hardware), fit.need) / 2)
+        return setup.model_copy(update={"context_length": max(own, int(longest))})
 
     @property
     def adapter_rank(self) -> int | None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from modelyard.domain import vllm_release
+from modelyard.domain.engines.blocks import blocks_of
 from modelyard.domain.submissions.events import Adapter
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.submission import GenerationParams
@@ -161,11 +162,19 @@ def as_cached(size: ModelSize, hardware: Hardware) -> ModelSize:
     return size.model_copy(update={"kv_bytes_per_token": factor * size.kv_bytes_per_token})
 
 
-def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int) -> int:
-    """A chat's candidates share its prompt. In a shared context, they need the most when the replies are longest."""
+def kv_cache_for(size: ModelSize, params: GenerationParams, chats: int, devices: int = 1) -> int:
+    """On each device. A chat's candidates share its prompt, so they need the most when the replies are longest."""
+    if blocks := blocks_of(size, devices):
+        return blocks.cache_for(params, chats)
     output = params.output_limit(1)
     prompt = min(params.max_input_tokens, params.context_length - output)
-    return size.kv_bytes_per_token * chats * (prompt + params.best_of * output)
+    return size.kv_bytes_per_token * chats * (prompt + params.best_of * output) // size.kv_shards(devices)
+
+
+def tokens_in(size: ModelSize, need: Need) -> float:
+    """A length that one sequence can reach in the reserved cache."""
+    blocks = blocks_of(size, need.devices)
+    return blocks.tokens_in(need.kv_cache) if blocks else need.kv_cache // max(size.kv_bytes_per_token, 1)
 
 
 def batch_size(best_of: int) -> int:
@@ -193,11 +202,9 @@ def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware, adapt
     memories = sorted((device.memory for device in hardware.devices), reverse=True)
     fixed = least = 0
     for count in _parallel_sizes(size, hardware):
-        # With more ranks than KV heads, each rank holds a whole head.
-        kv_split = min(count, max(size.kv_heads, 1))
         fixed = math.ceil(1.05 * weights / count) + _OVERHEAD[hardware.engine] + adapter_memory(size, adapter, hardware)
-        least = max(kv_cache_for(size, params, 1) // kv_split, _MIN_KV_CACHE)
-        wanted = max(kv_cache_for(size, params, _CHATS[hardware.engine]) // kv_split, least)
+        least = max(kv_cache_for(size, params, 1, count), _MIN_KV_CACHE)
+        wanted = max(kv_cache_for(size, params, _CHATS[hardware.engine], count), least)
         spare = memories[count - 1] - fixed
         if spare >= least:
             kv_cache = min(wanted, spare)
