@@ -95,8 +95,10 @@ class Client:
     def record(self, submission_id: str) -> results.Record:
         return self._send("GET", _path(submission_id))
 
-    def records(self, *, limit: int | None = None, **filters: str | bool | None) -> Iterator[results.Record]:
-        """Newest first and without logs. The filters are those of `GET /models/`."""
+    def records(
+        self, *, limit: int | None = None, **filters: str | bool | Sequence[str] | None
+    ) -> Iterator[results.Record]:
+        """Newest first and without logs. The filters are those of `GET /models/`, such as `tag=["lr=2e-3", "seed"]`."""
         return self._listed(_with_query("/models/", **filters, records=True, limit=min(limit or 200, 1000)), limit)
 
     def watch(self, submission_id: str) -> Iterator[results.Record]:
@@ -121,6 +123,11 @@ class Client:
                 raise ModelyardError("wait_timeout", f"{submission_id} is still {record['stage']} after {timeout:g} s.")
         record["logs"] = logs
         return record
+
+    def compare(self, left: str, right: str, chat: Fields | str | None = None) -> results.Comparison:
+        """Two ids or aliases side by side. With a chat or a message, each side also has a `reply` or an `error`."""
+        chat = {"chat_history": [{"sender": "user", "message": chat}]} if isinstance(chat, str) else chat
+        return self._send("POST", "/models/compare", {"left": left, "right": right, "chat": chat})
 
     def events(self, submission_id: str) -> list[results.LoggedEvent]:
         return self._send("GET", _path(submission_id, "events"))
@@ -252,9 +259,12 @@ class Client:
         """Up to 10,000, or a file's contents. Look at `rejected`: a wrong row is not raised."""
         return self._send("POST", "/arena/battles", battles if isinstance(battles, bytes) else list(battles))
 
-    def leaderboard(self, *, live: bool = False, limit: int | None = None) -> Iterator[results.Record]:
-        """The best first."""
-        return self._listed(_with_query("/leaderboard", live=live or None, limit=min(limit or 1000, 1000)), limit)
+    def leaderboard(
+        self, *, live: bool = False, tag: str | Sequence[str] = (), limit: int | None = None
+    ) -> Iterator[results.Record]:
+        """The best first. Each `tag` is `key=value`, or a key alone for any value."""
+        path = _with_query("/leaderboard", live=live or None, tag=tag, limit=min(limit or 1000, 1000))
+        return self._listed(path, limit)
 
     def retire(self, *, dry_run: bool = False) -> list[results.Retirement]:
         return self._send("POST", "/arena/retire", {"dry_run": dry_run})
@@ -489,7 +499,7 @@ def _evaluation_path(evaluation_id: str, *rest: str) -> str:
 
 
 def _with_query(path: str, **values: object) -> str:
-    query = urlencode({key: value for key, value in values.items() if value is not None})
+    query = urlencode({key: value for key, value in values.items() if value is not None}, doseq=True)
     return f"{path}?{query}" if query else path
 
 

@@ -154,6 +154,33 @@ class ColdStart(TypedDict):
     total: float | None
 
 
+class ComparedField(TypedDict):
+    field: str
+    left: Any
+    right: Any
+
+
+class ComparedFigure(TypedDict):
+    name: str
+    left: str | None
+    right: str | None
+    note: str | None
+
+
+class ComparedModel(TypedDict):
+    record: Record
+    reply: Reply | None
+    error: Problem | None
+
+
+class Comparison(TypedDict):
+    left: ComparedModel
+    right: ComparedModel
+    differences: list[ComparedField]
+    notes: list[str]
+    figures: list[ComparedFigure]
+
+
 class CostReport(TypedDict):
     since: str
     until: str
@@ -658,6 +685,7 @@ class Record(TypedDict):
     base_repo: str | None
     base_revision: str | None
     base_commit: str | None
+    source_digest: str | None
     model_name: str | None
     tags: dict[str, str] | None
     display_name: str | None
@@ -676,6 +704,7 @@ class Record(TypedDict):
     engine_args: list[str] | None
     formatter: Formatter | str | None
     prompt_format: Literal["formatter", "chat_template"] | None
+    template_digest: str | None
     chat_template_kwargs: dict[str, Any] | None
     preset: str | None
     generation_params: GenerationParams | None

@@ -57,6 +57,7 @@ def use_everything(client):
     assert "".join(one["choices"][0]["delta"]["content"] for one in client.stream(asked | {"best_of": 1})) == "one two"
     assert client.complete_text({"model": "a", "prompt": "Once upon"})["choices"][0]["text"] == " reply 0"
 
+    assert client.compare("a", "b", "hi")["right"]["reply"]["model_input"] == client.chat("b", HI)["model_input"]
     assert client.find({"model_repo": "owner/another"}) is None
     started = client.evaluate(["a"], baseline="b")["evaluation_id"]
     with pytest.raises(ModelyardError, match="No evaluator is running"):

@@ -24,7 +24,7 @@ AUDIENCES = {
     "admin app": "POST /arena/battles",
     "admin developer": "POST /models/submit, POST /models/inspect, POST /models/{}/resubmit, POST /models/{}/scale, "
     "POST /models/{}/deactivate, GET /models/{}/deactivate, POST /models/{}/teardown, GET /models/{}/teardown, "
-    "POST /judges/{}/verdicts, "
+    "POST /judges/{}/verdicts, POST /models/compare, "
     "GET /datasets, PUT /datasets/{}, GET /datasets/{}, DELETE /datasets/{}, "
     "POST /models/find, POST /evaluations, GET /evaluations, GET /evaluations/{}, DELETE /evaluations/{}, "
     "POST /evaluations/{}/cancel, POST /evaluations/{}/keep, "

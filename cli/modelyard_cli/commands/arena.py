@@ -9,7 +9,8 @@ import typer
 
 from modelyard import Client, ModelyardError
 from modelyard_cli import extras
-from modelyard_cli.commands.options import AsJson
+from modelyard_cli.commands.options import AsJson, TagFilters, tag_filters
+from modelyard_cli.labels import label_columns
 from modelyard_cli.output import say, show, show_json, show_table
 
 if TYPE_CHECKING:
@@ -29,19 +30,24 @@ def leaderboard(
         float | None, typer.Option(min=-5000, max=5000, help="With --from: the anchor's or mean rating (1000).")
     ] = None,
     live: Annotated[bool, typer.Option("--live", help="Only models that are deployed now.")] = False,
+    tags: TagFilters = None,
     limit: Annotated[int, typer.Option(min=0, help="Show at most this many models; 0 shows all.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """List models by their rating, with its 95% confidence interval."""
-    if (source and live) or (not source and (anchor or anchor_rating is not None)):
-        raise typer.BadParameter("--anchor and --anchor-rating need --from, and --live cannot be used with --from.")
+    if (source and (live or tags)) or (not source and (anchor or anchor_rating is not None)):
+        raise typer.BadParameter("--anchor and --anchor-rating need --from. --live and --tag do not work with it.")
     problems: list[tuple[int, str]] = []
     board: Mapping[str, Mapping[str, Any]]
     if source:
         board = dict(islice(_rate(source, anchor, anchor_rating, problems).items(), limit or None))
     else:
-        board = {record["submission_id"]: record for record in Client().leaderboard(live=live, limit=limit or None)}
-    (show_json if as_json else _show_board)(board)
+        records = Client().leaderboard(live=live, tag=tag_filters(tags), limit=limit or None)
+        board = {record["submission_id"]: record for record in records}
+    if as_json:
+        show_json(board)
+    else:
+        _show_board(board, {} if source else label_columns(list(board.values())))
     _exit_if_problems(problems, source)
 
 
@@ -134,7 +140,7 @@ def _exit_if_problems(problems: list[tuple[int, str]], source: Path | None) -> N
         raise typer.Exit(1)
 
 
-def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
+def _show_board(board: Mapping[str, Mapping[str, Any]], labels: dict[str, list[str]]) -> None:
     controlled = ["length_controlled_win_rate"] * any(one.get("length_controlled_win_rate") for one in board.values())
     has_kl = any(one.get("fidelity") for one in board.values())
     rows = [
@@ -146,9 +152,10 @@ def _show_board(board: Mapping[str, Mapping[str, Any]]) -> None:
             one["num_battles"] and f"{one['num_battles']:,}",
             *(None if one[rate] is None else f"{one[rate]:.1%}" for rate in ("win_ratio", *controlled)),
             *[one.get("fidelity") and f"{one['fidelity']['kl_mean']:.4f}"] * has_kl,
+            *(cells[place - 1] for cells in labels.values()),
             "  ".join(filter(None, (one.get("status"), one["celo_reason"]))),
         )
         for place, (name, one) in enumerate(board.items(), 1)
     ]
     optional = ["AT EQUAL LENGTH"] * len(controlled) + ["KL"] * has_kl
-    show_table([("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", *optional, ""), *rows])
+    show_table([("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", *optional, *labels, ""), *rows])

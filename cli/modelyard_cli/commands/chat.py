@@ -75,12 +75,17 @@ def show_answer(reply: Mapping[str, Any]) -> None:
 
 
 def _say_remarks(reply: Mapping[str, Any]) -> None:
+    for remark in remarks_on(reply):
+        say(f"({remark})")
+
+
+def remarks_on(reply: Mapping[str, Any]) -> Iterator[str]:
     if reply["degraded"]:
-        say(f"({reply['degraded']})")
+        yield reply["degraded"]
     if dropped := reply.get("dropped_input_tokens"):
-        say(f"(The model did not see {counted(dropped, 'token')} of the chat, which did not fit.)")
+        yield f"The model did not see {counted(dropped, 'token')} of the chat, which did not fit."
     if reply.get("output_limit_lowered"):
-        say("(The output limit was lowered to fit the context.)")
+        yield "The output limit was lowered to fit the context."
 
 
 def _say_scores(reply: Mapping[str, Any]) -> None:

@@ -2,7 +2,8 @@
 
 import os
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -91,21 +92,49 @@ SendToken = Annotated[bool, typer.Option("--send-token", help="Send your HF_TOKE
 
 Status = Annotated[str | None, typer.Option(help="Only this status: pending, deployed, inactive, failed or torndown.")]
 ErrorCode = Annotated[str | None, typer.Option(help="Only submissions that failed with this error code.")]
-Repo = Annotated[str | None, typer.Option(help="Only versions of this repo, such as owner/name.")]
+Repo = Annotated[str | None, typer.Option(help="Only versions of this repo, such as owner/name, or of this folder.")]
+_TAGGED = "Only with this tag, such as lr=2e-3, or lr for any value. Repeatable."
+TagFilters = Annotated[list[str] | None, typer.Option("--tag", "--tagged", metavar="KEY[=VALUE]", help=_TAGGED)]
+Tagged = Annotated[list[str] | None, typer.Option("--tagged", metavar="KEY[=VALUE]", help=_TAGGED)]
+"""For a command whose `--tag` sets tags."""
 Since = Annotated[str | None, typer.Option(help="Only if submitted since this time (2026-03-01T14:00) or age (2h).")]
 Until = Annotated[str | None, typer.Option(help="Only if submitted before this time (2026-03-01T14:00) or age (2h).")]
 
 
 def filters_of(
-    status: str | None, error_code: str | None, repo: str | None, since: str | None, until: str | None
-) -> dict[str, str | None]:
+    status: str | None,
+    error_code: str | None,
+    repo: str | None,
+    since: str | None,
+    until: str | None,
+    tags: list[str] | None,
+) -> dict[str, Any]:
     return {
         "status": status,
         "error_code": error_code,
-        "model_repo": repo,
+        "model_repo": repo and repo_filter(repo),
+        "tag": tag_filters(tags),
         "since": since and moment(since),
         "until": until and moment(until),
     }
+
+
+def repo_filter(repo: str) -> str:
+    """A folder is named as it was when it was submitted, even if it has been deleted since."""
+    from modelyard_cli.sources import is_folder
+
+    return str(Path(repo).expanduser().resolve()) if repo.startswith((".", "~")) or is_folder(repo) else repo
+
+
+def tag_filters(texts: list[str] | None) -> list[str]:
+    if not texts:
+        return []
+    from modelyard.domain.submissions.tags import read_tag_filter
+
+    try:
+        return [str(read_tag_filter(text)) for text in texts]
+    except ValueError as error:
+        raise typer.BadParameter(f"The tag filter {error}") from None
 
 
 def gate_of(

@@ -1,7 +1,6 @@
 """The commands that read submissions: status, list, logs, events and flagged."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +8,7 @@ import typer
 from modelyard import Client
 from modelyard_cli.commands import options
 from modelyard_cli.commands.options import AsJson, Id
+from modelyard_cli.labels import label_columns
 from modelyard_cli.output import local_time, log_line, print_error, say, show, show_json, show_record, show_table
 
 
@@ -29,27 +29,27 @@ def list_(
     error_code: options.ErrorCode = None,
     repo: options.Repo = None,
     base_repo: Annotated[str | None, typer.Option(help="Only adapters of this base model.")] = None,
+    tags: options.TagFilters = None,
     since: options.Since = None,
     until: options.Until = None,
     developer: Annotated[str | None, typer.Option(help="Only submissions of this developer_uid.")] = None,
-    search: Annotated[str | None, typer.Option(help="Text to find in the id, repo, name or owner.")] = None,
+    search: Annotated[
+        str | None, typer.Option(help="Words to find in the id, repo, name, owner or tags, or a Hub URL.")
+    ] = None,
     everyones: Annotated[bool, typer.Option("--all", help="Include other developers' submissions.")] = False,
     limit: Annotated[int, typer.Option(min=0, help="Show at most this many submissions; 0 shows all.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List submissions, newest first."""
-    filters = options.filters_of(status, error_code, repo, since, until)
-    filters |= {"developer_uid": developer, "search": search}
-    if base_repo:
-        from modelyard_cli.sources import resolve_folder
-
-        filters["base_repo"] = resolve_folder(base_repo, Path())
+    filters = options.filters_of(status, error_code, repo, since, until, tags)
+    filters |= {"developer_uid": developer, "search": search, "base_repo": base_repo and options.repo_filter(base_repo)}
     records = list(Client().records(limit=limit + 1 if limit else None, everyones=everyones or None, **filters))
     if limit and len(records) > limit:
         del records[limit:]
         say(f"These are the newest {limit}; --limit 0 lists all.")
     if as_json:
         return show_json({record["submission_id"]: record for record in records})
+    labels = label_columns(records, without=["model_repo"])
     rows = [
         (
             record["submission_id"],
@@ -59,10 +59,11 @@ def list_(
             record["developer_uid"],
             record["model_repo"],
             record["error"] and record["error"]["code"],
+            *(cells[place] for cells in labels.values()),
         )
-        for record in records
+        for place, record in enumerate(records)
     ]
-    return show_table([("ID", "STATUS", "STAGE", "SUBMITTED", "OWNER", "REPO", "ERROR"), *rows])
+    return show_table([("ID", "STATUS", "STAGE", "SUBMITTED", "OWNER", "REPO", "ERROR", *labels), *rows])
 
 
 def logs(

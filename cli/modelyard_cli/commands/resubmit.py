@@ -29,6 +29,7 @@ def resubmit(
     status: options.Status = None,
     error_code: options.ErrorCode = None,
     repo: options.Repo = None,
+    tagged: options.Tagged = None,
     since: options.Since = None,
     until: options.Until = None,
     again: Annotated[bool, typer.Option("--again", help="Include submissions resubmitted before.")] = False,
@@ -47,7 +48,7 @@ def resubmit(
     """Submit a model again under the next version number. Give one id, or filters to resubmit many."""
     from modelyard_cli.sources import changes_from
 
-    filters = options.filters_of(status, error_code, repo, since, until)
+    filters = options.filters_of(status, error_code, repo, since, until, tagged)
     if bool(submission_id) == any(filters.values()):
         raise typer.BadParameter("give either an id or filters, such as --status failed --since 2h")
     changes = changes_from(
@@ -80,6 +81,8 @@ def resubmit(
         chosen = [submission_id]
     else:
         records = client.records(limit=None, replayed=None if again else False, **filters)
+        # A gateway from before tags ignores the filter, and lists everything.
+        records = (record for record in records if not tagged or record.get("tags"))
         chosen = [record["submission_id"] for record in records if not record.get("twin_of")][::-1]
     if not chosen:
         say("Nothing matches." + ("" if again else " Add --again to include submissions that were resubmitted."))

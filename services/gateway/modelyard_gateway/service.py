@@ -31,6 +31,7 @@ from modelyard_gateway.auth import routes as auth_routes
 from modelyard_gateway.buckets import Buckets
 from modelyard_gateway.chat import routes as chat_routes
 from modelyard_gateway.chat.fallback import Fallback
+from modelyard_gateway.comparison import routes as comparison_routes
 from modelyard_gateway.context import Context
 from modelyard_gateway.datasets import lookup as dataset_lookup
 from modelyard_gateway.datasets import removal as dataset_removal
@@ -57,6 +58,7 @@ _API = (
     arena_routes,
     submission_routes,
     preview_routes,
+    comparison_routes,
     lifecycle_routes,
     record_routes,
     engine_routes,

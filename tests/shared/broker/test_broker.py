@@ -8,7 +8,8 @@ import pytest
 
 from modelyard.broker.buckets.rows import Endpoints
 from modelyard.broker.connection import connect
-from modelyard.broker.projection.database import Projection, SubmissionFilter
+from modelyard.broker.projection.database import Projection
+from modelyard.broker.projection.filters import SubmissionFilter
 from modelyard.broker.streams import topology
 from modelyard.domain.submissions import events as ev
 from modelyard.errors import OperatorError

@@ -1,7 +1,8 @@
 import pytest
 
 from modelyard.broker.projection import database, snapshot
-from modelyard.broker.projection.database import Projection, SubmissionFilter
+from modelyard.broker.projection.database import Projection
+from modelyard.broker.projection.filters import SubmissionFilter
 from modelyard.broker.streams import topology
 from tests.support import samples
 

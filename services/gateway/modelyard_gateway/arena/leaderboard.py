@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from modelyard.broker.projection.filters import SubmissionFilter
 from modelyard.domain.submissions.record import Record
+from modelyard.domain.submissions.tags import TagFilter
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.context import Context
 from modelyard_gateway.records.load_records import records_of
@@ -21,9 +23,19 @@ class View(NamedTuple):
     only_live: bool = False
     column: Column = "rating"
     ascending: bool = False
+    tags: tuple[TagFilter, ...] = ()
 
 
-async def ranked(context: Context, view: View, most: int | None = None) -> list[str]:
+async def ranked(caller: Caller, view: View, most: int | None = None) -> list[str]:
+    """A tag never finds another's private model, since that would give the tag away."""
+    if not view.tags:
+        return await _in_order(caller.context, view, most)
+    names = await _in_order(caller.context, view, None)
+    tagged = set(caller.context.projection.ids(SubmissionFilter(tags=view.tags, viewer=caller.viewer)))
+    return [name for name in names if name in tagged][:most]
+
+
+async def _in_order(context: Context, view: View, most: int | None) -> list[str]:
     """Those without the figure come last, newest first. An imported rating is on another scale, and places nobody."""
     projection = context.projection
     await projection.catch_up()

@@ -25,6 +25,7 @@ from modelyard_gateway.chat.guards import while_connected
 from modelyard_gateway.context import Context
 from modelyard_gateway.http.bodies import JsonBody, Route, also_takes, raw_body
 from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.records.tag_filters import TagFilters
 
 router = APIRouter(tags=["Arena"], route_class=Route)
 _RETIRE_TIMEOUT = 300
@@ -150,12 +151,13 @@ async def read_leaderboard(
     caller: Reader,
     request: Request,
     response: Response,
+    tags: TagFilters,
     live: Annotated[bool, Query(description="Only models that are deployed now.")] = False,
     limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> dict[str, Record]:
     """Records without logs: the rated, best first, and then the others, newest first."""
-    names = (await leaderboard.ranked(caller.context, leaderboard.View(live), offset + limit + 1))[offset:]
+    names = (await leaderboard.ranked(caller, leaderboard.View(live, tags=tags), offset + limit + 1))[offset:]
     if len(names) > limit:
         response.headers["Link"] = f'<{request.url.include_query_params(offset=offset + limit)}>; rel="next"'
     return {record.submission_id: record for record in await leaderboard.entries(caller, names[:limit])}

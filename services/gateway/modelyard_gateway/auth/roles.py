@@ -22,6 +22,11 @@ class Caller:
     context: Context
     key: Key
 
+    @property
+    def viewer(self) -> str | None:
+        """Whose private submissions its lists may have. None is everybody's, and an app owns none."""
+        return {"admin": None, "developer": self.key.developer_uid, "app": ""}[self.key.role]
+
     async def readable(self, name: str) -> State:
         """By id or by alias. Another's private submission looks like one that does not exist."""
         state = await self.context.buckets.aliases.state(name)

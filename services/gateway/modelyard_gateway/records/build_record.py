@@ -9,6 +9,7 @@ from modelyard.domain.arena.history import history_fields
 from modelyard.domain.arena.standings import Standing
 from modelyard.domain.evaluations.fidelity import Measurement
 from modelyard.domain.submissions import events as ev
+from modelyard.domain.submissions.names import folder_name
 from modelyard.domain.submissions.record import Activity, ArtifactUse, EventTime, Progress, Record
 from modelyard.domain.submissions.state import SERVICE_OF, StageName, State
 from modelyard.domain.submissions.submission import ADMIN_FIELDS
@@ -87,7 +88,7 @@ def _asked_for(state: State) -> dict[str, Any]:
         return {}
     # Once uploaded, presets are resolved and defaults fitted to the model.
     in_effect = state.get(ev.Uploaded) or submitted
-    name = submitted.model_name or state.submission_id
+    name = submitted.model_name or (not state.is_twin and folder_name(submitted.model_repo)) or state.submission_id
     copied = {"developer_uid", "replay_of", "model_repo", "revision", "reward_model", "replicas", "quantization_mode"}
     return {
         **submitted.model_dump(include={*copied, *ADMIN_FIELDS, "reward_repo", "reward_formatter", "imported"}),
@@ -122,6 +123,8 @@ def _found(state: State) -> dict[str, Any]:
         fields |= {
             "commit": uploaded.commit,
             "base_commit": uploaded.base_commit,
+            "source_digest": uploaded.source,
+            "template_digest": uploaded.recipe.template_digest,
             "served_as": uploaded.served_as,
             "quantization": uploaded.quantization,
             "calibrated_on": uploaded.calibrated_on,

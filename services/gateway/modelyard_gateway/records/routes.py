@@ -6,14 +6,16 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
-from modelyard.broker.projection.database import SubmissionFilter
+from modelyard.broker.projection.filters import SubmissionFilter
 from modelyard.domain.submissions.events import FlaggedReply, Scored
 from modelyard.domain.submissions.record import Record, Status
 from modelyard_gateway.auth.roles import AdminOrDeveloper
 from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.records.load_records import record_with_logs, records_of
+from modelyard_gateway.records.tag_filters import TagFilters
 
 router = APIRouter(prefix="/models", tags=["Submissions"], route_class=Route)
+_SEARCH = "Words that must all be in the id, repo, base, name, owner or tags. A Hub URL stands for its repo."
 
 
 class LoggedEvent(BaseModel):
@@ -27,13 +29,14 @@ async def list_submissions(
     caller: AdminOrDeveloper,
     request: Request,
     response: Response,
+    tags: TagFilters,
     status: Status | None = None,
     error_code: str | None = None,
     model_repo: str | None = None,
     base_repo: Annotated[str | None, Query(description="Only adapters of this base model.")] = None,
     developer_uid: str | None = None,
     everyones: Annotated[bool, Query(description="For a developer: also the others' that are not private.")] = False,
-    search: Annotated[str | None, Query(max_length=200, description="Part of the id, repo, name or owner.")] = None,
+    search: Annotated[str | None, Query(max_length=200, description=_SEARCH)] = None,
     since: Annotated[datetime | None, Query(description="UTC unless it has a zone.")] = None,
     until: datetime | None = None,
     replayed: Annotated[bool | None, Query(description="Whether it has been resubmitted.")] = None,
@@ -42,12 +45,12 @@ async def list_submissions(
     records: Annotated[bool, Query(description="Give records without logs, in place of statuses.")] = False,
 ) -> dict[str, Status] | dict[str, Record]:
     """Submissions, newest first. A developer gets their own."""
-    context, viewer = caller.context, None if caller.key.role == "admin" else caller.key.developer_uid
+    context, viewer = caller.context, caller.viewer
     since, until = (moment and moment.replace(tzinfo=moment.tzinfo or UTC) for moment in (since, until))
     owner = developer_uid or (None if everyones else viewer)
     await context.projection.catch_up()
     selection = SubmissionFilter(
-        status, error_code, model_repo, since, until, replayed, before, owner, viewer, search, base_repo
+        status, error_code, model_repo, since, until, replayed, before, owner, viewer, search, base_repo, tags=tags
     )
     states, last = context.projection.page(selection, limit)
     if last is not None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from modelyard.domain.submissions.record import Record
-from modelyard.statistics.proportions import wilson_interval
 
 _TICKS = 5
 _LETTER = 7
@@ -70,18 +69,6 @@ class Chart:
         heights += [*([0] if self.from_zero else []), *(self.mark[:1] if self.mark else [])]
         self.x = Scale.over([0, *(point.x for point in points)], 46, self.width - 14, whole=self.counts)
         self.y = Scale.over(heights, self.height - 40, 12)
-
-
-def score_interval(record: Record) -> tuple[float, float] | None:
-    """Wilson's, because the standard error of a perfect score is zero."""
-    score, error = record.family_friendly_score, record.family_friendly_standard_error
-    if score is None or error is None or not (0 <= score <= 1 and 0 <= error <= 1):
-        return None
-    # Replies to one conversation are alike, so where there is a spread it says how many they are worth.
-    count = score * (1 - score) / error**2 if error > 1e-6 else record.family_friendly_replies
-    if not count or count < 0:
-        return None
-    return wilson_interval(score, count)
 
 
 def charts_of(record: Record) -> list[Chart]:

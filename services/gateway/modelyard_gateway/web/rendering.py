@@ -1,7 +1,6 @@
 """Templates to responses. Everything is escaped, and the browser is told to run nothing but our own script."""
 
 import hashlib
-import json
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from modelyard.domain.durations import roughly
 from modelyard.domain.engines.sizing import format_bytes
+from modelyard.domain.submissions.differences import as_text
 
 STATIC = Path(__file__).with_name("static")
 HEADERS = {
@@ -43,12 +43,6 @@ def parameters(count: int) -> str:
     return f"{rounded / size:g}{unit}"
 
 
-def literal(value: object) -> str:
-    """Plain text as it is, and anything else as JSON, in which a newline can be seen."""
-    is_plain = isinstance(value, str) and value and value.isprintable() and value == value.strip()
-    return str(value) if is_plain else json.dumps(value, ensure_ascii=False)
-
-
 def page_of(submission_id: str) -> str:
     return f"/ui/models/{quote(submission_id, safe='')}"
 
@@ -65,7 +59,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": format_bytes, "literal": literal, "page": page_of}
+_TEMPLATES.filters |= {"duration": duration, "age": age, "bytes": format_bytes, "literal": as_text, "page": page_of}
 _TEMPLATES.filters["roughly"] = roughly
 _TEMPLATES.filters["parameters"] = parameters
 _TEMPLATES.filters["evaluation_page"] = evaluation_page_of
@@ -76,8 +70,9 @@ _TEMPLATES.globals["edition"] = hashlib.sha256(b"".join(map(Path.read_bytes, sor
 def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
     def here(**changes: object) -> str:
         """This page's address with other parameters; None removes one."""
-        query = {key: value for key, value in {**request.query_params, **changes}.items() if value not in (None, "")}
-        return f"{request.url.path}?{urlencode(query)}".removesuffix("?")
+        given = {key: list(filter(None, request.query_params.getlist(key))) for key in request.query_params}
+        query = {key: value for key, value in {**given, **changes}.items() if value not in (None, "")}
+        return f"{request.url.path}?{urlencode(query, doseq=True)}".removesuffix("?")
 
     visitor = getattr(request.state, "visitor", None)
     text = _TEMPLATES.get_template(template).render(visitor=visitor, path=request.url.path, here=here, **values)

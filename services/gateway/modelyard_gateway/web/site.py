@@ -10,6 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from modelyard.errors import ModelyardError
 from modelyard_gateway.web.pages import (
     arena_page,
+    compare_page,
     cost_page,
     datasets_page,
     evaluation_page,
@@ -27,7 +28,7 @@ from modelyard_gateway.web.rendering import STATIC, render
 
 def install(app: FastAPI) -> None:
     pages = (list_page, submit_page, submission_page, leaderboard_page, arena_page, cost_page, system_page)
-    for page in (*pages, evaluations_page, evaluation_page, datasets_page, judges_page, sign_in_page):
+    for page in (*pages, compare_page, evaluations_page, evaluation_page, datasets_page, judges_page, sign_in_page):
         app.include_router(page.router, include_in_schema=False)
     for path in ("/ui", "/ui/"):
         app.add_route(path, lambda _: RedirectResponse("/", 303), include_in_schema=False)

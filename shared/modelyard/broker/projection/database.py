@@ -4,7 +4,6 @@ import asyncio
 import json
 import sqlite3
 import zlib
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -14,12 +13,14 @@ from nats.js import JetStreamContext
 from nats.js.api import RawStreamMsg
 from nats.js.errors import NotFoundError
 
+from modelyard.broker.projection.filters import SubmissionFilter
 from modelyard.broker.projection.schema import FORMAT, SCHEMA, summary_of
 from modelyard.broker.projection.snapshot import Snapshot
 from modelyard.broker.streams import topology
 from modelyard.broker.streams.event_log import as_stored, is_subject_token
 from modelyard.domain.arena.history import Results
 from modelyard.domain.submissions.events import Submitted
+from modelyard.domain.submissions.names import repo_key
 from modelyard.domain.submissions.state import State, Stored, fold
 
 _BATCH = 200
@@ -29,26 +30,7 @@ _SNAPSHOT_TIMEOUT = 60
 _FIGURES = {name: name for name in ("throughput", "family_friendly", "parameters")}
 _FIGURES |= {"battles": "past_battles", "win_ratio": "past_win_ratio"}
 # Not by position alone: imported history is older than its place in the log.
-_TIME = "submitted_at, sequence"
 _NEWEST = "submitted_at DESC, sequence DESC"
-
-
-@dataclass(frozen=True)
-class SubmissionFilter:
-    status: str | None = None
-    error_code: str | None = None
-    model_repo: str | None = None
-    since: datetime | None = None
-    until: datetime | None = None
-    replayed: bool | None = None
-    before: int | None = None
-    """The log position of the last submission on the page before."""
-    developer_uid: str | None = None
-    viewer: str | None = None
-    """Leave out what is private, unless it is this developer's."""
-    search: str | None = None
-    base_repo: str | None = None
-    twins: bool = True
 
 
 class Projection:
@@ -90,23 +72,13 @@ class Projection:
 
     def select(self, selection: SubmissionFilter, limit: int) -> list[State]:
         """Newest first."""
-        conditions = {
-            "status = ?": selection.status,
-            "error_code = ?": selection.error_code,
-            "model_repo = ?": selection.model_repo,
-            "base_repo = ?": selection.base_repo,
-            "submitted_at >= ?": selection.since and selection.since.timestamp(),
-            "submitted_at < ?": selection.until and selection.until.timestamp(),
-            "EXISTS (SELECT 1 FROM submissions later WHERE later.replay_of = submissions.id) = ?": selection.replayed,
-            f"({_TIME}) < (SELECT {_TIME} FROM submissions WHERE sequence = ?)": selection.before,
-            "developer_uid = ?": selection.developer_uid,
-            "(NOT private OR developer_uid = ?)": selection.viewer,
-            "twin = ?": None if selection.twins else False,
-            "instr(words, ?)": selection.search.strip().casefold() if selection.search else None,
-        }
-        given = {condition: value for condition, value in conditions.items() if value is not None}
-        query = f"SELECT id FROM submissions WHERE {' AND '.join(given) or 1} ORDER BY {_NEWEST} LIMIT ?"
-        return [self.state(row[0]) for row in self._db.execute(query, [*given.values(), limit]).fetchall()]
+        return [self.state(name) for name in self.ids(selection, limit)]
+
+    def ids(self, selection: SubmissionFilter, limit: int | None = None) -> list[str]:
+        """Newest first."""
+        condition, values = selection.as_sql()
+        query = f"SELECT id FROM submissions WHERE {condition} ORDER BY {_NEWEST} LIMIT ?"
+        return [row[0] for row in self._db.execute(query, [*values, -1 if limit is None else limit])]
 
     def page(self, selection: SubmissionFilter, limit: int) -> tuple[list[State], int | None]:
         """With the `before` of the next page, if there is one."""
@@ -164,9 +136,14 @@ class Projection:
     def live(self) -> list[State]:
         return [state for state in map(self.state, self.unsettled()) if state.live]
 
+    def owner_spelled(self, name: str) -> str:
+        """The owner of that name, or else one whose name differs only in case."""
+        owners = [row[0] for row in self._db.execute("SELECT DISTINCT developer_uid FROM submissions") if row[0]]
+        return name if name in owners else next((one for one in owners if one.casefold() == name.casefold()), name)
+
     def highest_version(self, model_repo: str) -> int:
-        query = "SELECT max(version) FROM submissions WHERE model_repo = ?"
-        return int(self._db.execute(query, [model_repo]).fetchone()[0] or 0)
+        query = "SELECT max(version) FROM submissions WHERE repo_key = ?"
+        return int(self._db.execute(query, [repo_key(model_repo)]).fetchone()[0] or 0)
 
     async def _skip_ahead(self, position: int) -> int:
         try:

@@ -1,5 +1,6 @@
 """The projection's tables, and a submission's row in them. Pure."""
 
+from modelyard.broker.projection.search import tags_of, words_of
 from modelyard.domain.arena.history import Results
 from modelyard.domain.submissions.events import (
     Checked,
@@ -12,9 +13,10 @@ from modelyard.domain.submissions.events import (
     Uploaded,
 )
 from modelyard.domain.submissions.ids import version_of
+from modelyard.domain.submissions.names import repo_key
 from modelyard.domain.submissions.state import State
 
-FORMAT = 6
+FORMAT = 7
 """Raise it with any change here or in how events are read; a file of another format is made anew."""
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
@@ -23,16 +25,16 @@ CREATE TABLE IF NOT EXISTS events (
 CREATE INDEX IF NOT EXISTS events_by_id ON events (id);
 CREATE TABLE IF NOT EXISTS submissions (
     sequence INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, submitted_at REAL NOT NULL, status TEXT NOT NULL,
-    unsettled INTEGER NOT NULL, model_repo TEXT COLLATE NOCASE, version INTEGER, error_code TEXT, replay_of TEXT,
+    unsettled INTEGER NOT NULL, model_repo TEXT, version INTEGER, error_code TEXT, replay_of TEXT,
     developer_uid TEXT, private INTEGER NOT NULL, request_id TEXT, contender INTEGER NOT NULL, words TEXT NOT NULL,
     throughput REAL, family_friendly REAL, parameters REAL, due TEXT, due_since REAL NOT NULL,
     past_battles INTEGER, past_win_ratio REAL,
-    base_repo TEXT COLLATE NOCASE, twin INTEGER NOT NULL
+    repo_key TEXT, base_key TEXT, tags TEXT, twin INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS by_status ON submissions (status, submitted_at);
 CREATE INDEX IF NOT EXISTS by_time ON submissions (submitted_at);
-CREATE INDEX IF NOT EXISTS by_repo ON submissions (model_repo, version);
-CREATE INDEX IF NOT EXISTS by_base ON submissions (base_repo, submitted_at);
+CREATE INDEX IF NOT EXISTS by_repo ON submissions (repo_key, version);
+CREATE INDEX IF NOT EXISTS by_base ON submissions (base_key, submitted_at);
 CREATE INDEX IF NOT EXISTS by_replay ON submissions (replay_of);
 CREATE INDEX IF NOT EXISTS by_developer ON submissions (developer_uid, submitted_at);
 CREATE INDEX IF NOT EXISTS by_request ON submissions (request_id);
@@ -54,7 +56,7 @@ def summary_of(state: State) -> dict[str, object]:
         "error_code": failed and failed.code,
         "private": state.is_private,
         "twin": state.is_twin,
-        "words": state.submission_id.casefold(),
+        "words": words_of(state),
         "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked) and not state.is_temporary),
         "throughput": profiled and profiled.throughput_3p7s,
         "family_friendly": scored and scored.family_friendly_score,
@@ -62,10 +64,10 @@ def summary_of(state: State) -> dict[str, object]:
     }
     if submitted:
         row |= submitted.model_dump(include={"model_repo", "replay_of", "developer_uid", "request_id"})
-        row["base_repo"] = (uploaded and uploaded.base_repo) or submitted.base_repo
+        base_repo = (uploaded and uploaded.base_repo) or submitted.base_repo
+        row |= {"repo_key": repo_key(submitted.model_repo), "base_key": base_repo and repo_key(base_repo)}
         row["version"] = version_of(state.submission_id, submitted.model_repo, imported=submitted.imported)
-        words = (state.submission_id, submitted.model_repo, submitted.model_name or "", submitted.developer_uid)
-        row["words"] = "\n".join(words).casefold()
+        row["tags"] = tags_of(submitted)
     if submitted and submitted.imported:
         past = submitted.past or Past()
         row |= {"contender": True, "throughput": past.throughput_3p7s, "parameters": past.model_num_parameters}

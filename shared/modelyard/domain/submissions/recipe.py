@@ -1,5 +1,7 @@
 """All that decides how a model is prompted and sampled. None of it is stored with the weights or known to an engine."""
 
+import hashlib
+import json
 from typing import Literal, NamedTuple
 
 from modelyard.domain.chat.formatter import Formatter
@@ -21,6 +23,13 @@ class Recipe(NamedTuple):
     @property
     def template_in_use(self) -> ChatTemplate | None:
         return self.chat_template if self.prompt_format == "chat_template" else None
+
+    @property
+    def template_digest(self) -> str | None:
+        """Of the text that the model adds to a prompt and that the formatter does not show."""
+        template = self.template_in_use
+        texts = [template.source, template.tool_source] if template else self.preamble
+        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16] if texts else None
 
     @property
     def end_tokens(self) -> list[int]:

@@ -91,6 +91,7 @@ class Record(BaseModel):
     base_repo: str | None = None
     base_revision: str | None = None
     base_commit: str | None = None
+    source_digest: str | None = None
     model_name: str | None = None
     tags: dict[str, str] | None = None
     display_name: str | None = None
@@ -109,6 +110,7 @@ class Record(BaseModel):
     engine_args: list[str] | None = None
     formatter: Formatter | str | None = None
     prompt_format: PromptFormat | None = None
+    template_digest: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     preset: str | None = None
     generation_params: GenerationParams | None = None

@@ -108,6 +108,7 @@ TemplateKwargs = Annotated[dict[str, JsonValue], BeforeValidator(_checked_kwargs
 MAX_BYTES = 256 * 1024
 """The largest submission, as a file or as an event."""
 DEFAULT_REWARD = "default"
+MAX_NAME_LENGTH = 128
 MAX_CONTEXT_TOKENS = 1_048_576
 MAX_OUTPUT_TOKENS = 32_768
 PROMOTION_FIELDS = ("alias", "replace", "keep_previous", "evaluate")
@@ -160,7 +161,7 @@ class Submission(BaseModel):
 
     model_repo: str = Field(min_length=1, max_length=1024)
     revision: str = Field(default="main", max_length=255)
-    model_name: str | None = Field(default=None, min_length=1, max_length=128)
+    model_name: str | None = Field(default=None, min_length=1, max_length=MAX_NAME_LENGTH)
     tags: Tags | None = None
     private: bool | None = None
     quantization_mode: QuantizationMode = "auto"
@@ -255,6 +256,12 @@ class Submission(BaseModel):
         if name is not None and _CONTROL.search(name):
             raise ValueError("should be one line, without control characters")
         return name
+
+
+def repo_in_url(text: str) -> str | None:
+    """The repo of any of its pages on the Hub, or None if the text is not the URL of one."""
+    path = url[1].strip("/") if (url := _HUB_URL.fullmatch(text)) else ""
+    return page["repo"] if (page := _HUB_PAGE.fullmatch(path)) else "/".join(path.split("/")[:2]) or None
 
 
 def _from_hub_path(

@@ -19,6 +19,9 @@ class TagFilter(NamedTuple):
     value: str | None
     """None matches any value."""
 
+    def __str__(self) -> str:
+        return self.key if self.value is None else f"{self.key}={self.value}"
+
 
 def checked_tags(given: object) -> dict[str, str]:
     """A number or a switch becomes its text, and null is no tag. A ValueError reads as what follows `tags`."""

@@ -8,6 +8,7 @@ from fastapi.responses import RedirectResponse
 from pydantic import ValidationError
 
 from modelyard.domain.evaluations.evaluation import Evaluation
+from modelyard.domain.submissions.differences import among_few
 from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import ModelyardError
 from modelyard_gateway.evaluations import routes as evaluation_routes
@@ -20,13 +21,14 @@ from modelyard_gateway.evaluations.pairs import StoredPairs
 from modelyard_gateway.evaluations.votes import BallotVote, cast_vote, next_ballot, stored_votes
 from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.http.errors import Refusal
+from modelyard_gateway.records.build_record import record_of
 from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
 from modelyard_gateway.web.charts import Scale
-from modelyard_gateway.web.history import differences_in
 from modelyard_gateway.web.rendering import HEADERS, evaluation_page_of, render
 
 router = APIRouter(prefix="/ui/evaluations/{evaluation_id}", route_class=Route)
 _PAGE = 10
+_NOT_IN_REPLIES = ("replicas", "dedicated")
 _PATIENCE = 1
 """Seconds after which the page comes without its replies. It asks again by itself."""
 
@@ -42,12 +44,14 @@ async def show(
 ) -> Response:
     evaluation = await own_evaluation(visitor, evaluation_id)
     states = await asyncio.gather(*map(visitor.context.broker.events.state, evaluation.models))
+    records = [record_of(state, None) for state in states if state.exists and visitor.key.sees(state)]
     return render(
         request,
         "evaluation.html",
         evaluation=evaluation,
         scale=Scale([0, 1], 6, 194),
-        differences=differences_in([state for state in states if visitor.key.sees(state)]),
+        differences=among_few([record.model_dump(mode="json") for record in records], _NOT_IN_REPLIES),
+        records={record.submission_id: record for record in records},
         order=order,
         offset=offset,
         size=_PAGE,

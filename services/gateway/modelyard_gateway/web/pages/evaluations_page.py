@@ -6,10 +6,10 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import ValidationError
 
-from modelyard.broker.projection.database import SubmissionFilter
+from modelyard.broker.projection.filters import SubmissionFilter
 from modelyard.domain.evaluations.dataset import BUNDLED
 from modelyard.domain.evaluations.evaluation import NewEvaluation
-from modelyard.domain.submissions.events import Submitted, Uploaded
+from modelyard.domain.submissions.events import Uploaded
 from modelyard.domain.validation_messages import validation_message
 from modelyard.errors import ModelyardError
 from modelyard_gateway.evaluations.create import create_evaluation
@@ -17,6 +17,7 @@ from modelyard_gateway.evaluations.lookup import own_evaluations
 from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.web.auth import AdminOrDeveloper, Visitor
+from modelyard_gateway.web.labels import caption_of
 from modelyard_gateway.web.rendering import evaluation_page_of, render
 
 router = APIRouter(prefix="/ui", route_class=Route)
@@ -71,8 +72,7 @@ async def _form(
 ) -> Response:
     context, is_admin = visitor.context, visitor.key.role == "admin"
     await context.projection.catch_up()
-    viewer = None if is_admin else visitor.key.developer_uid
-    deployed = context.projection.select(SubmissionFilter("deployed", viewer=viewer), _OFFERED)
+    deployed = context.projection.select(SubmissionFilter("deployed", viewer=visitor.viewer), _OFFERED)
     chatting = [state for state in deployed if (uploaded := state.get(Uploaded)) and uploaded.kind == "chat"]
     datasets = await context.buckets.datasets.of(visitor.key.developer_uid)
     external = list(await context.buckets.judges.items()) if is_admin else []
@@ -81,7 +81,7 @@ async def _form(
         "evaluate.html",
         values=values,
         error=error,
-        models={state.submission_id: one.model_repo if (one := state.get(Submitted)) else "" for state in chatting},
+        models={state.submission_id: caption_of(state) for state in chatting},
         datasets=sorted({BUNDLED, *(dataset.name for dataset in datasets)}),
         judges=[*external, *(state.submission_id for state in deployed)],
     )

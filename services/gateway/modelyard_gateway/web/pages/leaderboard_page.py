@@ -1,5 +1,6 @@
 """The leaderboard, on a page and as a spreadsheet."""
 
+import json
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -10,8 +11,10 @@ from modelyard_gateway.arena import leaderboard
 from modelyard_gateway.arena.leaderboard import Column, View
 from modelyard_gateway.http.bodies import Route
 from modelyard_gateway.http.spreadsheets import UTF8_MARK, as_csv
+from modelyard_gateway.records.tag_filters import TagFilters
 from modelyard_gateway.web.auth import Anyone
 from modelyard_gateway.web.charts import Scale, rating_against_throughput
+from modelyard_gateway.web.labels import labels_of
 from modelyard_gateway.web.rendering import HEADERS, render
 
 router = APIRouter(prefix="/ui", route_class=Route)
@@ -20,7 +23,7 @@ _EXPORTED = (
     *("submission_id", "model_name", "model_repo", "developer_uid", "status", "imported"),
     *("celo_rating", "celo_low", "celo_high", "num_battles", "num_wins", "num_ties", "win_ratio"),
     *("family_friendly_score", "family_friendly_standard_error", "throughput_3p7s", "model_num_parameters"),
-    "kl_mean",
+    *("kl_mean", "tags"),
 )
 
 
@@ -28,13 +31,14 @@ _EXPORTED = (
 async def show(
     visitor: Anyone,
     request: Request,
+    tags: TagFilters,
     live: bool = False,
     sort: Column = "rating",
     ascending: bool = False,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> Response:
-    context, view = visitor.context, View(live, sort, ascending)
-    names = (await leaderboard.ranked(context, view, offset + _PAGE + 1))[offset:]
+    context, view = visitor.context, View(live, sort, ascending, tags)
+    names = (await leaderboard.ranked(visitor, view, offset + _PAGE + 1))[offset:]
     records = await leaderboard.entries(visitor, names[:_PAGE])
     rated = (name for name, one in (await context.buckets.ratings.standings()).items() if one.rating is not None)
     places = {name: place for place, name in enumerate(rated, 1)}
@@ -42,6 +46,7 @@ async def show(
         request,
         "leaderboard.html",
         records=records,
+        **labels_of(records, tags),
         view=view,
         places=places,
         scale=Scale.over([end for record in records for end in record.celo_interval or []], 6, 194),
@@ -53,8 +58,10 @@ async def show(
 
 
 @router.get("/leaderboard.csv")
-async def export(visitor: Anyone, live: bool = False, sort: Column = "rating", ascending: bool = False) -> Response:
-    names = await leaderboard.ranked(visitor.context, View(live, sort, ascending))
+async def export(
+    visitor: Anyone, tags: TagFilters, live: bool = False, sort: Column = "rating", ascending: bool = False
+) -> Response:
+    names = await leaderboard.ranked(visitor, View(live, sort, ascending, tags))
 
     async def parts() -> AsyncIterator[str]:
         yield UTF8_MARK + as_csv([_EXPORTED])
@@ -64,6 +71,7 @@ async def export(visitor: Anyone, live: bool = False, sort: Column = "rating", a
                 low, high = record.celo_interval or (None, None)
                 fields = dict(record) | {"celo_low": low, "celo_high": high}
                 fields["kl_mean"] = record.fidelity and record.fidelity.kl_mean
+                fields["tags"] = record.tags and json.dumps(record.tags, ensure_ascii=False)
                 rows.append([fields[name] for name in _EXPORTED])
             yield as_csv(rows)
 

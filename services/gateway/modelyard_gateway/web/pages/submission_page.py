@@ -6,13 +6,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from modelyard.broker.projection.database import SubmissionFilter
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.messages import Chat
 from modelyard.domain.evaluations.dataset import BUNDLED
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.record import Record
-from modelyard.domain.submissions.state import State
+from modelyard.statistics.proportions import score_interval
 from modelyard_gateway.aliases import moves
 from modelyard_gateway.aliases.routes import read_alias_history
 from modelyard_gateway.chat import routes as chat_routes
@@ -22,21 +21,25 @@ from modelyard_gateway.http.bodies import JsonBody, Route
 from modelyard_gateway.http.errors import Refusal
 from modelyard_gateway.lifecycle.teardown import request_deactivation, request_teardown
 from modelyard_gateway.records.load_records import logs_of, records_of
-from modelyard_gateway.web.auth import Admin, AdminOrDeveloper, Visitor
-from modelyard_gateway.web.charts import Scale, charts_of, score_interval
-from modelyard_gateway.web.history import changes_in, timeline_of
+from modelyard_gateway.records.versions import PAGE, versions_of
+from modelyard_gateway.web.auth import Admin, AdminOrDeveloper
+from modelyard_gateway.web.charts import Scale, charts_of
+from modelyard_gateway.web.history import timeline_of
 from modelyard_gateway.web.rendering import page_of, render
 
 router = APIRouter(prefix="/ui/models/{submission_id}", route_class=Route)
-_VERSIONS = 12
 
 
 @router.get("")
-async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) -> Response:
+async def show(
+    visitor: AdminOrDeveloper,
+    request: Request,
+    submission_id: str,
+    versions: Annotated[int | None, Query(ge=0, le=10**9)] = None,
+) -> Response:
+    """`versions` is the offset in the table of versions."""
     context, state = visitor.context, await visitor.readable(submission_id)
-    await context.projection.catch_up()
-    versions = _versions(visitor, state)
-    record, *others = await records_of(visitor, [state, *versions[:_VERSIONS]])
+    [record] = await records_of(visitor, [state])
     standings, scored = await context.buckets.ratings.standings(), state.get(Scored)
     ratings = [one.rating for one in standings.values() if one.rating is not None]
     return render(
@@ -53,12 +56,14 @@ async def show(visitor: AdminOrDeveloper, request: Request, submission_id: str) 
         timeline=[] if record.imported else timeline_of(state, datetime.now(UTC)),
         charts=charts_of(record),
         rating_scale=Scale.over([*ratings[:1], *ratings[-1:], *(record.celo_interval or [])], 6, 194),
-        score_interval=score_interval(record),
+        score_interval=score_interval(
+            record.family_friendly_score, record.family_friendly_standard_error, record.family_friendly_replies
+        ),
         place=(sum(rating > (record.celo_rating or 0) for rating in ratings) + 1, len(ratings)),
         flagged=scored.flagged if scored and visitor.key.owns(state) else [],
         measurement=await measurement_of(context, state.submission_id) if visitor.key.owns(state) else None,
-        versions=others,
-        changes=changes_in(versions),
+        versions=await versions_of(visitor, state, versions),
+        versions_page=PAGE,
         histories={name: await read_alias_history(visitor, name) for name in record.aliases or []},
     )
 
@@ -80,21 +85,6 @@ def _prompt_facts(record: Record) -> list[tuple[str, object]]:
         formatter = record.formatter
         facts |= formatter.model_dump() if isinstance(formatter, Formatter) else {"formatter": formatter}
     return list(facts.items())
-
-
-def _versions(visitor: Visitor, state: State) -> list[State]:
-    """The newest of its repo that this visitor sees, and one more to compare the last with."""
-    if (submitted := state.get(Submitted)) is None or state.is_twin:
-        return []
-    viewer = None if visitor.key.role == "admin" else visitor.key.developer_uid
-    projection, stored = visitor.context.projection, state.stored(Submitted)
-    versions = projection.select(
-        SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer, twins=False), _VERSIONS + 1
-    )
-    if stored and all(one.submission_id != state.submission_id for one in versions[:_VERSIONS]):
-        earlier = SubmissionFilter(model_repo=submitted.model_repo, viewer=viewer, before=stored.sequence, twins=False)
-        return [state, *projection.select(earlier, _VERSIONS)]
-    return versions
 
 
 @router.get("/log")
