@@ -13,7 +13,7 @@ from modelyard.domain.engines.cost import Amount
 from modelyard.domain.engines.engine import Engine
 from modelyard.domain.engines.ledger import Ledger
 from modelyard.domain.submissions.state import State
-from modelyard.errors import ModelyardError, SubmissionError
+from modelyard.errors import ModelyardError, OperatorError, SubmissionError
 from modelyard.inference.draining import drain
 from modelyard.inference.engine_client import EngineClient
 from modelyard.runtimes.runtime import Runtime
@@ -91,6 +91,9 @@ class Sleeper:
         """For an admin, who need not wait until it is idle. What never sleeps is refused."""
         if engine.state == "asleep":
             return
+        if await self._membership.is_upgrading():
+            message = "Some processes run an older release, which cannot wake an engine."
+            raise OperatorError("upgrade_unfinished", message, "Finish the upgrade, and try again.")
         live = [member.state for member in await self._membership.live_members(engine)]
         others = [one for one in await self._buckets.engines.all() if one.state != "asleep"]
         awake = [member.state for one in others for member in await self._membership.live_members(one)]

@@ -11,7 +11,6 @@ from modelyard_gateway.auth.roles import Admin, AdminOrDeveloper, Caller
 from modelyard_gateway.engines.costs import CostReport, Grouping, cost_report
 from modelyard_gateway.engines.listing import EngineSummary, engines_for
 from modelyard_gateway.http.bodies import Route
-from modelyard_gateway.submissions.submit import require_upgraded
 
 router = APIRouter(tags=["Engines"], route_class=Route)
 _DEPLOYER_TIMEOUT = 60
@@ -32,7 +31,6 @@ async def read_engine(caller: Admin, engine_id: str) -> EngineReport:
 @router.post("/engines/{engine_id}/sleep")
 async def sleep(caller: Admin, engine_id: str) -> EngineReport:
     """Put an engine to sleep now. It finishes its chats first, and the next one wakes it."""
-    await require_upgraded(caller.context)
     return await _ask_deployer(caller, EngineRequest(engine_id=engine_id, sleep=True))
 
 
