@@ -112,8 +112,9 @@ def _s3(settings: Settings) -> str:
 
     if settings.s3_endpoint is None:
         return str(programs.obtain(programs.MINIO, settings))
-    access = probe(S3Access.of(settings), "doctor", write=True)
-    return f"put, get, list and delete work in {access.bucket!r}, with {access.addressing} addressing"
+    access = probe(S3Access.of(settings), "doctor", write=True, multipart=True)
+    where = f"{access.bucket!r}, in {access.region}, with {access.addressing} addressing"
+    return f"put, get, list, delete and multipart uploads work in {where}"
 
 
 def _engine(settings: Settings) -> str:

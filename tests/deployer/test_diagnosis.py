@@ -24,6 +24,7 @@ TOOLKIT = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>
 OLD_DRIVER = "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."
 OLD_CARD = "torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device"
 TOO_OLD = (OperatorError, "gpu_too_old")
+STREAMER_FAILED = "ValueError: Could not receive response from libstreamer due to: File access error"
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,8 @@ TOO_OLD = (OperatorError, "gpu_too_old")
         (pod_with(container(waiting={"reason": "CreateContainerError", "message": TOOLKIT})), TOO_OLD),
         (pod_with(container(terminated=ended(output=OLD_DRIVER))), TOO_OLD),
         (pod_with(backing_off(output=OLD_CARD)), TOO_OLD),
+        (pod_with(backing_off(output=STREAMER_FAILED)), (OperatorError, "engine_store_failed")),
+        (pod_with(backing_off(output="botocore.errorfactory.NoSuchBucket: x")), (OperatorError, "engine_store_failed")),
         (pod_with(PULLING), (OperatorError, "bad_image")),
         (pod_with(PULLING, own_image=True), (SubmissionError, "bad_image")),
         (pod_with(init=[PULLING | {"name": "fetch"}], own_image=True), (OperatorError, "bad_image")),

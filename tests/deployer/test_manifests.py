@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from modelyard.artifacts.s3 import S3Access
 from modelyard.domain.submissions.events import Submitted
 from modelyard.errors import OperatorError, SubmissionError
 from modelyard.parsing.submissions import validate
@@ -13,6 +14,10 @@ from tests.support.samples import ADAPTER, HARDWARE, REF, manifest_of, weighing
 
 def pod_of(**options):
     return manifest_of(**options)["Deployment"]["spec"]["template"]["spec"]
+
+
+def variables_of(container):
+    return {one["name"]: one.get("value") for one in container["env"]}
 
 
 def flag(container, name):
@@ -87,6 +92,17 @@ def test_weights_stream_with_the_readers_keys_and_a_pod_holds_no_other(runtime):
     assert '"automountServiceAccountToken": false' in text
     assert '"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "value": "0"' in text
     assert not any(secret in text for secret in ("writer", "can-write", "HF_TOKEN"))
+
+
+@pytest.mark.parametrize(
+    ("secret", "for_services", "for_pods"), [(None, "", "false"), (None, "True", "true"), ("reader", "", "true")]
+)
+def test_a_pod_without_keys_may_use_its_nodes_role_if_the_services_may(monkeypatch, secret, for_services, for_pods):
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", for_services)
+        store = S3Access.of(Settings())
+    containers = pod_of(store=store, engine_secret=secret, **FOR_ADAPTERS)["containers"]
+    assert [variables_of(one)["AWS_EC2_METADATA_DISABLED"] for one in containers] == [for_pods] * 2
 
 
 def test_with_a_cache_volume_only_the_init_container_meets_the_store():
@@ -167,7 +183,7 @@ def test_an_overlay_merges_by_name_and_cannot_hide_a_pod():
     }
     template = manifest_of(engine_pod=changes)["Deployment"]["spec"]["template"]
     engine, proxy = template["spec"]["containers"]
-    variables = {one["name"]: one.get("value") for one in engine["env"]}
+    variables = variables_of(engine)
     assert (variables["HOME"], variables["X"], variables["HF_HUB_OFFLINE"]) == ("/h", "1", "1")
     assert ("livenessProbe" in engine, "startupProbe" in engine, proxy["image"]) == (False, True, "p")
     assert [one["key"] for one in template["spec"]["tolerations"]] == ["nvidia.com/gpu", "spot"]

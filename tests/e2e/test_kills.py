@@ -6,14 +6,22 @@ import signal
 import pytest
 
 from tests.e2e.test_faults import events, submit
+from tests.support.policies import new_bucket, role
 from tests.support.stack import Shell
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture
-def shell(scripted, hub, tmp_path):
+def shell(request, scripted, hub, tmp_path):
+    """With the name of a published policy as its parameter, the stack has only those rights in S3."""
+    owner, store = None, {}
+    if policy := getattr(request, "param", None):
+        owner = new_bucket(request.getfixturevalue("minio"))
+        store = {"MODELYARD_S3_ENDPOINT": owner.endpoint, "MODELYARD_S3_BUCKET": owner.bucket} | role(owner, policy)
     # These tests wait for the leases of other processes to end, so the lease is short and the clock is the real one.
-    with Shell(tmp_path / "home", **scripted, MODELYARD_LEASE="5") as shell:
+    with Shell(tmp_path / "home", **scripted, **store, MODELYARD_LEASE="5") as shell:
+        if owner:
+            shell.s3_access = lambda: owner
         shell.up()
         yield shell
         hub.release_weights()
@@ -36,6 +44,7 @@ def test_teardown_races_a_stalled_deployer(shell, orders, new_repo):
     assert "deployed" not in events(shell.client.record(submission_id))
 
 
+@pytest.mark.parametrize("shell", ["services"], indirect=True)
 def test_one_submission_outlasts_kill_9_of_each_worker_in_the_middle_of_its_stage(shell, hub, orders, new_repo):
     submission_id = "test-survivor_v1"
     hub.hold_weights()
@@ -64,6 +73,10 @@ def test_one_submission_outlasts_kill_9_of_each_worker_in_the_middle_of_its_stag
         "scored",
     ]
     assert orders.running(submission_id) == engine
+    (chats := shell.files.root / "chats.jsonl").write_text('{"instruction": "Count.", "output": "one two"}')
+    shell("datasets", "add", "chats", chats)
+    assert any("/datasets/" in key for key in shell.stored())
+    shell.client.remove_dataset("chats")
 
     # A stopped engine does not end on SIGTERM, which keeps the reaper in its stage.
     os.kill(*engine, signal.SIGSTOP)

@@ -18,11 +18,12 @@ s3:
   # The URL of your S3 server. If unset, AWS S3 is used.
   endpoint: ""
   bucket: modelyard
+  # If unset, the services find the bucket's region, and pass it on to the engines.
   region: ""
   # The addressing style: auto, path or virtual.
   addressing: auto
   # A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. If unset, the services use the IAM role of
-  # their service account or node.
+  # their service account or node. Either needs the rights of infra/s3/services-policy.json.
   secret: ""
 
 nats:
@@ -62,7 +63,8 @@ engines:
   hardware: []
   # The image of engine pods. If unset, the vLLM image that this release pins is used.
   image: ""
-  # A Secret in the engines' namespace, with a read-only AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  # A Secret in the engines' namespace, with a read-only AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. If unset, engines
+  # use the IAM role of their service account or node. Either needs the rights of infra/s3/engines-policy.json.
   secret: ""
   # A volume source in which engine pods cache artifacts. If unset, they stream the artifacts from S3.
   cache: {}

@@ -31,7 +31,7 @@ class Removal:
     async def store(self) -> Store:
         """Probed at first use, not for readiness: freeing a GPU must not wait for the store."""
         if not self._store_answered:
-            await check_store(self._store, self._broker, write=True)
+            await check_store(self._store, self._broker, write=True, multipart=True)
             self._store_answered = True
         return self._store
 

@@ -35,7 +35,7 @@ async def setup(service: Service, fork_server: ForkServer | None = None) -> None
     if fork_server is None:
         fork_server = ForkServer()
         service.cleanups.callback(fork_server.close)
-    store = service.open_store(write=True, connections=store_connections(settings))
+    store = service.open_store(write=True, multipart=True, connections=store_connections(settings))
     resources = Resources(settings, Buckets(service), store, fork_server)
     service.cleanups.callback(resources.close)
     service.every(_SCRATCH_SWEEP, resources.clear_scratch, when_ready=False)

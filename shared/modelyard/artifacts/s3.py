@@ -23,6 +23,20 @@ Addressing = Literal["path", "virtual"]
 
 _SESSION_LOCK = threading.Lock()
 _DENIED = {"AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "403"}
+ACTIONS = {
+    "GetObject": "s3:GetObject",
+    "HeadObject": "s3:GetObject",
+    "ListObjectsV2": "s3:ListBucket",
+    "PutObject": "s3:PutObject",
+    "DeleteObject": "s3:DeleteObject",
+    "CreateMultipartUpload": "s3:PutObject",
+    "UploadPart": "s3:PutObject",
+    "CompleteMultipartUpload": "s3:PutObject",
+    "AbortMultipartUpload": "s3:AbortMultipartUpload",
+    "ListParts": "s3:ListMultipartUploadParts",
+    "ListMultipartUploads": "s3:ListBucketMultipartUploads",
+}
+"""For each request that Modelyard makes to its bucket, the action that a policy has to allow."""
 _TRANSIENT = {"SlowDown", "RequestTimeout", "NoSuchUpload", "IncompleteBody", "BadDigest", "InvalidPart"}
 
 
@@ -38,6 +52,8 @@ class S3Access:
     addressing: Addressing | None = None
     """None until a probe has found it."""
     connections: int = 16
+    uses_node_role: bool = False
+    """Whether the machine's metadata service may be asked for credentials, if there are no others."""
 
     @classmethod
     def of(cls, settings: Settings, connections: int = 16) -> "S3Access":
@@ -46,11 +62,13 @@ class S3Access:
             endpoint=settings.s3_endpoint
             or os.environ.get("AWS_ENDPOINT_URL_S3")
             or os.environ.get("AWS_ENDPOINT_URL"),
-            region=settings.s3_region,
+            # boto3 reads only AWS_DEFAULT_REGION.
+            region=settings.s3_region or os.environ.get("AWS_REGION"),
             access_key=settings.s3_access_key,
             secret_key=settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None,
             addressing=None if settings.s3_addressing == "auto" else settings.s3_addressing,
             connections=connections,
+            uses_node_role=os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true",
         )
 
     def client(self, attempts: int = 3) -> "S3Client":
@@ -85,6 +103,20 @@ def error_code(error: exceptions.ClientError) -> str:
     return str(error.response.get("Error", {}).get("Code", ""))
 
 
+def is_denied(error: exceptions.ClientError) -> bool:
+    return error_code(error) in _DENIED
+
+
+def _denied_hint(error: exceptions.ClientError) -> str:
+    keys = "MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY (or AWS_*)"
+    if error_code(error) in ("AccessDenied", "403"):
+        if error.operation_name == "CreateBucket":
+            return "The bucket does not exist. Create it, or correct MODELYARD_S3_BUCKET."
+        if action := ACTIONS.get(error.operation_name):
+            return f"Allow {action}, as infra/s3/services-policy.json does, or check {keys}."
+    return f"Check {keys}, and the bucket's policy."
+
+
 @contextmanager
 def store_errors(access: S3Access) -> Iterator[None]:
     """Turn boto3's errors into OperatorError, or into TransientError if the store is busy or a request broke off."""
@@ -94,9 +126,8 @@ def store_errors(access: S3Access) -> Iterator[None]:
     except exceptions.ClientError as error:
         code, status = error_code(error), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         message = f"The store answered {code} to {error.operation_name} on {where}."
-        if code in _DENIED:
-            hint = "Check MODELYARD_S3_ACCESS_KEY and MODELYARD_S3_SECRET_KEY (or AWS_*), and the bucket's policy."
-            raise OperatorError("store_denied", message, hint) from error
+        if is_denied(error):
+            raise OperatorError("store_denied", message, _denied_hint(error)) from error
         if status == 507:
             raise OperatorError("disk_full", message, "Free space on the store's disk.") from error
         if code in _TRANSIENT or status in (429, 500, 502, 503, 504):

@@ -48,9 +48,9 @@ class Store:
     def client(self) -> "S3Client":
         return self.access.client()
 
-    def probe(self, *, write: bool) -> None:
-        """Raises OperatorError. The addressing style that worked is kept."""
-        found = probe(self.access, self.installation, write)
+    def probe(self, *, write: bool, multipart: bool = False) -> None:
+        """Raises OperatorError. The addressing style and the region that worked are kept."""
+        found = probe(self.access, self.installation, write, multipart)
         if found != self.access:
             self.access = found
             self.client = found.client()

@@ -51,7 +51,8 @@ class Settings(BaseSettings, NatsSettings, UploadSettings, ClusterSettings, Meas
     s3_bucket: str = "modelyard"
     """The S3 bucket for artifacts. It is created if it does not exist."""
     s3_region: str | None = None
-    """The S3 region. Unset: the region from the `AWS_*` variables, or else `us-east-1`."""
+    """The S3 region. Unset: the region from the `AWS_*` variables, or else `us-east-1`. If the store answers that the
+    bucket is in another region, that one is used."""
     s3_access_key: str | None = None
     """The S3 access key. Unset: boto3 searches for credentials as usual."""
     s3_secret_key: SecretStr | None = None

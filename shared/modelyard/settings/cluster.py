@@ -36,7 +36,8 @@ class ClusterSettings(BaseModel):
     engine_image: str = VLLM_IMAGE
     """The image of engine pods."""
     engine_secret: str | None = None
-    """The Secret with the engine pods' read-only `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`."""
+    """The Secret with the engine pods' read-only `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Unset: they use
+    the IAM role of their service account or node."""
     engine_cache: dict[str, Any] | None = None
     """A volume source in which engine pods cache artifacts, such as `{"persistentVolumeClaim": {"claimName":
     "models"}}`. Unset: vLLM streams the artifacts from S3."""

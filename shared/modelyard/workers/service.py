@@ -53,10 +53,10 @@ class Service:
         self._loops: list[WorkerLoop] = []
         self._presence_key = f"{name}/{socket.gethostname()}/{os.getpid()}"
 
-    def open_store(self, *, write: bool, connections: int = 16) -> Store:
+    def open_store(self, *, write: bool, multipart: bool = False, connections: int = 16) -> Store:
         """The service is ready only while this store passes its probe."""
         store = Store(S3Access.of(self.settings, connections), self.broker.installation)
-        self.health.probes.append(lambda: check_store(store, self.broker, write=write))
+        self.health.probes.append(lambda: check_store(store, self.broker, write=write, multipart=multipart))
         return store
 
     async def open_http(self) -> aiohttp.ClientSession:

@@ -12,7 +12,7 @@ from modelyard.domain.submissions.events import Uploaded
 from modelyard.errors import OperatorError
 
 
-async def check_store(store: Store, broker: Broker, *, write: bool) -> None:
+async def check_store(store: Store, broker: Broker, *, write: bool, multipart: bool = False) -> None:
     """Nothing is created until the bucket is known to be the right one."""
     installations, here = broker.bucket(catalog.INSTALLATION), _location_of(store.access)
     installation = await installations.get(SINGLE_ROW)
@@ -20,7 +20,7 @@ async def check_store(store: Store, broker: Broker, *, write: bool) -> None:
     if known != here:
         await asyncio.to_thread(store.probe, write=False)
         await _require_artifacts(store, broker, known)
-    await asyncio.to_thread(store.probe, write=write)
+    await asyncio.to_thread(store.probe, write=write, multipart=multipart)
     if write and known != here:
         await installations.change(SINGLE_ROW, lambda old: old and old.model_copy(update={"store": here}))
 

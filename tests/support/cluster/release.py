@@ -12,6 +12,7 @@ from tests.support.chart import CHART, RELEASE
 from tests.support.cluster import images, tools
 from tests.support.cluster.daemons import run
 from tests.support.cluster.kubectl import Helm, Kubectl
+from tests.support.policies import policy
 from tests.support.waiting import wait_for
 
 BUCKET = "modelyard"
@@ -91,30 +92,31 @@ class Release:
         return self.kubectl.get("service", service)["spec"]["clusterIP"]
 
     def _start_store(self):
-        """With one user who can write, and one for the engines who can only read."""
+        """With one user for the services and one for the engines, each under its published policy."""
         passwords = {"writer": secrets.token_hex(16), "reader": secrets.token_hex(16)}
         for user, password in passwords.items():
             keys = {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
             self.kubectl.apply(
                 {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": f"store-{user}"}, "stringData": keys}
             )
-        variables = ["ROOT_USER=writer", f"ROOT_PASSWORD={passwords['writer']}"]
+        root = secrets.token_hex(16)
+        variables = ["ROOT_USER=owner", f"ROOT_PASSWORD={root}"]
         variables += ["UPDATE=off", "BROWSER=off", "CALLHOME_ENABLE=off"]
         options = [f"--image={images.minio()}", "--port=9000", "--expose", *(f"--env=MINIO_{v}" for v in variables)]
         self.kubectl("run", "store", *options, "--", "server", "/data", "--quiet")
         host = f"{self._address('store')}:9000"
         wait_for(lambda: _answers(f"http://{host}/minio/health/cluster"))
-        self._store = S3Access(BUCKET, f"http://{host}", "us-east-1", "writer", passwords["writer"], "path")
+        self._store = S3Access(BUCKET, f"http://{host}", "us-east-1", "owner", root, "path")
 
         def admin(*arguments, **options):
-            known = {"MC_HOST_store": f"http://writer:{passwords['writer']}@{host}", "MC_CONFIG_DIR": "/run/mc"}
+            known = {"MC_HOST_store": f"http://owner:{root}@{host}", "MC_CONFIG_DIR": "/run/mc"}
             run(tools.program("mc"), "admin", *arguments, environment=known, **options)
 
-        reading = {"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::*"]}
-        policy = json.dumps({"Version": "2012-10-17", "Statement": [reading]})
-        admin("policy", "create", "store", "reading", "/dev/stdin", input=policy)
-        admin("user", "add", "store", "reader", passwords["reader"])
-        admin("policy", "attach", "store", "reading", "--user=reader")
+        self._store.client().create_bucket(Bucket=BUCKET)
+        for user, name in (("writer", "services"), ("reader", "engines")):
+            admin("policy", "create", "store", name, "/dev/stdin", input=json.dumps(policy(name, BUCKET)))
+            admin("user", "add", "store", user, passwords[user])
+            admin("policy", "attach", "store", name, f"--user={user}")
 
 
 def _answers(url):

@@ -21,10 +21,17 @@ _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageN
 _BAD_POD = ("CreateContainerConfigError", "CreateContainerError")
 _NEVER_RAN = ("StartError", "ContainerCannotRun")
 _STORE_REFUSED = re.compile(
-    r"NoCredentialsError|EndpointConnectionError|ConnectTimeoutError|InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied"
+    # vLLM lists an artifact and copies its small files with boto3.
+    r"\b(botocore|boto3|s3transfer)\.(exceptions|errorfactory)\.\w+"
+    r"|NoCredentialsError|EndpointConnectionError|ConnectTimeoutError|InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied"
+    # The weights go through the streamer's own client, which reports every failure in one of these forms.
+    r"|Could not \w+ .{0,30}libstreamer|runai_list_files failed|runai_response timed out|Streamer failed to read header"
 )
 _POD_HINT = "Check MODELYARD_ENGINE_SECRET, MODELYARD_ENGINE_POD and the namespace's policies."
-STORE_HINT = "Check the keys in MODELYARD_ENGINE_SECRET, that pods can reach the store, and their volumes' space."
+STORE_HINT = (
+    "Check that pods can reach the store, that MODELYARD_ENGINE_SECRET or their role has the rights of"
+    " infra/s3/engines-policy.json, and that their volumes have space."
+)
 
 
 class Termination(NamedTuple):

@@ -214,7 +214,8 @@ def _store_variables(site: Site) -> list[Object]:
         "AWS_ENDPOINT_URL": site.store.endpoint,
         "AWS_DEFAULT_REGION": site.store.region or "us-east-1",
         "AWS_REGION": site.store.region or "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
+        # Without keys, a pod may take its node's role if the services may.
+        "AWS_EC2_METADATA_DISABLED": "false" if site.store.uses_node_role and not secret else "true",
     }
     keys = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY") if secret else ()
     return _variables(plain) + [{"name": k, "valueFrom": {"secretKeyRef": {"name": secret, "key": k}}} for k in keys]
