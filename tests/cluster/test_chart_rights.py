@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import yaml
 
 from modelyard.runtimes.kubernetes.pod import ADAPTER_PORT
 from modelyard_cli.extras import SERVICES
-from tests.support.chart import install_accounts, render
+from tests.support.chart import CHART, install_accounts, render
 from tests.support.cluster.kubectl import Helm, Kubectl
+from tests.support.samples import manifest_of
 
 OWNS, REMOVES, WATCHES = "create patch list watch delete", "list delete", "list watch"
 KILLS_HUNG_PODS = {"/pods": "list watch delete"}
@@ -100,6 +102,26 @@ def admits(policies, source, target, port):
         for spec in own
         for rule in spec.get("ingress", [])
     )
+
+
+@pytest.mark.parametrize("runtime", ["kubernetes", "kserve"])
+def test_the_pod_monitors_reach_every_service_and_engine_once(sandbox, tmp_path, runtime):
+    monitors = [
+        one["spec"] for one in yaml.safe_load_all((CHART.parents[1] / "monitoring/pod-monitor.yaml").read_text())
+    ]
+
+    def scraped(labels, containers, is_elsewhere):
+        ports = {port["name"]: port["containerPort"] for one in containers for port in one.get("ports", [])}
+        near = (one for one in monitors if not is_elsewhere or one.get("namespaceSelector") == {"any": True})
+        endpoints = (end for one in near if selects(one["selector"], labels) for end in one["podMetricsEndpoints"])
+        return [ports[end["port"]] for end in endpoints]
+
+    services = [found["spec"]["template"] for found in render(Helm(tmp_path / "none")) if found["kind"] == "Deployment"]
+    found = [scraped(pod["metadata"]["labels"], pod["spec"]["containers"], False) for pod in services]
+    assert found == [[8751]] * len(SERVICES)
+    workload = next(iter(manifest_of(runtime=runtime).values()))["spec"]
+    engine = workload.get("predictor") or workload["template"]["metadata"] | workload["template"]["spec"]
+    assert [scraped(engine["labels"], engine["containers"], elsewhere) for elsewhere in (False, True)] == [[8000]] * 2
 
 
 def test_each_port_is_open_only_to_those_who_use_it(sandbox, tmp_path):

@@ -38,6 +38,7 @@ async def test_the_init_container_fills_and_cleans_its_volume_and_its_status_say
     store.delete(old)
     assert await fetch(new) == (0, "")
     assert list(volume.rglob("tokenizer.json")) == [volume / store.installation / files_of(new) / "tokenizer.json"]
+    assert (volume / store.installation / "compiled").is_dir()
     assert await fetch(old) == (1, "artifact_missing")
     assert await fetch(new, MODELYARD_S3_SECRET_KEY="wrong") == (78, "store_denied")
 

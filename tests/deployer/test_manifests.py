@@ -1,15 +1,19 @@
 import json
+import re
 
 import pytest
+import yaml
 
 from modelyard.artifacts.s3 import S3Access
 from modelyard.domain.submissions.events import Submitted
 from modelyard.errors import OperatorError, SubmissionError
 from modelyard.parsing.submissions import validate
+from modelyard.runtimes.compile_cache import cache_variables
 from modelyard.runtimes.kubernetes.kinds import INSTALLATION_LABEL
 from modelyard.runtimes.kubernetes.nodes import cluster_hardware
 from modelyard.settings import Settings
 from tests.support.samples import ADAPTER, HARDWARE, REF, manifest_of, weighing
+from tests.support.stack import REPOSITORY
 
 
 def pod_of(**options):
@@ -110,10 +114,44 @@ def test_with_a_cache_volume_only_the_init_container_meets_the_store():
     pod = pod_of(engine_cache=claim, fetch_image="modelyard:1")
     [fetch], [engine] = pod["initContainers"], pod["containers"]
     assert {"name": "models", **claim} in pod["volumes"]
-    assert engine["command"][2] == f"/models/installation/{REF.address}-1/files"
+    copy = {"name": "models", "subPath": f"installation/{REF.address}-1/files", "readOnly": True}
+    assert copy | {"mountPath": engine["command"][2]} in engine["volumeMounts"]
     assert ("AWS_" in json.dumps(fetch), "AWS_" in json.dumps(engine)) == (True, False)
     with pytest.raises(OperatorError, match="MODELYARD_FETCH_IMAGE"):
         pod_of(engine_cache=claim)
+
+
+def compiled_in(pod):
+    """The volume and its folder, if every cache of the engine is there."""
+    [engine] = pod["containers"]
+    caches = [variables_of(engine)[name] for name in cache_variables("")]
+    [mount] = (one for one in engine["volumeMounts"] if all(path.startswith(one["mountPath"]) for path in caches))
+    assert not mount.get("readOnly")
+    return next(one for one in pod["volumes"] if one["name"] == mount["name"]), mount.get("subPath")
+
+
+def test_fine_tunes_in_a_cache_volume_get_one_path_and_one_compile_cache():
+    claim = {"persistentVolumeClaim": {"claimName": "models"}}
+    models = ({}, {"artifact": ADAPTER.artifact}, {"size": weighing(2)})
+    pods = [pod_of(model=model, engine_cache=claim, fetch_image="modelyard:1") for model in models]
+    first, sibling, stranger = (pod["containers"][0]["command"][2] for pod in pods)
+    assert first == sibling != stranger
+    assert [compiled_in(pod) for pod in pods] == [({"name": "models", **claim}, "installation/compiled")] * 3
+
+
+def test_a_pod_that_streams_keeps_what_it_compiles_in_the_volume_of_the_manuals_overlay():
+    page = (REPOSITORY / "docs/explanation/cold-starts.md").read_text()
+    values = yaml.safe_load(re.search("```yaml(.*?)```", page, re.DOTALL)[1])
+    kept = {"name": "compiled", "persistentVolumeClaim": {"claimName": "compiled"}}
+    assert compiled_in(pod_of(engine_pod=values["engines"]["pod"])) == (kept, None)
+    assert compiled_in(pod_of()) == ({"name": "compiled", "emptyDir": {}}, None)
+
+
+@pytest.mark.parametrize(("gib", "concurrency", "distributed"), [(1, 8, False), (8, 16, False), (400, 32, True)])
+def test_the_streamer_reads_larger_weights_more_widely_and_once_for_all_gpus(gib, concurrency, distributed):
+    [engine] = pod_of(model={"size": weighing(gib)})["containers"]
+    options = json.loads(flag(engine, "--model-loader-extra-config"))
+    assert options == {"concurrency": concurrency, "distributed": distributed}
 
 
 FOR_ADAPTERS = {"model": {"adapter": ADAPTER}, "fetch_image": "modelyard:1"}

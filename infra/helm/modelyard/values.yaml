@@ -66,7 +66,8 @@ engines:
   # A Secret in the engines' namespace, with a read-only AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. If unset, engines
   # use the IAM role of their service account or node. Either needs the rights of infra/s3/engines-policy.json.
   secret: ""
-  # A volume source in which engine pods cache artifacts. If unset, they stream the artifacts from S3.
+  # A volume source in which engine pods cache artifacts and what vLLM compiles. If unset, they stream the artifacts
+  # from S3, and each new pod compiles. See docs/explanation/cold-starts.md.
   cache: {}
   # An overlay that is merged into the template of engine pods.
   pod: {}

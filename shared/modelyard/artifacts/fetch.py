@@ -15,11 +15,15 @@ from modelyard.system.retry import as_modelyard_error
 # The exit status is the deployer's only way to tell who caused a failure.
 OPERATORS_FAULT = 78
 TRANSIENT_FAULT = 75
+COMPILED = "compiled"
+"""The folder beside the copies in which vLLM keeps what it compiles."""
 
 
 def fetch(installation: str, ref: ArtifactRef, folder: Path) -> None:
     store = Store(S3Access.of(load_settings()), installation)
     store.probe(write=False)
+    # The kubelet would create it too, but for root.
+    (folder / installation / COMPILED).mkdir(parents=True, exist_ok=True)
     cache = Cache(folder / installation, store)
     for other in cache.artifacts():
         if store.manifest(other) is None:

@@ -1,10 +1,11 @@
 """The command that starts one replica of an engine. docs/explanation/engines.md explains each derived flag."""
 
+import json
 import shlex
 import sys
 from typing import NamedTuple
 
-from modelyard.domain.engines.sizing import ADAPTER_SLOTS, GPU_SHARE, Device
+from modelyard.domain.engines.sizing import ADAPTER_SLOTS, GIB, GPU_SHARE, Device
 from modelyard.domain.submissions.engine_args import flag_name
 from modelyard.runtimes.batch import Batch, shared_batch, whole_gpu_batch
 from modelyard.runtimes.spec import EngineSpec
@@ -42,7 +43,7 @@ def pod_command(spec: EngineSpec, model: str, port: int, vllm_command: str | Non
         del flags["--kv-cache-memory-bytes"]
         flags |= _batch_flags(whole_gpu_batch(spec, devices[0]))
     if model.startswith("s3://"):
-        flags["--load-format"] = ["runai_streamer"]
+        flags |= _streamer_flags(spec.weight_bytes, devices)
     return _command(spec, devices, flags, "python", shlex.split(vllm_command or "vllm serve"))
 
 
@@ -92,6 +93,15 @@ def _vllm_flags(spec: EngineSpec, devices: list[Device]) -> _Flags:
         "--generation-config": ["vllm"],
         "--language-model-only": [],
     }
+
+
+def _streamer_flags(weight_bytes: int, devices: list[Device]) -> _Flags:
+    # With `distributed`, each GPU's worker reads its share and passes it on. Otherwise each reads all the weights.
+    distributed = len(devices) > 1 and devices[0].is_gpu
+    # The streamer's default is 8 readers. Each takes time to set up, which a small model does not win back.
+    concurrency = min(max(2 * weight_bytes // len(devices) // GIB, 8), 32)
+    options = json.dumps({"concurrency": concurrency, "distributed": distributed})
+    return {"--load-format": ["runai_streamer"], "--model-loader-extra-config": [options]}
 
 
 def _batch_flags(batch: Batch) -> _Flags:

@@ -39,8 +39,9 @@ class ClusterSettings(BaseModel):
     """The Secret with the engine pods' read-only `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Unset: they use
     the IAM role of their service account or node."""
     engine_cache: dict[str, Any] | None = None
-    """A volume source in which engine pods cache artifacts, such as `{"persistentVolumeClaim": {"claimName":
-    "models"}}`. Unset: vLLM streams the artifacts from S3."""
+    """A volume source in which engine pods cache artifacts and [what vLLM compiles](../explanation/cold-starts.md),
+    such as `{"persistentVolumeClaim": {"claimName": "models"}}`. Unset: vLLM streams the artifacts from S3, and
+    each new pod compiles."""
     fetch_image: str | None = None
     """Modelyard's slim image. It copies artifacts into the `ENGINE_CACHE` volume or, for the `builtin` engine, into the
     pod's own volume. It also brings adapters to running engines. Unset: no adapter can be attached on a cluster."""

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from modelyard.artifacts.cache import files_of
+from modelyard.artifacts.fetch import COMPILED
 from modelyard.artifacts.s3 import S3Access
 from modelyard.artifacts.store import uri_of
 from modelyard.domain.engines.sizing import GIB, MIB
 from modelyard.errors import OperatorError
 from modelyard.runtimes.commands import pod_command
+from modelyard.runtimes.compile_cache import cache_variables, model_folder
 from modelyard.runtimes.kubernetes import kinds
 from modelyard.runtimes.kubernetes.kinds import Object
 from modelyard.runtimes.kubernetes.nodes import entries
@@ -23,6 +25,7 @@ ENGINE = "engine"
 FETCH = "fetch"
 FETCH_ADAPTERS = "fetch-adapters"
 _CACHE = "/models"
+_COMPILED = "/compiled"
 _ADAPTERS = "/adapters"
 # vLLM's image has this user, and lets group 0 write where it has to.
 _USER = 2000
@@ -90,6 +93,9 @@ def pod_template(spec: EngineSpec, site: Site) -> Object:
     containers = [_engine_container(spec, site)]
     if fetches:
         volumes.append({"name": "models", **(settings.engine_cache or {"emptyDir": {}})})
+    else:
+        # It outlasts a restart of the container. An overlay can make it a volume that outlasts the pod.
+        volumes.append({"name": "compiled", "emptyDir": {}})
     if spec.adapter_rank:
         volumes.append({"name": "adapters", "emptyDir": {}})
         containers.append(_adapter_container(site))
@@ -127,14 +133,15 @@ def pod_template(spec: EngineSpec, site: Site) -> Object:
 def _engine_container(spec: EngineSpec, site: Site) -> Object:
     settings, fetches = site.settings, needs_fetching(site.settings)
     buffer = 0 if fetches else min(max(spec.weight_bytes, GIB), _STREAM_BUFFER)
-    if fetches:
-        model = f"{_CACHE}/{site.installation}/{files_of(spec.artifact)}"
-    else:
-        model = uri_of(site.store.bucket, site.installation, spec.artifact)
+    model = f"/{model_folder(spec)}" if fetches else uri_of(site.store.bucket, site.installation, spec.artifact)
     command = pod_command(spec, model, PORT, settings.vllm_command)
     # torch asks for the user's name, which an arbitrary uid does not have.
     environment = command.environment | {"HOME": "/tmp", "USER": "engine"}
     mounts: list[Object] = [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "tmp", "mountPath": "/tmp"}]
+    if spec.engine == "vllm":
+        environment |= cache_variables(_COMPILED)
+        volume = {"name": "models", "subPath": f"{site.installation}/{COMPILED}"} if fetches else {"name": "compiled"}
+        mounts.append(volume | {"mountPath": _COMPILED})
     if spec.adapter_rank:
         mounts.append({"name": "adapters", "mountPath": _ADAPTERS, "readOnly": True})
     health = {"httpGet": {"path": "/health", "port": PORT}, "timeoutSeconds": 5}
@@ -155,7 +162,8 @@ def _engine_container(spec: EngineSpec, site: Site) -> Object:
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     if fetches:
-        mounts.append({"name": "models", "mountPath": _CACHE, "readOnly": True})
+        copy = f"{site.installation}/{files_of(spec.artifact)}"
+        mounts.append({"name": "models", "subPath": copy, "mountPath": model, "readOnly": True})
         return container | {"env": _variables(environment), "volumeMounts": mounts}
     streaming = {
         "RUNAI_STREAMER_MEMORY_LIMIT": str(buffer),

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,10 +36,12 @@ class EngineProcess:
         # Unlike a pid, the lock is never mistaken after a reboot, and is held from before the process exists.
         return is_locked(self.folder / "lock")
 
-    def start(self, command: Command, url: str, fetching: float = 0) -> None:
-        """`fetching` is the seconds that it took to get the artifact."""
+    def start(self, command: Command, url: str, fetching: float, links: Mapping[str, Path]) -> None:
+        """`fetching` is the seconds that it took to get the artifact. `links` are made in its working directory."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
+        for name, target in links.items():
+            (self.folder / name).symlink_to(target.absolute())
         (self.folder / "url").write_text(url)
         (self.folder / "fetching").write_text(str(fetching))
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}

@@ -15,6 +15,7 @@ from modelyard.domain.engines.sizing import Hardware
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.commands import engine_command
+from modelyard.runtimes.compile_cache import model_folder, takes_relative_path
 from modelyard.runtimes.local.devices import local_hardware
 from modelyard.runtimes.local.engine_process import EngineProcess
 from modelyard.runtimes.local.memory_use import gpu_memory_of, main_memory_of
@@ -130,7 +131,9 @@ class ProcessRuntime:
         return EngineProcess(self._root / resource_name(engine_id) / f"replica-{number}")
 
     def _start(self, spec: EngineSpec, model: Path, fetching: float) -> None:
-        folder = self._root / resource_name(spec.engine_id)
+        folder, program = self._root / resource_name(spec.engine_id), self._settings.vllm_command
+        links = {model_folder(spec): model} if spec.engine == "vllm" and takes_relative_path(program) else {}
+        path = next(iter(links), str(model))
         with locked(self._root / "lock"):
             for spare in self._beyond(spec.engine_id, len(spec.replicas)):
                 if not spare.is_running:
@@ -141,8 +144,8 @@ class ProcessRuntime:
                 replica = self._replica(spec.engine_id, number)
                 if not replica.is_running:
                     port = free_port()
-                    command = engine_command(spec, number, str(model), _HOST, port, self._settings.vllm_command)
-                    replica.start(command, f"http://{_HOST}:{port}", fetching)
+                    command = engine_command(spec, number, path, _HOST, port, program)
+                    replica.start(command, f"http://{_HOST}:{port}", fetching, links)
 
     def _stop(self, folder: Path) -> bool:
         existed = folder.exists()
