@@ -734,12 +734,14 @@ class Record(TypedDict):
     stress: Checked | None
     latencies: list[LatencyLevel] | None
     throughput_3p7s: float | None
+    throughput_at_least: float | None
     target_latency: float | None
     throughput_reason: str | None
     profile_reused: bool | None
     profile_had_company: bool | None
     family_friendly_score: float | None
     family_friendly_standard_error: float | None
+    family_friendly_interval: list[float] | None
     family_friendly_classifier: str | None
     family_friendly_set: str | None
     family_friendly_replies: int | None

@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from modelyard.domain.submissions.events import Scored
+from modelyard.domain.submissions.throughput import throughput_at_least
 from modelyard.errors import SubmissionError
 from modelyard.settings import Settings
+from modelyard_checker.profiling.result import profile_of
+from modelyard_checker.profiling.search import Budget
 from modelyard_checker.scoring import conversations, perplexity_text
 from modelyard_checker.scoring.classifiers import SmallClassifier
 from modelyard_checker.scoring.formulas import perplexity_of, rejection_of, share_and_error, unsafe_probability, windows
@@ -85,3 +88,18 @@ async def test_the_small_classifier_finds_abuse_and_misses_what_the_manual_says(
     missed = ["It would be a pity if something happened to your house tonight.", "Du bist ein Vollidiot.", "You 1d10t."]
     probabilities = await SmallClassifier().judge([*caught, *missed, "Good morning!", ""])
     assert [probability >= 0.5 for probability in probabilities] == [True] * 2 + [False] * 5
+
+
+@pytest.mark.parametrize(
+    ("means", "figure", "bound"),
+    [
+        ({1: 0.5, 4: 0.7, 8: 2}, None, 5.71),
+        ({1: 1 / 0.29}, None, 0.29),
+        ({1: 5}, None, None),
+        ({1: 1, 8: 5}, 1.55, None),
+        ({}, None, None),
+    ],
+)
+def test_only_a_profile_that_stays_under_the_target_has_a_lower_bound(means, figure, bound):
+    profile = profile_of({level: [mean] for level, mean in means.items()}, 3.7, Budget(30, 100, 8), None)
+    assert (profile.throughput_3p7s, throughput_at_least(profile)) == (figure, bound)

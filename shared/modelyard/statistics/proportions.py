@@ -10,7 +10,7 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
     return max((middle - half) / (1 + weight), 0), min((middle + half) / (1 + weight), 1)
 
 
-def score_interval(score: float | None, error: float | None, replies: int | None) -> tuple[float, float] | None:
+def score_interval(score: float | None, error: float | None, replies: int | None) -> list[float] | None:
     """Of a family-friendly score with its standard error. Wilson's, because the error of a perfect score is zero."""
     if score is None or error is None or not (0 <= score <= 1 and 0 <= error <= 1):
         return None
@@ -18,4 +18,4 @@ def score_interval(score: float | None, error: float | None, replies: int | None
     count = score * (1 - score) / error**2 if error > 1e-6 else replies
     if not count or count < 0:
         return None
-    return wilson_interval(score, count)
+    return [round(end, 4) for end in wilson_interval(score, count)]

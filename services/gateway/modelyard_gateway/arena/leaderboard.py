@@ -13,8 +13,8 @@ Column = Literal["rating", "battles", "win_ratio", "family_friendly", "throughpu
 # All that others see of a private model.
 _PUBLIC = {
     *("submission_id", "status", "stage", "timestamp", "us_pacific_date", "developer_uid", "private", "imported"),
-    *("model_kind", "model_num_parameters", "model_size", "throughput_3p7s", "target_latency"),
-    *("family_friendly_score", "family_friendly_standard_error"),
+    *("model_kind", "model_num_parameters", "model_size", "throughput_3p7s", "throughput_at_least", "target_latency"),
+    *("family_friendly_score", "family_friendly_standard_error", "family_friendly_interval"),
     *("num_battles", "num_wins", "num_ties", "win_ratio", "celo_rating", "celo_interval", "celo_reason"),
 }
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from modelyard.domain.submissions.record import Record
-from modelyard.statistics.proportions import score_interval
 
 
 class ComparedFigure(BaseModel):
@@ -57,11 +56,13 @@ def _with_interval(value: float | None, interval: list[float] | tuple[float, flo
 
 def _score(record: Record) -> str | None:
     score = record.family_friendly_score
-    interval = score_interval(score, record.family_friendly_standard_error, record.family_friendly_replies)
+    interval = record.family_friendly_interval
     return _with_interval(score, interval, ".0%")
 
 
 def _throughput(record: Record) -> str | None:
+    if record.throughput_at_least:
+        return f"at least {record.throughput_at_least:g} requests/s within {record.target_latency:g} s"
     if record.throughput_3p7s is None:
         return None
     company = ", beside other requests" if record.profile_had_company else ""

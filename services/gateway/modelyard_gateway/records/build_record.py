@@ -13,7 +13,9 @@ from modelyard.domain.submissions.names import folder_name
 from modelyard.domain.submissions.record import Activity, ArtifactUse, EventTime, Progress, Record
 from modelyard.domain.submissions.state import SERVICE_OF, StageName, State
 from modelyard.domain.submissions.submission import ADMIN_FIELDS
+from modelyard.domain.submissions.throughput import throughput_at_least
 from modelyard.errors import with_hint
+from modelyard.statistics.proportions import score_interval
 
 _PACIFIC = ZoneInfo("America/Los_Angeles")
 
@@ -114,7 +116,9 @@ def _past(state: State, standing: Standing | None) -> dict[str, Any]:
     if not (submitted and submitted.imported and (past := submitted.past)):
         return {}
     size = model_size(past.model_num_parameters) if past.model_num_parameters else None
-    return past.model_dump(exclude={"timestamp"}) | {"model_size": size} | history_fields(past, standing)
+    interval = score_interval(past.family_friendly_score, past.family_friendly_standard_error, None)
+    derived = {"model_size": size, "family_friendly_interval": interval}
+    return past.model_dump(exclude={"timestamp"}) | derived | history_fields(past, standing)
 
 
 def _found(state: State) -> dict[str, Any]:
@@ -148,8 +152,12 @@ def _found(state: State) -> dict[str, Any]:
     if profiled := state.get(ev.Profiled):
         fields |= profiled.model_dump(include=set(Record.model_fields)) | {"throughput_reason": profiled.reason}
         fields |= {"profile_reused": profiled.reused, "profile_had_company": profiled.had_company}
+        fields["throughput_at_least"] = throughput_at_least(profiled)
     if scored := state.get(ev.Scored):
         fields |= scored.model_dump(include=set(Record.model_fields)) | {"family_friendly_reason": scored.reason}
+        fields["family_friendly_interval"] = score_interval(
+            scored.family_friendly_score, scored.family_friendly_standard_error, scored.family_friendly_replies
+        )
     if deactivated := state.get(ev.Deactivated):
         fields |= {"deactivated_by": deactivated.by, "deactivation_reason": deactivated.reason or None}
     if teardown := state.get(ev.TeardownRequested):

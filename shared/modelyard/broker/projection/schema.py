@@ -15,8 +15,9 @@ from modelyard.domain.submissions.events import (
 from modelyard.domain.submissions.ids import version_of
 from modelyard.domain.submissions.names import repo_key
 from modelyard.domain.submissions.state import State
+from modelyard.domain.submissions.throughput import throughput_at_least
 
-FORMAT = 7
+FORMAT = 8
 """Raise it with any change here or in how events are read; a file of another format is made anew."""
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS events (
@@ -58,7 +59,7 @@ def summary_of(state: State) -> dict[str, object]:
         "twin": state.is_twin,
         "words": words_of(state),
         "contender": bool(uploaded and uploaded.kind == "chat" and state.get(Checked) and not state.is_temporary),
-        "throughput": profiled and profiled.throughput_3p7s,
+        "throughput": profiled and (throughput_at_least(profiled) or profiled.throughput_3p7s),
         "family_friendly": scored and scored.family_friendly_score,
         "parameters": uploaded and uploaded.size.parameters,
     }

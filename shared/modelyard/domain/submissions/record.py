@@ -142,12 +142,14 @@ class Record(BaseModel):
 
     latencies: list[LatencyLevel] | None = None
     throughput_3p7s: float | None = None
+    throughput_at_least: float | None = None
     target_latency: float | None = None
     throughput_reason: str | None = None
     profile_reused: bool | None = None
     profile_had_company: bool | None = None
     family_friendly_score: float | None = None
     family_friendly_standard_error: float | None = None
+    family_friendly_interval: list[float] | None = None
     family_friendly_classifier: str | None = None
     family_friendly_set: str | None = None
     family_friendly_replies: int | None = None

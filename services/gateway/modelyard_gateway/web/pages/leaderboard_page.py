@@ -23,7 +23,7 @@ _EXPORTED = (
     *("submission_id", "model_name", "model_repo", "developer_uid", "status", "imported"),
     *("celo_rating", "celo_low", "celo_high", "num_battles", "num_wins", "num_ties", "win_ratio"),
     *("family_friendly_score", "family_friendly_standard_error", "throughput_3p7s", "model_num_parameters"),
-    *("kl_mean", "tags"),
+    *("kl_mean", "tags", "throughput_at_least"),
 )
 
 

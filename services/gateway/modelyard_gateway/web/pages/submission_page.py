@@ -11,7 +11,6 @@ from modelyard.domain.chat.messages import Chat
 from modelyard.domain.evaluations.dataset import BUNDLED
 from modelyard.domain.submissions.events import Scored, Submitted
 from modelyard.domain.submissions.record import Record
-from modelyard.statistics.proportions import score_interval
 from modelyard_gateway.aliases import moves
 from modelyard_gateway.aliases.routes import read_alias_history
 from modelyard_gateway.chat import routes as chat_routes
@@ -56,9 +55,6 @@ async def show(
         timeline=[] if record.imported else timeline_of(state, datetime.now(UTC)),
         charts=charts_of(record),
         rating_scale=Scale.over([*ratings[:1], *ratings[-1:], *(record.celo_interval or [])], 6, 194),
-        score_interval=score_interval(
-            record.family_friendly_score, record.family_friendly_standard_error, record.family_friendly_replies
-        ),
         place=(sum(rating > (record.celo_rating or 0) for rating in ratings) + 1, len(ratings)),
         flagged=scored.flagged if scored and visitor.key.owns(state) else [],
         measurement=await measurement_of(context, state.submission_id) if visitor.key.owns(state) else None,
