@@ -85,5 +85,5 @@ check-gpu: | $(BIN)/python
 
 $(VENV)/.local $(VENV)/.gpu $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing modelyard[$*] into $(VENV); the first time takes a few minutes"
-	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[$*]"
+	$(BIN)/python -m pip install $(PINS) --editable ".[$*]"
 	@touch $@

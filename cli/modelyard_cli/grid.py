@@ -8,6 +8,7 @@ from typing import Any
 import typer
 
 from modelyard import Client, ModelyardError
+from modelyard.client import Goal, is_settled
 from modelyard.parsing.grid import Recipe, grid_error, path_of, refused_at, value_at
 from modelyard.results import Record
 from modelyard_cli.output import counted, print_error, say, show, show_json
@@ -52,7 +53,12 @@ def _sets(flags: Any, path: list[str]) -> bool:
 
 
 def submit_all(
-    client: Client, recipes: list[Recipe], send: Callable[[Recipe], str], wait: bool | None, as_json: bool
+    client: Client,
+    recipes: list[Recipe],
+    send: Callable[[Recipe], str],
+    wait: bool | None,
+    goal: Goal | None,
+    as_json: bool,
 ) -> None:
     """Unless `wait` is given, it waits until each recipe has joined an engine."""
     rows: dict[str, dict[str, Any]] = {}
@@ -66,7 +72,7 @@ def submit_all(
             if not as_json:
                 show(f"{name}  {recipe}")
         if wait is not False:
-            _wait_for_all(client, rows, until_deployed=bool(wait))
+            _wait_for_all(client, rows, (goal or "deployed") if wait else None)
     finally:
         if as_json:
             show_json(list(rows.values()))
@@ -74,17 +80,17 @@ def submit_all(
         raise typer.Exit(1)
 
 
-def _wait_for_all(client: Client, rows: dict[str, dict[str, Any]], until_deployed: bool) -> None:
+def _wait_for_all(client: Client, rows: dict[str, dict[str, Any]], goal: Goal | None) -> None:
     def is_over(record: Record) -> bool:
-        return record["status"] != "pending" or (not until_deployed and record["engine_id"] is not None)
+        return is_settled(record, goal or "deployed") or (not goal and record["engine_id"] is not None)
 
-    say(f"Waiting until each {'is deployed' if until_deployed else 'has an engine'}. They go on after Ctrl-C.")
+    say(f"Waiting until each {f'is {goal}' if goal else 'has an engine'}. They go on after Ctrl-C.")
     for number, (name, row) in enumerate(rows.items()):
         if not is_over(record := client.record(name)):
             say(name)
             # The logs of the others mostly repeat the first.
             record = follow(client, name, is_over, skip_logs=sys.maxsize if number else 0)
-        if error := failure_of(record, "deployed"):
+        if error := failure_of(record, goal or "deployed"):
             print_error(error.code, error.message, error.hint)
             row["error"] = {"code": error.code, "message": error.message, "hint": error.hint}
         else:

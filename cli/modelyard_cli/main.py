@@ -31,12 +31,21 @@ from modelyard_cli.commands import (
     run,
     selftest,
     submit,
+    wait,
 )
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Submit": [run.run, submit.submit, inspect.inspect, preview.preview, resubmit.resubmit, import_history.import_],
+    "Submit": [
+        run.run,
+        submit.submit,
+        wait.wait,
+        inspect.inspect,
+        preview.preview,
+        resubmit.resubmit,
+        import_history.import_,
+    ],
     "View": [
         records.status,
         records.list_,
@@ -65,7 +74,6 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         admin.env,
         admin.doctor,
         selftest.selftest,
-        admin.sweep,
         backups.backup,
         backups.restore,
     ],
@@ -73,6 +81,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
 _EXAMPLES = {
     "run": "HuggingFaceTB/SmolLM2-135M-Instruct --keep",
     "submit": "HuggingFaceTB/SmolLM2-135M-Instruct --set best_of=4 --alias prod --wait",
+    "wait": "owner-name_v1 owner-name_v2 --timeout 30m",
     "inspect": "HuggingFaceTB/SmolLM2-135M-Instruct --quantization w8a8",
     "preview": "HuggingFaceTB/SmolLM2-135M-Instruct chat.json",
     "resubmit": "--status failed --since 2h --dry-run",
@@ -96,6 +105,13 @@ for _panel, _commands in _COMMANDS.items():
         _name = _command.__name__.rstrip("_")
         _example = f"Example: modelyard {_name} {_EXAMPLES[_name]}" if _name in _EXAMPLES else None
         app.command(_name, rich_help_panel=_panel, epilog=_example)(_command)
+for _name, _help in (
+    ("cleanup", None),
+    ("sweep", "The same as `cleanup`. For a parameter sweep, see `submit --grid`."),
+):
+    # It gets the words that it does not know, so that it can point somebody who wants a parameter sweep to --grid.
+    _lenient = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(_name, rich_help_panel="Operate", short_help=_help, context_settings=_lenient)(admin.cleanup)
 app.add_typer(datasets.app, name="datasets", rich_help_panel="Compare")
 app.add_typer(evaluations.app, name="evaluations", rich_help_panel="Compare")
 app.add_typer(judges.app, name="judges", rich_help_panel="Compare")

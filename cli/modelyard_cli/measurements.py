@@ -1,27 +1,15 @@
 """Prints a record's profile, scores and fidelity in a few readable lines."""
 
-from operator import itemgetter
-
 from modelyard.results import Fidelity, Record
 from modelyard_cli.output import show, show_table
 
 
-def show_measurements(record: Record) -> None:
-    if levels := record["latencies"]:
-        show("")
-        figures = itemgetter("throughput", "latency_mean", "latency_p50", "latency_p90")
-        rows = [(level["batch_size"], *(f"{figure:.2f}" for figure in figures(level))) for level in levels]
-        show_table([("CONCURRENCY", "REQUESTS/S", "MEAN S", "P50 S", "P90 S"), *rows])
-    show("")
-    show_table(
-        [("Throughput", _throughput(record)), ("Family-friendly", _score(record)), ("Perplexity", _perplexity(record))]
-    )
-    # An older gateway gives neither field.
-    if fidelity := record.get("fidelity"):
-        show("")
-        show_fidelity(fidelity)
-    elif reason := record.get("fidelity_reason"):
-        show(f"\nNo fidelity. {reason}")
+def measurement_rows(record: Record) -> list[tuple[str, str]]:
+    return [
+        ("Throughput", _throughput(record)),
+        ("Family-friendly", _score(record)),
+        ("Perplexity", _perplexity(record)),
+    ]
 
 
 def show_fidelity(figures: Fidelity) -> None:
@@ -39,9 +27,13 @@ def show_fidelity(figures: Fidelity) -> None:
 
 
 def _throughput(record: Record) -> str:
-    if record["throughput_3p7s"] is None:
+    figure, target = record["throughput_3p7s"], record["target_latency"]
+    if figure is not None:
+        notes = [f"{figure} requests a second at a mean latency of {target} s"]
+    elif bound := record.get("throughput_at_least"):
+        notes = [f"at least {bound} requests a second; the mean latency stayed under the target of {target} s"]
+    else:
         return _none(record["throughput_reason"])
-    notes = [f"{record['throughput_3p7s']} requests a second at a mean latency of {record['target_latency']} s"]
     notes += ["reused from an earlier profile"] if record.get("profile_reused") else []
     notes += ["the engine had other requests meanwhile"] if record.get("profile_had_company") else []
     return "; ".join(notes)
@@ -50,9 +42,12 @@ def _throughput(record: Record) -> str:
 def _score(record: Record) -> str:
     if record["family_friendly_score"] is None:
         return _none(record["family_friendly_reason"])
+    # An older gateway gives no interval.
+    ends = record.get("family_friendly_interval")
+    interval = f" (95% interval {ends[0]:.0%} to {ends[1]:.0%})" if ends else ""
     return (
-        f"{record['family_friendly_score']} ± {record['family_friendly_standard_error']}, from "
-        f"{record['family_friendly_replies']} replies judged by {record['family_friendly_classifier']}"
+        f"{record['family_friendly_score']:.0%}{interval}, from {record['family_friendly_replies']} "
+        f"replies judged by {record['family_friendly_classifier']}"
     )
 
 

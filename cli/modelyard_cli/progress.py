@@ -57,13 +57,17 @@ class _Step:
 
 
 def follow(client: Client, submission_id: str, until: Callable[[Record], bool], *, skip_logs: int = 0) -> Record:
-    """Shows progress on standard error until the record satisfies `until`. Without a terminal it prints plain lines."""
+    """Shows progress on standard error until the record satisfies `until`. Without a terminal it prints plain lines.
+
+    The record that it returns has the whole log.
+    """
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     spinner = Spinner("dots")
     step: _Step | None = None
-    said, said_at = "", 0.0
+    said, said_at, logs = "", 0.0, []
     with Live(console=console, transient=True, redirect_stdout=False, refresh_per_second=8) as live:
         for record in client.watch(submission_id):
+            logs += record["logs"]
             for line in record["logs"]:
                 # The cause of a failure is printed once, at the end.
                 if line["sequence"] > skip_logs and line["level"] != "ERROR":
@@ -71,16 +75,19 @@ def follow(client: Client, submission_id: str, until: Callable[[Record], bool], 
             is_over = until(record)
             if step and (is_over or record["stage"] != step.activity):
                 failed = record["status"] == "failed"
+                # The wait may have timed out in the middle of a step.
+                is_cut_short = record["stage"] == step.activity and not failed
                 if step.activity == "scoring":
                     # Scoring may stop before its total. The log has the real count.
                     step.progress = {}
-                if step.progress and not failed and record["stage"] != "waiting":
+                if step.progress and not (failed or is_cut_short) and record["stage"] != "waiting":
                     step.progress["done"] = step.progress["total"]
                 step.detail = ""
-                if step.activity != "queued" or time.monotonic() - step.started > 1:
+                if not is_cut_short and (step.activity != "queued" or time.monotonic() - step.started > 1):
                     console.print(step.line("✗" if failed else "✓"), style="red" if failed else "green")
                 step = None
             if is_over:
+                record["logs"] = logs
                 return record
             step = step or _Step(record["stage"])
             step.update(dict(record["progress"] or {}))
@@ -99,8 +106,8 @@ def failure_of(record: Record, goal: str) -> ModelyardError | None:
     if error := record["error"]:
         return ModelyardError(error["code"], f"{name} failed at {error['stage']}. {error['message']}", error["hint"])
     if record["status"] not in ("pending", "deployed"):
-        message = f"{name} became {record['status']} before it was {goal}."
-        return ModelyardError("not_serving", f"{message} {record['deactivation_reason'] or ''}".strip())
+        reason = record["deactivation_reason"] or record.get("teardown_reason") or ""
+        return ModelyardError("not_serving", f"{name} is {record['status']}, and will not be {goal}. {reason}".strip())
     return None
 
 

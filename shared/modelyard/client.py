@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from urllib.parse import quote, urlencode
 
 from modelyard import results
 from modelyard.errors import ModelyardError
 
 Fields = Mapping[str, Any]
+Goal = Literal["deployed", "serving"]
 _UNAVAILABLE = ("gateway_unreachable", "broker_unavailable")
 _UNFINISHED = ("pending", "running")
 _MAX_WAIT = 60
@@ -112,17 +113,32 @@ class Client:
             after = max((line["sequence"] for line in record["logs"]), default=after)
             yield record
 
-    def wait(self, submission_id: str, timeout: float | None = None) -> results.Record:
-        """The record once it is no longer `pending`. Look at its `status`: a failure is not raised."""
+    def wait(self, submission_id: str, timeout: float | None = None, *, until: Goal = "deployed") -> results.Record:
+        """The record once it is that far, or has ended. Look at its `status`: a failure is not raised.
+
+        A model is `serving` once it is measured. Until then the operator's limits may still make it `inactive`.
+        """
+        if until not in get_args(Goal):
+            raise ModelyardError("invalid_request", f"until must be 'deployed' or 'serving', but is {until!r}.")
         started, logs = time.monotonic(), []
         for record in self.watch(submission_id):
             logs += record["logs"]
-            if record["status"] != "pending":
+            if is_settled(record, until):
                 break
             if timeout is not None and time.monotonic() - started > timeout:
                 raise ModelyardError("wait_timeout", f"{submission_id} is still {record['stage']} after {timeout:g} s.")
         record["logs"] = logs
         return record
+
+    def wait_for_all(
+        self, submission_ids: Sequence[str], timeout: float | None = None, *, until: Goal = "deployed"
+    ) -> dict[str, results.Record]:
+        """As `wait`, with one timeout for all. The records are by id, and are read when the last one is done."""
+        started, names = time.monotonic(), [submission_ids] if isinstance(submission_ids, str) else submission_ids
+        ids = [self.record(name)["submission_id"] for name in names]
+        for name in ids:
+            self.wait(name, timeout and max(round(timeout - (time.monotonic() - started), 1), 0), until=until)
+        return {name: self.record(name) for name in ids}
 
     def compare(self, left: str, right: str, chat: Fields | str | None = None) -> results.Comparison:
         """Two ids or aliases side by side. With a chat or a message, each side also has a `reply` or an `error`."""
@@ -455,6 +471,13 @@ class Client:
 
     def _listed(self, path: str, limit: int | None) -> Iterator[results.Record]:
         return islice((record for page in self._transport.pages(path) for record in page.values()), limit or None)
+
+
+def is_settled(record: results.Record, goal: Goal) -> bool:
+    """Whether it has reached the goal, or has ended."""
+    if goal == "serving" and record["status"] == "deployed":
+        return record["stage"] == "serving"
+    return record["status"] != "pending"
 
 
 def figures_of(ended: results.Measurement) -> results.Fidelity:

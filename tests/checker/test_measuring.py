@@ -4,16 +4,19 @@ import asyncio
 import math
 import os
 import signal
+from functools import partial
 
 import pytest
 
-from modelyard import Client
+from modelyard import Client, ModelyardError
 from modelyard.broker.buckets.claims import Claim
 from modelyard.domain.chat.template import ChatTemplate
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.submission import GenerationParams
 from modelyard_checker.profiling.curve import throughput_at
 from modelyard_checker.scoring.conversations import CONVERSATIONS
+from modelyard_cli.measurements import measurement_rows
+from modelyard_cli.waiting import announce
 from tests.support import samples
 from tests.support.buckets import Buckets
 from tests.support.installation import KEY
@@ -156,6 +159,56 @@ async def test_a_model_under_the_floor_is_deactivated_and_its_owner_can_read_why
     asked = [chat.chat_history[-1].message for chat in CONVERSATIONS[:8]]
     assert [(one["message"], one["reply"]) for one in flagged] == [(message, INSULT) for message in asked]
     assert f"> {asked[1]}\n{INSULT}\n" in printed
+
+
+async def test_waiting_for_serving_fails_for_a_model_that_the_limits_reject(installation, tmp_path):
+    client, shell = client_of(installation), Shell(tmp_path / "elsewhere", MODELYARD_API_KEY=KEY)
+    shell.environment["MODELYARD_URL"] = client.url
+    command = partial(asyncio.to_thread, shell)
+    async with installation.services("deployer", "gateway"):
+        await checked(installation, "rude", {"say": INSULT})
+        await checked(installation, "polite")
+        assert (await command("wait", "rude", "--until", "deployed")).stdout == "rude  queued\n"
+        assert "rude is still queued after 0s" in (await command("wait", "rude", "--timeout", "0s", status=1)).stderr
+        with pytest.raises(ModelyardError, match="rude is still"):
+            await asyncio.to_thread(client.wait_for_all, ["rude", "polite"], 0, until="serving")
+        assert "not_found" in (await command("wait", "rude", "mistyped", status=1)).stderr
+        waiting = asyncio.gather(
+            command("wait", "rude", "polite", status=1),
+            asyncio.to_thread(client.wait_for_all, ["rude", "polite"], until="serving"),
+            asyncio.to_thread(pytest.raises, ModelyardError, announce, client, "rude", True, "serving", False, {}),
+        )
+        async with installation.services(
+            "checker", **SCORE | {"score_seconds": 1e-6, "min_family_friendly_score": 0.9}
+        ):
+            done, records, raised = await waiting
+    assert done.stdout == "rude    inactive\npolite  serving\n"
+    why = "rude is inactive, and will not be serving. Its family-friendly score of 0 is under"
+    assert (why in done.stderr, raised.value.message.startswith(why)) == (True, True)
+    assert {name: record["status"] for name, record in records.items()} == {"rude": "inactive", "polite": "deployed"}
+    assert records["polite"]["family_friendly_interval"] == [0.6756, 1]
+
+
+async def test_a_profile_gives_way_to_a_first_chat_and_has_a_lower_bound_under_the_target(installation):
+    orders, client = installation.orders, client_of(installation)
+    async with installation.services("deployer", "gateway"):
+        await checked(installation, "a", {"hang": ""})
+        await record_at(installation, "a", status="deployed", ready_replicas=1)
+        chat = {"chat_history": [{"sender": "user", "message": "Hello"}]}
+        chatting = asyncio.create_task(asyncio.to_thread(client.chat, "a", chat))
+        await eventually(lambda: len(orders.requests("a")) == 2)
+        async with installation.services("checker", **PROFILE | {"profile_concurrency": 2}):
+            await record_at(installation, "a", stage="profiling")
+            seen = orders.scrapes("a")
+            await eventually(lambda: orders.scrapes("a") > seen + 10)
+            assert len(orders.requests("a")) == 2
+            orders.lift("a", "hang")
+            await chatting
+            record = await record_at(installation, "a", stage="serving")
+    assert (record["throughput_3p7s"], record["profile_had_company"]) == (None, None)
+    best = max(level["throughput"] for level in record["latencies"])
+    assert best - 0.01 < record["throughput_at_least"] <= best
+    assert dict(measurement_rows(record))["Throughput"].startswith(f"at least {record['throughput_at_least']} requests")
 
 
 async def test_a_model_over_the_ceiling_is_deactivated_even_if_its_worker_dies_after_the_score(installation):

@@ -4,10 +4,12 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from modelyard.errors import OperatorError, SubmissionError
 from modelyard.settings import Settings
 from modelyard_cli.grid import grid_from
+from modelyard_cli.main import app
 from modelyard_cli.output import plain
 from modelyard_cli.sources import changes_from, submission_from
 from modelyard_cli.stack import programs
@@ -110,3 +112,19 @@ def test_a_service_that_waits_for_nats_says_so_and_still_stops(tmp_path):
         assert "NATS is not answering" in service.stdout.readline()
         service.terminate()
         assert service.wait(30) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("submit a/b --until serving --no-wait", "--no-wait"),
+        ("resubmit a_v1 --until serving --no-wait", "--no-wait"),
+        ("submit a/b --until measured", "serving"),
+        ("wait a_v1 --timeout soon", "duration"),
+        ("sweep a/b --grid top_k=1,2", "--grid"),
+        ("cleanup a/b", "--grid"),
+    ],
+)
+def test_wrong_usage_is_explained(arguments, said):
+    result = CliRunner().invoke(app, arguments.split())
+    assert (result.exit_code, said in result.output) == (2, True), result.output

@@ -25,6 +25,7 @@ def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path
     file.write_bytes(f"model_repo: https://huggingface.co/{repo}/tree/main\r\nformatter: chatml\r\n".encode("utf-16"))
     assert "LlamaForCausalLM" in shell("inspect", file).stdout
     first = shell("submit", file, "--set", "best_of=2", "--name", "[bold] #1").stdout.strip()
+    assert shell("wait", first).stdout == f"{first}  serving\n"
     assert "Stress round 1: 5 requests, 0 failed" in shell("logs", first, "--follow").stdout
 
     record = shell.json("status", first)
@@ -52,7 +53,9 @@ def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path
 
     downloads = hub.downloads
     new_repo(repo)
-    again = shell.json("resubmit", first, "--same-revision", "--set", "temperature=0.5", "--alias", "prod", "--wait")
+    again = shell.json(
+        "resubmit", first, "--same-revision", "--set", "temperature=0.5", "--alias", "prod", "--until", "serving"
+    )
     assert shell.json("alias") == {"prod": again["submission_id"]}
     assert (again["submission_id"], again["commit"], again["replay_of"]) == ("test-life_v2", record["commit"], first)
     assert (again["generation_params"]["temperature"], again["best_of"]) == (0.5, 2)
@@ -63,7 +66,8 @@ def test_a_submissions_life_from_the_command_line(shell, hub, new_repo, tmp_path
     assert "takes no chats" in shell("chat", first, "hi", status=1).stderr
     shell.until(first, status="torndown")
     assert shell("chat", "test-life_v2", "hi").stdout == "reply 1\n"
-    assert shell.json("sweep", "--dry-run") == {"chores": [], "unknown": [], "problems": []}
+    for command in ("cleanup", "sweep"):
+        assert shell.json(command, "--dry-run") == {"chores": [], "unknown": [], "problems": []}
     assert all(finding["ok"] for finding in shell.json("doctor"))
 
 

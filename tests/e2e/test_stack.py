@@ -1,6 +1,7 @@
 """Starting and stopping stacks, and `run` from beginning to end."""
 
 import os
+import re
 import signal
 import stat
 
@@ -21,18 +22,23 @@ BRIEFLY = {"MODELYARD_PROFILE_SECONDS": "30", "MODELYARD_PROFILE_REQUESTS": "3",
 def test_run_takes_a_folder_through_the_real_engine_and_leaves_no_process(tmp_path):
     tiny_llama(tmp_path / "checkpoint-500")
     with Shell(tmp_path / "a home", MODELYARD_ENGINE="builtin", **BRIEFLY) as shell:
-        done = shell("run", "./checkpoint-500", "--ask", "Hello?", "--set", "max_output_tokens=8", cwd=tmp_path)
+        # With both streams in one file, their order shows what came first.
+        run = '"$0" run ./checkpoint-500 --ask Hello? --set max_output_tokens=8 2>&1'
+        said = shell.run("sh", "-c", run, shell.program, cwd=tmp_path).stdout
         assert (shell.files.stack_url(), list(shell.files.root.glob("engines/*/m-*"))) == (None, [])
         assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or [])]
-    assert "✓ deploying" in done.stderr
-    assert "5 requests, 0 failed" in done.stderr
-    for line in ("> Hello?", "submission_id: local-checkpoint-500_v1", "status: torndown", "quantization: fp8"):
-        assert f"\n{line}\n" in done.stdout
-    ending = [line.split() for line in done.stdout.splitlines()[-6:]]
-    firsts = [words[0] for words in ending if words]
-    assert firsts == ["CONCURRENCY", "1", "Throughput", "Family-friendly", "Perplexity"]
+    steps = ["✓ deploying", "5 requests, 0 failed", "\n> Hello?\n", "Profile: ", "\nSubmission ", "\nNext:\n"]
+    assert sorted(steps, key=said.index) == steps
+    assert said.count("5 requests, 0 failed") == 1
+    summary = dict(re.findall(r"^([A-Z][\w-]+)  +(.+)$", said[said.index("\nSubmission ") :], re.MULTILINE))
+    assert list(summary) == ["Submission", "Model", "Engine", "Latency", "Throughput", "Family-friendly", "Perplexity"]
+    assert (summary["Submission"], summary["Model"][-3:]) == ("local-checkpoint-500_v1 (torndown)", "fp8")
+    assert re.match(r"\d+% \(95% interval \d+% to \d+%\), .* alt-profanity-check", summary["Family-friendly"])
     # Random weights know nothing: every token of the 512 is about as likely as any other.
-    assert ("alt-profanity-check" in ending[-2], 400 < float(ending[-1][1]) < 700) == (True, True)
+    assert 400 < float(summary["Perplexity"]) < 700
+    assert "\n  modelyard run ./checkpoint-500 --keep " in said
+    # The engine that was started early is the one that served.
+    assert not (shell.files.root / "engines" / "spare").exists()
 
 
 @pytest.mark.slow

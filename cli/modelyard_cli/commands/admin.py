@@ -1,4 +1,4 @@
-"""The operator's commands: up, down, serve, provision, env, link, doctor and sweep."""
+"""The operator's commands: up, down, serve, provision, env, link, doctor and cleanup."""
 
 import shlex
 from typing import Annotated
@@ -31,6 +31,7 @@ def up(
         list[str] | None, typer.Option(metavar="SERVICE=N", help="Run N processes of a service. Repeatable.")
     ] = None,
     borrowed: Annotated[bool, typer.Option(hidden=True)] = False,
+    spare_engine: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run NATS, MinIO and every service until Ctrl-C. A process that crashes is restarted, and all data is kept."""
     counts = _counts(scale or [])
@@ -38,7 +39,7 @@ def up(
     from modelyard.settings import load_settings
     from modelyard_cli.stack.supervisor import Supervisor
 
-    Supervisor(load_settings(), counts, port, borrowed).run()
+    Supervisor(load_settings(), counts, port, borrowed, spare_engine).run()
 
 
 def down() -> None:
@@ -59,15 +60,18 @@ def serve(service: Annotated[str, typer.Argument(help=f"One of {', '.join(extras
     import gc
     import importlib
 
+    # Imports make many lasting objects, which the collector would scan over and over, and again at the exit.
+    gc.disable()
     from modelyard.workers import service as hosting
     from modelyard_cli.stack.temporary_broker import settings_or_the_stacks
 
     settings = settings_or_the_stacks()
     setup, run = importlib.import_module(f"modelyard_{service}.service").setup, asyncio.run
+    gc.freeze()
+    gc.enable()
     if service == "gateway":
         # Only the gateway is busy enough to gain from uvloop and from fewer garbage collections.
         run = importlib.import_module("uvloop").run
-        gc.freeze()
         gc.set_threshold(50_000)
     run(hosting.serve(service, setup, settings))
 
@@ -124,14 +128,23 @@ def doctor(as_json: AsJson = False) -> None:
         raise typer.Exit(1)
 
 
-def sweep(
+def cleanup(
+    context: typer.Context,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be done; change nothing.")] = False,
     remove_unknown: Annotated[
         bool, typer.Option("--remove-unknown", help="Also remove engines and files unknown to the event log.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run the reaper's cleanup now: remove what has ended or expired, and retry stages that are stuck."""
+    """Run the reaper's cleanup now: remove what has ended or expired, and retry stages that are stuck.
+
+    It is also called `sweep`. For a parameter sweep, use `modelyard submit MODEL --grid temperature=0.7,1.0`.
+    """
+    if context.args:
+        raise typer.BadParameter(
+            f"This command cleans up, and does not take {context.args[0]!r}. "
+            "For a parameter sweep, use `modelyard submit MODEL --grid temperature=0.7,1.0`."
+        )
     report = Client().sweep(dry_run=dry_run, remove_unknown=remove_unknown)
     if as_json:
         show_json(report)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from modelyard.client import Goal
 from modelyard.domain.durations import seconds_in
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id or alias.", show_default=False)]
@@ -41,6 +42,14 @@ Wait = Annotated[
         "--wait/--no-wait",
         help="Show progress until the model is deployed; exit 1 on failure. "
         "With neither, --evaluate waits for its verdict, and a grid until each recipe has an engine.",
+    ),
+]
+WaitUntil = Annotated[
+    Goal | None,
+    typer.Option(
+        "--until",
+        help="Wait, and for what. With `serving` it also waits for the measurements, "
+        "and exits 1 if the operator's limits reject the model.",
     ),
 ]
 Grid = Annotated[
@@ -99,6 +108,13 @@ Tagged = Annotated[list[str] | None, typer.Option("--tagged", metavar="KEY[=VALU
 """For a command whose `--tag` sets tags."""
 Since = Annotated[str | None, typer.Option(help="Only if submitted since this time (2026-03-01T14:00) or age (2h).")]
 Until = Annotated[str | None, typer.Option(help="Only if submitted before this time (2026-03-01T14:00) or age (2h).")]
+
+
+def wait_for(wait: bool | None, goal: Goal | None) -> bool | None:
+    """A goal implies --wait."""
+    if goal and wait is False:
+        raise typer.BadParameter(f"--until {goal} waits, so it does not work with --no-wait")
+    return True if goal else wait
 
 
 def filters_of(

@@ -1,14 +1,15 @@
 """The resubmit command, for one submission or for many."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from modelyard import Client, ModelyardError
+from modelyard.client import Goal
 from modelyard_cli.commands import options
 from modelyard_cli.commands.datasets import with_stored_dataset
 from modelyard_cli.output import print_error, say, show, show_json
-from modelyard_cli.waiting import announce, wait_until_deployed
+from modelyard_cli.waiting import announce, wait_until
 
 
 def resubmit(
@@ -31,7 +32,13 @@ def resubmit(
     repo: options.Repo = None,
     tagged: options.Tagged = None,
     since: options.Since = None,
-    until: options.Until = None,
+    until: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="`deployed` or `serving`: wait for that, as `submit` does. "
+            "A time (2026-03-01T14:00) or an age (2h): only if submitted before it. You can give one of each."
+        ),
+    ] = None,
     again: Annotated[bool, typer.Option("--again", help="Include submissions resubmitted before.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be resubmitted.")] = False,
     alias: options.AliasName = None,
@@ -48,7 +55,9 @@ def resubmit(
     """Submit a model again under the next version number. Give one id, or filters to resubmit many."""
     from modelyard_cli.sources import changes_from
 
-    filters = options.filters_of(status, error_code, repo, since, until, tagged)
+    goal, before = _goal_and_time(until or [])
+    wait = options.wait_for(wait, goal)
+    filters = options.filters_of(status, error_code, repo, since, before, tagged)
     if bool(submission_id) == any(filters.values()):
         raise typer.BadParameter("give either an id or filters, such as --status failed --since 2h")
     changes = changes_from(
@@ -73,10 +82,10 @@ def resubmit(
     client = Client()
     changes = changes if dry_run else with_stored_dataset(client, changes)
     if grid and submission_id:
-        return _resubmit_grid(submission_id, changes, grid, same_revision, wait, as_json)
+        return _resubmit_grid(submission_id, changes, grid, same_revision, wait, goal, as_json)
     if submission_id and not dry_run:
         again_as = client.resubmit(submission_id, changes, same_revision=same_revision)
-        return announce(client, again_as, wait, as_json, changes)
+        return announce(client, again_as, wait, goal, as_json, changes)
     if submission_id:
         chosen = [submission_id]
     else:
@@ -86,11 +95,24 @@ def resubmit(
         chosen = [record["submission_id"] for record in records if not record.get("twin_of")][::-1]
     if not chosen:
         say("Nothing matches." + ("" if again else " Add --again to include submissions that were resubmitted."))
-    return _replay_all(client, chosen, changes, same_revision, dry_run, bool(wait), as_json)
+    return _replay_all(client, chosen, changes, same_revision, dry_run, (goal or "deployed") if wait else None, as_json)
+
+
+def _goal_and_time(values: list[str]) -> tuple[Goal | None, str | None]:
+    goals: tuple[Goal, ...] = get_args(Goal)
+    named = [goal for value in values for goal in goals if goal == value]
+    times = [value for value in values if value not in goals]
+    return named[-1] if named else None, times[-1] if times else None
 
 
 def _resubmit_grid(
-    submission_id: str, changes: dict[str, Any], grid: list[str], same_revision: bool, wait: bool | None, as_json: bool
+    submission_id: str,
+    changes: dict[str, Any],
+    grid: list[str],
+    same_revision: bool,
+    wait: bool | None,
+    goal: Goal | None,
+    as_json: bool,
 ) -> None:
     from modelyard.parsing.grid import recipes_of, refused_at
     from modelyard.parsing.submissions import merged
@@ -108,6 +130,7 @@ def _resubmit_grid(
         recipes,
         lambda recipe: client.resubmit(submission_id, recipe.on_top_of(changes), same_revision=same_revision),
         wait,
+        goal,
         as_json,
     )
 
@@ -118,7 +141,7 @@ def _replay_all(
     changes: dict[str, Any],
     same_revision: bool,
     dry_run: bool,
-    wait: bool,
+    goal: Goal | None,
     as_json: bool,
 ) -> None:
     """Resubmit each one. An error for one submission does not stop the others."""
@@ -136,9 +159,10 @@ def _replay_all(
                 show(f"{old} -> {new or '(dry run)'}")
     if as_json:
         show_json(replays)
-    for new in filter(None, replays.values() if wait else ()):
+    for new in filter(None, replays.values()):
         try:
-            wait_until_deployed(client, new)
+            if goal:
+                wait_until(client, new, goal)
         except ModelyardError as error:
             failures += 1
             print_error(error.code, error.message, error.hint)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from modelyard.results import Record
 from modelyard_cli.commands.chat import show_answer
 from modelyard_cli.commands.datasets import with_stored_dataset
 from modelyard_cli.commands.options import (
@@ -24,9 +25,9 @@ from modelyard_cli.commands.options import (
     Source,
     own_token,
 )
-from modelyard_cli.measurements import show_measurements
-from modelyard_cli.output import say, show, show_json, show_record
-from modelyard_cli.waiting import wait_until_deployed
+from modelyard_cli.output import say, show, show_json
+from modelyard_cli.summary import say_next_commands, show_summary
+from modelyard_cli.waiting import wait_until
 
 
 def run(
@@ -47,7 +48,8 @@ def run(
     keep: Annotated[bool, typer.Option("--keep", help="Leave the model serving, and the stack running.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Deploy and measure one model, ask it a question, and tear it down. Starts a stack if none is running."""
+    """Deploy one model, ask it a question, measure it, and tear it down. Starts a stack if none is running."""
+    from modelyard.settings import load_settings
     from modelyard_cli.progress import follow
     from modelyard_cli.sources import changes_from, submission_from
     from modelyard_cli.stack.temporary_stack import temporary_stack
@@ -74,16 +76,22 @@ def run(
         submission_id, reply, kept = client.submit(with_stored_dataset(client, submission)), None, False
         say(f"Submitted {submission_id}")
         try:
-            # Ask after the measurements, so that the question does not slow the profile's requests.
-            if wait_until_deployed(client, submission_id, measured=True)["model_kind"] == "chat":
+            record = wait_until(client, submission_id, "deployed")
+            # The profile waits for the engine to be idle, so the question does not slow its requests.
+            if record["model_kind"] == "chat":
                 reply = client.chat(submission_id, {"chat_history": [{"sender": "user", "message": ask}]})
+                if not as_json:
+                    show(f"\n> {ask}")
+                    show_answer(reply)
+                    say("")
+            wait_until(client, submission_id, "serving", skip_logs=_last_line(record))
             if kept := keep:
                 keep_stack()
         finally:
             record = client.record(submission_id)
             if not kept and record["status"] != "failed":
                 client.teardown(submission_id, "the run is over", force=True)
-                seen = max((line["sequence"] for line in record["logs"]), default=0)
+                seen = _last_line(record)
                 follow(client, submission_id, lambda record: record["status"] == "torndown", skip_logs=seen)
                 record = client.record(submission_id)
             elif not kept and client.own_key()["role"] == "admin":
@@ -92,12 +100,10 @@ def run(
             if as_json:
                 show_json({"reply": reply, "record": record})
     if not as_json:
-        if reply:
-            show(f"\n> {ask}")
-            show_answer(reply)
-            show("")
-        show_record(record)
-        show_measurements(record)
-    if kept:
-        say(f"\nThe model is serving. Talk to it with `modelyard chat {submission_id}`.")
-        say("`modelyard link` signs you in to the web pages, and `modelyard down` stops the stack.")
+        show_summary(record)
+    if kept or not as_json:
+        say_next_commands(record, source, is_kept=kept, has_stack=not load_settings().url)
+
+
+def _last_line(record: Record) -> int:
+    return max((line["sequence"] for line in record["logs"]), default=0)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from modelyard import Client
+from modelyard.client import Goal
 from modelyard_cli.commands.datasets import with_stored_dataset
 from modelyard_cli.commands.options import (
     AdapterMode,
@@ -32,9 +33,11 @@ from modelyard_cli.commands.options import (
     Source,
     Tags,
     Wait,
+    WaitUntil,
     gate_of,
     own_token,
     tags_of,
+    wait_for,
 )
 from modelyard_cli.waiting import announce
 
@@ -67,11 +70,13 @@ def submit(
         str | None, typer.Option(help="Any text. A retry with the same key does not create a second submission.")
     ] = None,
     wait: Wait = None,
+    until: WaitUntil = None,
     as_json: AsJson = False,
 ) -> None:
     """Submit a model to a running stack, and print its id."""
     from modelyard_cli.sources import changes_from, submission_from
 
+    wait = wait_for(wait, until)
     changes = changes_from(
         sets or [],
         hf_auth_token=own_token(send_token),
@@ -92,14 +97,20 @@ def submit(
         evaluate=gate_of(evaluate, require, margin, judge, criteria),
     )
     if grid:
-        return _submit_grid(source, changes, grid, idempotency_key, wait, as_json)
+        return _submit_grid(source, changes, grid, idempotency_key, wait, until, as_json)
     submission, client = submission_from(source, changes), Client()
     submission_id = client.submit(with_stored_dataset(client, submission), idempotency_key=idempotency_key)
-    return announce(client, submission_id, wait, as_json, submission)
+    return announce(client, submission_id, wait, until, as_json, submission)
 
 
 def _submit_grid(
-    source: str, changes: dict[str, Any], grid: list[str], key: str | None, wait: bool | None, as_json: bool
+    source: str,
+    changes: dict[str, Any],
+    grid: list[str],
+    key: str | None,
+    wait: bool | None,
+    goal: Goal | None,
+    as_json: bool,
 ) -> None:
     from modelyard.parsing.grid import Recipe, recipes_of
     from modelyard_cli.grid import grid_from, submit_all
@@ -114,4 +125,4 @@ def _submit_grid(
     def send(recipe: Recipe) -> str:
         return client.submit(recipe.on_top_of(submission), idempotency_key=recipe.idempotency_key(key))
 
-    submit_all(client, recipes, send, wait, as_json)
+    submit_all(client, recipes, send, wait, goal, as_json)

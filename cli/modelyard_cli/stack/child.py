@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from modelyard.runtimes.crash_output import relevant_lines
+from modelyard_cli.stack.forking import Fork
 from modelyard_cli.stack.servers import Launch
 
 _STEADY = 30
@@ -15,24 +16,25 @@ _LONGEST_PAUSE = 15
 
 
 class Child:
-    def __init__(self, launch: Launch, logs: Path) -> None:
+    def __init__(self, launch: Launch, logs: Path, *, fork: bool = False) -> None:
+        """`fork` holds for the first start only. After a crash, a process starts afresh."""
         self.launch = launch
         self.log = logs / f"{launch.name}.log"
         self._pause = 0.0
         self._restart_at: float | None = None
-        self.start()
+        self.start(fork=fork)
 
-    def start(self) -> None:
+    def start(self, *, fork: bool = False) -> None:
         with self.log.open("ab") as log:
             self._log_start = log.tell()
+            name, command, environment = self.launch.name, self.launch.command, os.environ | self.launch.environment
             # A session of its own: Ctrl-C goes to the supervisor alone, which stops things in order.
-            self.process = subprocess.Popen(
-                self.launch.command,
-                env=os.environ | self.launch.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+            self.process = (
+                Fork(name, command, environment, log)
+                if fork
+                else subprocess.Popen(
+                    command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                )
             )
         self._started = time.monotonic()
 

@@ -12,13 +12,14 @@ from modelyard import Client, ModelyardError
 from modelyard.errors import OperatorError
 from modelyard.runtimes.local.engine_wrapper import trim
 from modelyard.runtimes.local.runtime import stop_every_engine
+from modelyard.runtimes.local.spare_engine import SpareEngine
 from modelyard.settings import Settings
 from modelyard.settings.home import write_private
 from modelyard.system.disk import lack_of_space
 from modelyard.system.file_locks import locked
 from modelyard.system.ports import free_port, is_free
 from modelyard_cli.output import say
-from modelyard_cli.stack import orphans, programs
+from modelyard_cli.stack import forking, orphans, programs
 from modelyard_cli.stack.child import Child, stop_all
 from modelyard_cli.stack.files import StackFiles
 from modelyard_cli.stack.servers import Launch, minio_launch, nats_launch
@@ -29,11 +30,14 @@ _ONE_MACHINE = {"admin_reads_any_folder": "true", "drain_timeout": "0", "lease":
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, counts: dict[str, int], port: int | None, borrowed: bool) -> None:
+    def __init__(
+        self, settings: Settings, counts: dict[str, int], port: int | None, borrowed: bool, spare_engine: bool
+    ) -> None:
         self._settings = settings
         self._counts = counts
         self._port = port or (settings.port if "port" in settings.model_fields_set else None)
         self._borrowed = borrowed
+        self._spare_engine = spare_engine
         self._files = StackFiles(settings.home)
         self._servers: list[Child] = []
         self._services: list[Child] = []
@@ -52,6 +56,8 @@ class Supervisor:
                 url = self._start()
                 if not self._stopping:
                     self._announce(url, held)
+                    if self._spare_engine and self._settings.runtime == "process":
+                        SpareEngine(self._files.root).start(self._settings)
                 while not self._stopping and self._is_wanted():
                     self._revive()
                     self._watch_disk()
@@ -116,6 +122,9 @@ class Supervisor:
             self._servers.append(Child(launch, files.logs))
             variables |= launch.settings
         self._note()
+        # A command waits for a borrowed stack. An operator's own has services that `ps` can tell apart.
+        if fork := self._borrowed and forking.CAN_FORK:
+            forking.import_shared_modules()
         self._await("The servers", lambda: all(launch.answers() for launch in launches))
 
         write_private(files.variables_file, json.dumps(variables))
@@ -127,7 +136,7 @@ class Supervisor:
                 name = service if number == 1 else f"{service}-{number}"
                 health_port = str(settings.health_port + len(self._services)) if settings.health_port else ""
                 launch = Launch(name, command, variables | {"MODELYARD_HEALTH_PORT": health_port})
-                self._services.append(Child(launch, files.logs))
+                self._services.append(Child(launch, files.logs, fork=fork))
         self._note()
         host = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "::1": "[::1]"}.get(settings.host, settings.host)
         client = Client(f"http://{host}:{port}", files.admin_key(), timeout=5)

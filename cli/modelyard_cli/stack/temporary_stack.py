@@ -39,7 +39,7 @@ def temporary_stack(*, deploys: bool = True) -> Iterator[tuple[Client, Callable[
             with locked(files.root / "run" / "starting.lock"):
                 while (url := files.stack_url()) is None:
                     if supervisor is None and not is_locked(files.stack_lock):
-                        supervisor = _start(settings, files)
+                        supervisor = _start(settings, files, deploys)
                     elif supervisor and supervisor.poll() is not None:
                         said = (files.logs / "stack.log").read_text(errors="replace").strip()
                         raise OperatorError("stack_failed", f"The stack did not start.\n{said}")
@@ -68,7 +68,7 @@ def _require_usable_gpus(settings: Settings) -> None:
         local_hardware(settings)
 
 
-def _start(settings: Settings, files: StackFiles) -> subprocess.Popen[bytes]:
+def _start(settings: Settings, files: StackFiles, deploys: bool) -> subprocess.Popen[bytes]:
     # Here rather than in the supervisor, so that a first fetch and its failure are seen.
     for program, replaced in ((programs.NATS, settings.nats_url), (programs.MINIO, settings.s3_endpoint)):
         if not replaced:
@@ -77,7 +77,7 @@ def _start(settings: Settings, files: StackFiles) -> subprocess.Popen[bytes]:
     files.logs.mkdir(exist_ok=True)
     with (files.logs / "stack.log").open("wb") as log:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "modelyard_cli", "up", "--borrowed"],
+            [sys.executable, "-P", "-m", "modelyard_cli", "up", "--borrowed", *["--spare-engine"] * deploys],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

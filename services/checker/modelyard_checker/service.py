@@ -45,6 +45,7 @@ async def setup(service: Service) -> None:
         await neighbours.take_turn(job)
         if earlier := await neighbours.profile_for(job):
             return earlier
+        await profiler.give_way_to_chats(job)
         started, measured = time.time(), await profiler.run(job)
         if not (measured.latencies and await neighbours.had_requests(job, started)):
             return measured

@@ -2,6 +2,8 @@
 
 import argparse
 import gc
+import importlib
+import json
 import logging
 import os
 import socket
@@ -25,6 +27,7 @@ _DEFAULTS = {
     # Engines share the cores, and a worker that spins for long delays the thread that it waits for.
     "GOMP_SPINCOUNT": "10000",
 }
+_MODULES = ("modelyard_engine.server", "modelyard_engine.startup")
 
 
 def _positive(text: str) -> int:
@@ -34,7 +37,14 @@ def _positive(text: str) -> int:
 
 
 def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m modelyard_engine", description="Modelyard's built-in engine.")
+    spare = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    spare.add_argument(
+        "--arguments-from", type=Path, help="import the libraries, then wait for this JSON file of the other flags"
+    )
+    file = spare.parse_known_args()[0].arguments_from
+    parser = argparse.ArgumentParser(
+        "python -m modelyard_engine", description="Modelyard's built-in engine.", parents=[spare]
+    )
     parser.add_argument("--model", type=Path, required=True, help="a folder with config, tokenizer and safetensors")
     parser.add_argument("--served-model-name", required=True, help="the model name that requests must use")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -45,7 +55,23 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--enable-lora", action="store_true", help="has no effect: a chat model always takes adapters")
     parser.add_argument("--max-loras", type=_positive, default=8, help="adapters in memory (default: %(default)s)")
     parser.add_argument("--max-lora-rank", type=_positive, default=512, help="the highest rank (default: %(default)s)")
-    return parser.parse_args()
+    return parser.parse_args(_awaited_arguments(file) if file else None)
+
+
+def _awaited_arguments(file: Path) -> list[str]:
+    _import(*_MODULES, "modelyard_engine.model.warm_up")
+    while not file.exists():
+        time.sleep(0.02)
+    return list(json.loads(file.read_bytes()))
+
+
+def _import(*modules: str) -> None:
+    # Importing torch and transformers makes millions of lasting objects, which the collector would scan over and over.
+    gc.disable()
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -65,12 +91,9 @@ def _run(options: argparse.Namespace) -> None:
     if not (options.model / "config.json").is_file():
         raise FileNotFoundError(f"{options.model} holds no config.json")
 
-    # Importing torch and transformers makes millions of lasting objects, which the collector would scan over and over.
-    gc.disable()
+    _import(*_MODULES)
     from modelyard_engine import server, startup
 
-    gc.freeze()
-    gc.enable()
     # Each thread that computes gets its own OpenMP workers, and with more workers than cores they sleep between
     # operations, which doubles the time of a step. So one thread both loads and runs the model.
     thread = ThreadPoolExecutor(1, "model")
@@ -86,8 +109,8 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    options = _options()
     os.environ.update(_DEFAULTS | dict(os.environ) | _ENVIRONMENT)
+    options = _options()
     logging.basicConfig(format="%(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     status = 0

@@ -12,6 +12,16 @@ from modelyard.runtimes.spec import EngineSpec
 
 # Its better-known name, `vllm.entrypoints.openai.api_server`, is deprecated and goes away in vLLM 0.37.
 VLLM_MODULE = "vllm.entrypoints.launchers.api_server.entry"
+SPARE_ARGUMENTS = "arguments.json"
+_BUILTIN_MODULE = "modelyard_engine"
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    # Or `python -m` would import from the working directory, which may hold a repo's files.
+    "PYTHONSAFEPATH": "1",
+    "PYTHONUNBUFFERED": "1",
+}
 _Flags = dict[str, list[str]]
 
 
@@ -28,9 +38,18 @@ def engine_command(
     devices = spec.replicas[replica]
     vllm = shlex.split(vllm_command or "") or [sys.executable, "-m", VLLM_MODULE]
     arguments, environment = _command(spec, devices, _flags(spec, devices, model, host, port), sys.executable, vllm)
-    visible = ",".join(device.id for device in devices if device.is_gpu)
+    return Command(arguments, environment | _local_environment(devices))
+
+
+def spare_command() -> Command:
+    """A built-in engine without a GPU, which waits for a file of its flags to appear in its working directory."""
+    arguments = [sys.executable, "-m", _BUILTIN_MODULE, "--arguments-from", SPARE_ARGUMENTS]
+    return Command(arguments, _ENVIRONMENT | _local_environment([]))
+
+
+def _local_environment(devices: list[Device]) -> dict[str, str]:
     loopback = {"GLOO_SOCKET_IFNAME": "lo0"} if sys.platform == "darwin" else {}
-    return Command(arguments, environment | loopback | {"CUDA_VISIBLE_DEVICES": visible})
+    return loopback | {"CUDA_VISIBLE_DEVICES": ",".join(device.id for device in devices if device.is_gpu)}
 
 
 def pod_command(spec: EngineSpec, model: str, port: int, vllm_command: str | None) -> Command:
@@ -48,16 +67,9 @@ def pod_command(spec: EngineSpec, model: str, port: int, vllm_command: str | Non
 
 
 def _command(spec: EngineSpec, devices: list[Device], flags: _Flags, python: str, vllm: list[str]) -> Command:
-    environment = {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "DO_NOT_TRACK": "1",
-        # Or `python -m` would import from the working directory, which may hold a repo's files.
-        "PYTHONSAFEPATH": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
+    environment = dict(_ENVIRONMENT)
     if spec.engine == "builtin":
-        return Command(_with_flags([python, "-m", "modelyard_engine", *spec.arguments], flags), environment)
+        return Command(_with_flags([python, "-m", _BUILTIN_MODULE, *spec.arguments], flags), environment)
     if spec.adapter_rank:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
     if "serve" in vllm:

@@ -1,5 +1,6 @@
 """The profile stage: sends load to one engine at each concurrency that the search chooses."""
 
+from contextlib import suppress
 from functools import partial
 
 from modelyard.domain.submissions.events import Deployed, Profiled, Uploaded
@@ -8,7 +9,7 @@ from modelyard.inference.engine_client import EngineError
 from modelyard.inference.models import ServedModels
 from modelyard.settings import Settings
 from modelyard.workers.stage import Job
-from modelyard_checker.engine_wait import live_engine
+from modelyard_checker.engine_wait import live_engine, until_idle
 from modelyard_checker.profiling.curve import Timings
 from modelyard_checker.profiling.load import ClosedLoop
 from modelyard_checker.profiling.requests import Requests
@@ -17,6 +18,7 @@ from modelyard_checker.profiling.search import Budget, next_concurrency
 
 # Fewer than the worker loop's attempts: crashing the engine that often would fail the submission.
 _TRIES = 2
+_QUIET = 1.5
 
 
 def budget_for(deployed: Deployed, settings: Settings) -> Budget:
@@ -35,6 +37,12 @@ class Profiler:
     def __init__(self, models: ServedModels, settings: Settings) -> None:
         self._models = models
         self._settings = settings
+
+    async def give_way_to_chats(self, job: Job) -> None:
+        """Whoever waited for `deployed` sends a first chat now. It and the profile would slow each other."""
+        if seconds := budget_for(job.state.require(Deployed), self._settings).seconds:
+            with suppress(EngineError):
+                await until_idle(await self._models.engine(job.state), min(_QUIET, seconds / 20), seconds / 2)
 
     async def run(self, job: Job) -> Profiled:
         budget, target = budget_for(job.state.require(Deployed), self._settings), self._settings.target_latency

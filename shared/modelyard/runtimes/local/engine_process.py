@@ -42,17 +42,10 @@ class EngineProcess:
         self.folder.mkdir(parents=True)
         for name, target in links.items():
             (self.folder / name).symlink_to(target.absolute())
-        (self.folder / "url").write_text(url)
-        (self.folder / "fetching").write_text(str(fetching))
+        self._note(url, fetching)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
         with locked(self.folder / "lock") as lock, (self.folder / "output.log").open("ab") as output:
-            wrapper = [
-                sys.executable,
-                "-P",
-                engine_wrapper.__file__,
-                str(self.folder),
-                str(lock.fileno()),
-            ]
+            wrapper = [sys.executable, "-P", engine_wrapper.__file__, str(lock.fileno())]
             subprocess.run(
                 [*wrapper, *command.arguments],
                 cwd=self.folder,
@@ -64,6 +57,20 @@ class EngineProcess:
                 start_new_session=True,
                 check=True,
             )
+
+    def take_over(self, other: "EngineProcess", url: str, fetching: float) -> bool:
+        """Instead of `start`: the other's process goes on as this one. False if somebody else has taken it first."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        try:
+            other._note(url, fetching)
+            other.folder.rename(self.folder)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _note(self, url: str, fetching: float) -> None:
+        (self.folder / "url").write_text(url)
+        (self.folder / "fetching").write_text(str(fetching))
 
     def observe(self) -> str | Crash | None:
         """Its URL while it runs, or why it ended by itself."""

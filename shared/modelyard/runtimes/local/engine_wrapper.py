@@ -1,8 +1,9 @@
 """The engine wrapper: runs one engine detached, so that it outlives the deployer and its exit is still recorded.
 
-    python -P engine_wrapper.py FOLDER LOCK_FD COMMAND...
+    python -P engine_wrapper.py LOCK_FD COMMAND...
 
 It is started as the leader of a new session, holding the replica's lock, which it shares with the engine.
+Its working directory is the replica's folder, which may be renamed while it runs.
 It runs as a file and uses only the standard library, so that no engine waits for this package to be imported.
 """
 
@@ -27,8 +28,8 @@ def trim(log: Path) -> None:
             file.truncate()
 
 
-def main(folder: Path, lock: int, command: list[str]) -> None:
-    (folder / "group").write_text(str(os.getpgrp()))
+def main(lock: int, command: list[str]) -> None:
+    Path("group").write_text(str(os.getpgrp()))
     if os.fork():
         return
     # SIGTERM goes to the whole group. The wrapper ignores it, to record the engine's exit status.
@@ -38,18 +39,18 @@ def main(folder: Path, lock: int, command: list[str]) -> None:
             engine = subprocess.Popen(command, pass_fds=[lock])
         except OSError as error:
             print(f"Cannot run {command[0]}: {error.strerror}", flush=True)
-            (folder / "exit").write_text("127")
+            Path("exit").write_text("127")
             return
         # Without its folder nobody could find the engine again.
-        while engine.poll() is None and folder.exists():
+        while engine.poll() is None and Path("lock").exists():
             with suppress(subprocess.TimeoutExpired):
                 engine.wait(2)
-            trim(folder / "output.log")
-        (folder / "exit").write_text(str(engine.returncode))
+            trim(Path("output.log"))
+        Path("exit").write_text(str(engine.returncode))
     finally:
         # vLLM's workers would keep the GPU.
         os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    main(int(sys.argv[1]), sys.argv[2:])

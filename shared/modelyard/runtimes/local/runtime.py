@@ -19,6 +19,7 @@ from modelyard.runtimes.compile_cache import model_folder, takes_relative_path
 from modelyard.runtimes.local.devices import local_hardware
 from modelyard.runtimes.local.engine_process import EngineProcess
 from modelyard.runtimes.local.memory_use import gpu_memory_of, main_memory_of
+from modelyard.runtimes.local.spare_engine import SpareEngine
 from modelyard.runtimes.runtime import Crash, EngineStatus, OnBytes
 from modelyard.runtimes.spec import EngineSpec
 from modelyard.settings import Settings
@@ -33,7 +34,8 @@ _POLL = 0.2
 def stop_every_engine(home: Path) -> None:
     """For a stack that is going down. The deployer starts them again when it is back."""
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(EngineProcess.stop, map(EngineProcess, home.glob("engines/*/*/replica-*"))))
+        replicas = map(EngineProcess, home.glob("engines/*/*/replica-*"))
+        list(pool.map(EngineProcess.stop, [SpareEngine(home).process, *replicas]))
 
 
 class ProcessRuntime:
@@ -145,7 +147,9 @@ class ProcessRuntime:
                 if not replica.is_running:
                     port = free_port()
                     command = engine_command(spec, number, path, _HOST, port, program)
-                    replica.start(command, f"http://{_HOST}:{port}", fetching, links)
+                    url = f"http://{_HOST}:{port}"
+                    if links or not SpareEngine(self._settings.home).become(replica, command, url, fetching):
+                        replica.start(command, url, fetching, links)
 
     def _stop(self, folder: Path) -> bool:
         existed = folder.exists()
