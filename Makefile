@@ -23,13 +23,13 @@ demo: install
 install: $(VENV)/.$(EXTRA)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(PARALLEL) -m "not slow and not cluster"
+	$(BIN)/pytest $(PARALLEL) -m "not slow and not cluster and not gpu"
 
 # The slow tier: whole stacks, the Hub's models, real vLLM on the CPU, SeaweedFS, and installs into new environments.
 # `test-local` runs the fast tier in the same session, where its short tests keep both workers busy to the end.
 .PHONY: test-slow test-local
-test-slow: TIERS := slow and not cluster
-test-local: TIERS := not cluster
+test-slow: TIERS := slow and not cluster and not gpu
+test-local: TIERS := not cluster and not gpu
 test-slow test-local: $(VENV)/.dev
 	infra/install-test-vllm.sh $(VENV)-vllm
 	MODELYARD_TEST_VLLM=$(VENV)-vllm/bin/python $(BIN)/pytest $(PARALLEL) -m "$(TIERS) and not alone"
@@ -46,7 +46,12 @@ test-cluster: $(VENV)/.dev
 test-cluster-short: $(VENV)/.dev
 	$(BIN)/python -m tests.support.cluster --short $(PARALLEL) tests/cluster
 
-test-all: test-local test-cluster
+# One test at a time, because one of them measures the GPU's memory. Without an NVIDIA GPU they skip.
+.PHONY: test-gpu
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest --session-timeout 420 --timeout 180 tests/gpu
+
+test-all: test-gpu test-local test-cluster
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

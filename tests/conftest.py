@@ -63,6 +63,8 @@ def pytest_collection_modifyitems(items):
         # A whole stack takes many seconds to start.
         if item.path.parent.name == "e2e":
             item.add_marker(pytest.mark.slow)
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
         if _is_slow(item) and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(900))
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))

@@ -24,9 +24,11 @@ def fast_fp8(rows: torch.Tensor) -> list[torch.Tensor]:
     values = torch.empty(rows.shape, dtype=torch.float8_e4m3fn, device=rows.device)
     scales = torch.empty((len(rows), 1), dtype=rows.dtype, device=rows.device)
     step = len(rows) if rows.is_cuda else max(_CACHED_VALUES // rows.shape[1], 1)
+    # Given a plain number, CUDA would multiply by its reciprocal, which can differ from the CPU in the last bit.
+    largest = rows.new_full((), _FP8_MAX)
     for start in range(0, len(rows), step):
         block = rows[start : start + step]
-        scale = block.abs().amax(dim=1, keepdim=True) / _FP8_MAX
+        scale = block.abs().amax(dim=1, keepdim=True) / largest
         scale.masked_fill_(scale == 0, torch.finfo(rows.dtype).eps)
         scales[start : start + step] = scale
         values[start : start + step] = (block / scale).clamp_(-_FP8_MAX, _FP8_MAX)
