@@ -246,3 +246,17 @@ async def test_an_admin_rolls_an_alias_back_from_its_models_page_and_only_as_sho
         # The second is a form that was sent twice.
         assert [await admin.post("/ui/models/prod/rollback", previous="good") for _ in range(2)] == [303, 409]
     assert await api.ok("GET", "/aliases") == {"prod": "good"}
+
+
+async def test_a_lower_bound_and_the_interval_of_a_perfect_score_are_shown(api, installation):
+    level = ev.LatencyLevel(batch_size=64, throughput=12.509, latency_mean=2, latency_p50=2, latency_p90=2)
+    perfect = ev.Scored(family_friendly_score=1, family_friendly_standard_error=0, family_friendly_replies=9)
+    profiles = {"fast": ev.Profiled(latencies=[level], target_latency=3.7), "slow": ev.Profiled(throughput_3p7s=2)}
+    for name, profile in profiles.items():
+        for event in (*samples.serving()[:4], profile, perfect):
+            await installation.broker.events.append(name, event)
+    async with signed_in(api) as browser:
+        await browser.call("GET", "/ui/models/fast")
+        assert ("≥\N{NO-BREAK SPACE}12.5" in browser.text, "95% interval 70% to 100%" in browser.text) == (True, True)
+        await browser.call("GET", "/ui/leaderboard?sort=throughput")
+        assert re.search("≥\N{NO-BREAK SPACE}12.5.*/ui/models/slow", browser.text, re.DOTALL)

@@ -18,7 +18,7 @@ class SpareEngine:
 
     def start(self, settings: Settings) -> None:
         """Only where the built-in engine would run, and without an NVIDIA GPU. The deployer reports a wrong setting."""
-        with suppress(OperatorError):
+        with suppress(OperatorError, OSError):
             hardware = local_hardware(settings)
             if hardware.engine == "builtin" and not (hardware.devices[0].is_gpu or self.process.is_running):
                 self.process.start(spare_command(), url="", fetching=0, links={})
@@ -28,7 +28,9 @@ class SpareEngine:
         spare = spare_command()
         program = spare.arguments[: spare.arguments.index("--arguments-from")]
         suits = command.arguments[: len(program)] == program and command.environment == spare.environment
-        if not (suits and self.process.is_running and replica.take_over(self.process, url, fetching)):
+        # Its lock is held from before its process exists, and until then its folder has to stay in place.
+        has_started = self.process.is_running and (self.process.folder / "group").exists()
+        if not (suits and has_started and replica.take_over(self.process, url, fetching)):
             return False
         write_private(replica.folder / SPARE_ARGUMENTS, json.dumps(command.arguments[len(program) :]))
         return True
