@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 
 import pytest
@@ -10,6 +11,8 @@ from modelyard.domain.arena.battles import Battle
 from modelyard.domain.arena.history import history_fields
 from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions import events as ev
+from modelyard_gateway.records.build_record import record_of
+from modelyard_gateway.web.plot import missing_from_plot, rating_against_throughput
 from modelyard_gateway.web.rendering import parameters
 from tests.gateway.test_pages import signed_in
 from tests.support import samples
@@ -100,3 +103,29 @@ def test_history_that_is_rated_here_keeps_its_battles_and_names_its_old_rating()
 def test_a_size_has_three_digits():
     counts = (950, 134_515_008, 999_600_000, 1_543_714_304, 12_772_070_400, 1_026_000_000_000)
     assert list(map(parameters, counts)) == ["950", "135M", "1B", "1.54B", "12.8B", "1.03T"]
+
+
+@pytest.mark.parametrize("width", [380, 1000])
+def test_the_plot_overprints_no_label_and_names_the_models_that_it_lacks(width):
+    def rated(name, rating, rate):
+        standing = Standing(20, 10, 0, rating, 30)
+        return record_of(
+            samples.state_of(samples.submitted(), ev.Profiled(throughput_3p7s=rate), submission_id=name), None, standing
+        )
+
+    crowd = [rated(f"team-model_v{number}", 1000 - number, 2 + number % 3 / 100) for number in range(20)]
+    records = [
+        rated("alone", 1400, 1),
+        *crowd,
+        rated("slow", 900, None),
+        record_of(samples.state_of(samples.submitted()), None),
+    ]
+    places = {record.submission_id: place for place, record in enumerate(records, 1)}
+    labels = rating_against_throughput(records, places, width, 300).labels
+    assert (labels[0].text, labels[1].text.split()[0]) == ("#1 alone", "#2")
+    for one, other in itertools.combinations(sorted(labels), 2):
+        assert abs(one.y - other.y) >= 12 or one.x + 7.2 * len(one.text) <= other.x
+    assert missing_from_plot(records) == [
+        "Not plotted, for lack of a throughput: slow.",
+        "Not plotted, for lack of a rating here: 1 model.",
+    ]

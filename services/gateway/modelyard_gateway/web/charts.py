@@ -8,7 +8,6 @@ from typing import NamedTuple
 from modelyard.domain.submissions.record import Record
 
 _TICKS = 5
-_LETTER = 7
 
 
 class Point(NamedTuple):
@@ -17,7 +16,14 @@ class Point(NamedTuple):
     title: str
     low: float | None = None
     high: float | None = None
-    label: str = ""
+
+
+class Label(NamedTuple):
+    """In pixels, where its baseline starts."""
+
+    x: float
+    y: float
+    text: str
 
 
 class Series(NamedTuple):
@@ -60,6 +66,7 @@ class Chart:
     """Whether x is a whole number."""
     width: int = 420
     height: int = 250
+    labels: list[Label] = field(default_factory=list)
     x: Scale = field(init=False)
     y: Scale = field(init=False)
 
@@ -91,26 +98,3 @@ def charts_of(record: Record) -> list[Chart]:
         charts.append(Chart("Latency: seconds", "requests at once", latencies, aim, counts=True))
         charts.append(Chart("Throughput: requests a second", "requests at once", throughput, reached, counts=True))
     return charts
-
-
-def rating_against_throughput(records: list[Record], places: dict[str, int], width: int, height: int) -> Chart | None:
-    """Each point has its place, and its name where there is room."""
-    points, names = [], []
-    for record in records:
-        name, rating, rate = record.submission_id, record.celo_rating, record.throughput_3p7s
-        if record.celo_interval and rating is not None and rate:
-            (low, high), label = record.celo_interval, f"#{places.get(name, '')}"
-            points.append(Point(rate, rating, f"{name}: rated {rating:.0f}, {rate:g} a second", low, high, label))
-            names.append(name)
-    if not points:
-        return None
-    x_label = "requests a second at the target latency"
-    series = [Series("", points, is_joined=False)]
-    chart = Chart("Rating against throughput", x_label, series, from_zero=False, width=width, height=height)
-    spots = [(chart.x(point.x), chart.y(point.y)) for point in points]
-    for number, (x, y) in enumerate(spots):
-        # A label runs towards the middle, and so may its neighbour's.
-        reach = 2 * _LETTER * (len(names[number]) + 4)
-        if reach < width and sum(abs(y - other_y) < 13 and abs(x - other_x) < reach for other_x, other_y in spots) == 1:
-            points[number] = points[number]._replace(label=f"{points[number].label} {names[number]}")
-    return chart
