@@ -91,7 +91,7 @@ async def test_a_verdict_comes_early_and_nothing_is_done_twice(installation, eva
         assert (again.result.models["good"], len(orders.requests("plain"))) == (first.result.models["good"], asked)
 
         await evaluating.start("blind", await evaluating.dataset(3, None, "prompts"), ["plain", "good"])
-        assert "--judge" in (await evaluating.ended("blind", "failed")).error.hint
+        assert "Name a judge" in (await evaluating.ended("blind", "failed")).error.hint
     stored = b"".join(file.read_bytes() for file in nats.log.parent.rglob("*.blk"))
     assert b"good wins after" in stored
     assert not any(text in stored for text in (b"Private question", REFERENCE.encode(), b"reply 0 of"))

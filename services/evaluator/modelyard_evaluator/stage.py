@@ -37,7 +37,7 @@ class Evaluator:
     async def run(self, evaluation: Evaluation) -> Finished:
         if evaluation.judge.kind == "likelihood" and not evaluation.dataset.references:
             message = f"The dataset {evaluation.dataset.name} has no reference replies, so it needs a judge."
-            hint = "Name one with --judge, or end each conversation with the assistant's reply."
+            hint = "Name a judge, or end each conversation with the assistant's reply."
             raise SubmissionError("no_references", message, hint)
         blocks, left_out = Blocks(self._store, self._buckets, evaluation.dataset), dict[str, str]()
         with without_quotes("evaluate", evaluation_id=evaluation.evaluation_id):

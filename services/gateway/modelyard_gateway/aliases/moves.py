@@ -55,7 +55,7 @@ async def roll_back(caller: Caller, name: str) -> tuple[str, str]:
     async with context.buckets.locks.held(f"rollback/{name[:64]}"):
         previous = (await alias_named(caller, name)).previous
         if previous is None:
-            hint = f"See `modelyard alias {name} --history`. `resubmit --same-revision` brings any submission back."
+            hint = f"`modelyard alias {name} --history` lists its models. Resubmit one with the same revision."
             raise Refusal("no_previous_holder", f"{name} has never named another model.", hint)
         endpoints, state = await context.buckets.endpoints.get(previous), await caller.readable(previous)
         # A copy of a sleeping model wakes its engine, and gets the alias only when it serves.

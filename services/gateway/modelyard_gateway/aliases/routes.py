@@ -54,7 +54,7 @@ async def move_alias(caller: Admin, name: str, target: JsonBody[Target]) -> Move
     await moves.wake_first(caller, name, target.submission_id)
     state = await moves.move(caller, name, target.submission_id, caller.key.name)
     if not state.takes_requests:
-        hint = "An alias can name only a deployed submission. `submit --alias` moves it when the model is ready."
+        hint = "An alias can name only a deployed submission. Submit a model with the alias to move it when ready."
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}.", hint)
     return MovedAlias(name=name, submission_id=state.submission_id)
 

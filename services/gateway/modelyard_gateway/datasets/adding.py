@@ -96,7 +96,8 @@ def _require_readable(outcome: Outcome, skip_bad_rows: bool) -> None:
         lines = [f"  line {bad.line}: {bad.message}" for bad in outcome.reading.bad_lines[:_SHOWN]]
         lines += [f"  And {count - _SHOWN:,} more."] * (count > _SHOWN)
         head = f"The file has {count:,} bad row{'s' * (count > 1)}, so nothing was stored."
-        hint = f"Correct the file, or use `modelyard datasets add --skip-bad-rows`. {HINT}" if outcome.rows else HINT
+        skipping = "Correct the file, or have bad rows left out (`modelyard datasets add --skip-bad-rows`)."
+        hint = f"{skipping} {HINT}" if outcome.rows else HINT
         raise Refusal("unreadable_dataset", "\n".join([head, *lines]), hint)
     if not outcome.rows:
         raise unreadable("it has no rows")
@@ -104,7 +105,7 @@ def _require_readable(outcome: Outcome, skip_bad_rows: bool) -> None:
 
 def _require_quota(dataset: Dataset, others: list[Dataset], earlier: Dataset | None, max_bytes: int | None) -> None:
     """Content is counted once, however many names it has."""
-    hint = "Remove one with `modelyard datasets remove`"
+    hint = "Remove one on the Datasets page or with `modelyard datasets remove`"
     if earlier is None and len(others) >= MAX_DATASETS:
         raise Refusal("quota_exceeded", f"A developer may have {MAX_DATASETS:,} datasets.", f"{hint}.")
     sizes = {one.digest: one.size for one in others}

@@ -23,12 +23,12 @@ async def dataset_to_judge(caller: Caller, name: str, judge: JudgeRef, criteria:
     """Refuses unless the dataset, the judge and the criteria go together."""
     if criteria and judge.kind not in ("chat", "external"):
         cause = f"{judge.name} is a scorer" if judge.name else "there is no judge"
-        hint = "Name a chat model or an external judge with --judge, or leave the criteria out."
+        hint = "Name a chat model or an external judge as the judge, or leave the criteria out."
         raise Refusal("invalid_request", f"Only a chat judge reads criteria, and {cause}.", hint)
     dataset = await dataset_for(caller, name)
     if judge.kind == "likelihood" and not dataset.references:
         message = f"Without a judge, models are compared on reference replies, and the dataset {dataset.name} has none."
-        raise Refusal("no_references", message, "Name a judge with --judge, or end each conversation with a reply.")
+        raise Refusal("no_references", message, "Name a judge, or end each conversation with a reply.")
     return dataset
 
 
@@ -70,5 +70,5 @@ async def require_calibration(caller: Caller, event: Submitted) -> None:
 
 
 def no_such_dataset(name: str) -> Refusal:
-    hint = "See `modelyard datasets list`, or add it with `modelyard datasets add NAME FILE`."
+    hint = "Add it on the Datasets page, or with `modelyard datasets add NAME FILE`."
     return Refusal("not_found", f"There is no dataset {name[:80]!r}.", hint)

@@ -55,7 +55,7 @@ async def _chat_model(caller: Caller, name: str) -> str:
         raise Refusal("not_serving", f"{state.submission_id} is {state.status}{cause}", "Resubmit it, or leave it out.")
     if (uploaded := state.get(Uploaded)) and uploaded.kind != "chat":
         message = f"{state.submission_id} is a scorer, which writes no replies."
-        raise Refusal("not_a_chat_model", message, "To judge with it, name it with --judge.")
+        raise Refusal("not_a_chat_model", message, "To judge with it, name it as the judge.")
     return state.submission_id
 
 
@@ -70,6 +70,6 @@ async def _within_quota(caller: Caller) -> AsyncIterator[None]:
         held = [one for one in await buckets.evaluations.all() if one.is_open and one.developer_uid == owner]
         if len(held) >= limit:
             message = f"This key's quota of unfinished evaluations is {limit}, and {owner} has {len(held)}."
-            hint = "Wait for one, cancel one with `modelyard evaluations cancel`, or ask an admin for more."
+            hint = "Wait for one, cancel one (on its page, or `modelyard evaluations cancel`), or ask for more."
             raise Refusal("quota_exceeded", message, hint)
         yield

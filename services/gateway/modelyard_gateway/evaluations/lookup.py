@@ -13,7 +13,8 @@ async def own_evaluation(caller: Caller, evaluation_id: str) -> Evaluation:
     """Another's evaluation looks like one that does not exist."""
     found = await caller.context.buckets.evaluations.get(evaluation_id)
     if found is None or not _owns(caller, found):
-        raise Refusal("not_found", f"There is no evaluation {evaluation_id[:80]!r}.", "See `modelyard evaluations`.")
+        hint = "Look for it on the Evaluations page, or with `modelyard evaluations`."
+        raise Refusal("not_found", f"There is no evaluation {evaluation_id[:80]!r}.", hint)
     return (await _as_shown(caller.context, [found]))[0]
 
 

@@ -69,6 +69,7 @@ _STATUS = {
 }
 
 
+PARAMETERS_HINT = "docs/reference/api.md lists the parameters."
 ErrorPage = Callable[[Request, ModelyardError, int], Response | None]
 
 
@@ -108,11 +109,21 @@ def not_supported(what: str, hint: str = "Leave it out.", *, by: str = "", param
 
 
 def no_such_submission(name: str) -> Refusal:
-    return Refusal("not_found", f"There is no submission {name[:80]!r}.", "See `modelyard list`.")
+    hint = "Look for it on the Submissions page, or with `modelyard list`."
+    return Refusal("not_found", f"There is no submission {name[:80]!r}.", hint)
 
 
 def broker_unavailable() -> ModelyardError:
     return ModelyardError("broker_unavailable", "NATS is not answering.", "Try again shortly.")
+
+
+def _parameter_problems(error: RequestValidationError) -> str:
+    """One for each parameter. After its name, pydantic's location has the types that were tried, such as a literal."""
+    problems: dict[str, str] = {}
+    for details in error.errors():
+        name = str(details["loc"][:2][-1])
+        problems.setdefault(name, f"{name}: {details['msg']}.")
+    return " ".join(problems.values())
 
 
 def _explained(request: Request, error: Exception) -> ModelyardError:
@@ -125,8 +136,7 @@ def _explained(request: Request, error: Exception) -> ModelyardError:
     if isinstance(error, BrokerError):
         return broker_unavailable()
     if isinstance(error, RequestValidationError):
-        causes = " ".join(f"{details['loc'][-1]}: {details['msg']}." for details in error.errors())
-        return Refusal("invalid_request", causes, "docs/reference/api.md lists the parameters.")
+        return Refusal("invalid_request", _parameter_problems(error), PARAMETERS_HINT)
     if isinstance(error, HTTPException):
         if error.status_code == 400:
             return Refusal("invalid_request", "The client hung up before the end of the body.")

@@ -20,7 +20,7 @@ async def judge_for(caller: Caller, name: str | None) -> JudgeRef:
     if external:
         return JudgeRef(kind="external", name=name, url=external.url, model=external.model)
     if not (state.exists and caller.key.sees(state)):
-        hint = "Name a scorer or a chat model from `modelyard list`, or an external judge that an admin has added."
+        hint = "Give the id or alias of a scorer or a chat model, or an external judge that an admin has added."
         raise Refusal("not_found", f"There is no judge {name[:80]!r}.", hint)
     if not (state.live and (uploaded := state.get(Uploaded))):
         hint = "Wait until it is deployed." if state.live else "Resubmit it."

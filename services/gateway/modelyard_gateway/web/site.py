@@ -8,6 +8,7 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 from modelyard.errors import ModelyardError
+from modelyard_gateway.http.errors import PARAMETERS_HINT
 from modelyard_gateway.web.pages import (
     arena_page,
     compare_page,
@@ -53,4 +54,6 @@ def error_page(request: Request, error: ModelyardError, status: int) -> Response
         return RedirectResponse(f"/ui/sign-in?{back}", 303)
     if is_unknown or status == 405:
         error = ModelyardError(error.code, "There is no page at this address.", "Check the address.")
+    elif error.hint == PARAMETERS_HINT:
+        error = ModelyardError(error.code, error.message, "Check the address.")
     return render(request, "error.html", status, error=error)

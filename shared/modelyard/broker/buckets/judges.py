@@ -28,7 +28,7 @@ class StoredJudge(StoredToken, frozen=True):
         """Raises if no call may be made now."""
         if (calls := self.calls_today(now)) >= self.max_calls:
             message = f"The judge {name} has reached its cap of {self.max_calls:,} calls a day."
-            hint = "Try again after midnight UTC, or have an admin add the judge again with a higher --max-calls."
+            hint = "Try again after midnight UTC, or have an admin add the judge again with more calls a day."
             raise SubmissionError("judge_cap_reached", message, hint)
         if self.paused_until > now:
             raise judge_unavailable(name, "it has asked for a pause", self.paused_until - now)
