@@ -144,6 +144,46 @@ def test_submit_watch_chat_resubmit_and_tear_down(page, stack, hub, orders, new_
     expect(page.locator("#chat")).to_be_hidden()
 
 
+def test_the_form_submits_what_it_shows_and_back_brings_it_back(page, stack, hub, tmp_path):
+    hub.add("test/edited", tiny_reasoner(tmp_path, seed=11))
+    first = stack.until(stack.client.submit({"model_repo": "test/edited", "tags": {"lr": "1"}}), status="deployed")
+    page.goto(f"/ui/models/{first['submission_id']}/resubmit")
+    page.get_by_text("Templates", exact=True).click()
+    page.get_by_label("Response").fill("Sure:")
+    expect(page.get_by_label("Formatter", exact=True)).to_have_value("custom")
+    expect(page.get_by_label("max_output_tokens")).to_have_value(str(first["max_output_tokens"]))
+    press(page, "Add a word")
+    words = page.get_by_label("A word", exact=True)
+    for word in ("[INST]", "dropped", '"\\n"', "{user_name}:"):
+        page.keyboard.insert_text(word)
+        page.keyboard.press("Enter")
+    page.get_by_label("Remove this word").nth(1).click()
+    page.get_by_label("The very commit").check()
+    page.get_by_label("Revision", exact=True).fill("main")
+    expect(page.get_by_label("The very commit")).not_to_be_checked()
+    press(page, "Inspect first")
+    expect(page.locator("#outcome")).to_contain_text("would be accepted")
+    page.get_by_label("Repo", exact=True).fill("test/mistyped")
+    expect(page.locator("#outcome")).to_have_text("The form has changed since it was inspected.")
+    press(page, "Resubmit")
+    expect(page.locator("#summary")).to_contain_text("repo_not_found")
+
+    page.go_back()
+    expect(page.get_by_label("Repo", exact=True)).to_have_value("test/mistyped")
+    expect(words).to_have_count(3)
+    page.get_by_label("Repo", exact=True).fill("test/edited")
+    press(page, "Resubmit")
+    expect(page.locator("h1")).to_contain_text("test-edited_v2")
+    second = stack.until("test-edited_v2", status="deployed")
+    assert (second["formatter"], second["tags"]) == (first["formatter"] | {"response_template": "Sure:"}, {"lr": "1"})
+    stopping = {"stopping_words": ["[INST]", "\n", "{user_name}:"]}
+    assert second["generation_params"] == first["generation_params"] | stopping
+
+    page.set_viewport_size({"width": 360, "height": 740})
+    expect(page.locator("#prompt")).to_contain_text("Sure:")
+    assert page.locator("#prompt dd").last.bounding_box()["width"] > 250
+
+
 def test_a_model_that_reasons_from_the_form_to_the_chat_and_the_arena(page, stack, hub, orders, tmp_path):
     hub.add("test/thinker", tiny_reasoner(tmp_path, seed=7))
     name = "test-thinker_v1"
@@ -151,7 +191,7 @@ def test_a_model_that_reasons_from_the_form_to_the_chat_and_the_arena(page, stac
     page.goto("/ui/submit")
     page.get_by_label("Repo", exact=True).fill("test/thinker")
     page.get_by_label("Preset").select_option("api")
-    expect(page.get_by_label("best_of")).to_have_value("")
+    expect(page.get_by_label("best_of")).to_have_attribute("placeholder", "1")
     page.get_by_label("max_input_tokens").fill("20")
     press(page, "Inspect first")
     # The sample chat is too long for it, which is no reason to refuse the model.
@@ -384,7 +424,8 @@ def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser,
             orders.give(name, "say", MARKUP)
         page.get_by_label("Repo", exact=True).fill(new_repo("test/marked"))
         page.get_by_label("Name").fill(MARKUP)
-        page.get_by_label("stopping_words").fill(f"{MARKUP}!")
+        press(page, "Add a word")
+        page.keyboard.insert_text(f"{MARKUP}!")
         page.get_by_label("Formatter", exact=True).select_option("custom")
         page.get_by_label("User", exact=True).fill(MARKUP + "{message}\\n")
         press(page, "Submit")

@@ -3,7 +3,7 @@
 from modelyard.domain.submissions import events as ev
 from modelyard.parsing.submissions import read_fields, validate
 from modelyard_cli.output import show_record
-from modelyard_gateway.web import form
+from modelyard_gateway.web.form.values import request_of, values_of
 from tests.gateway.test_pages import signed_in
 from tests.support import samples
 
@@ -74,4 +74,4 @@ async def test_the_same_revision_is_also_that_of_the_base(api, installation):
 
 def test_the_form_keeps_the_fields_of_adapters_and_engines():
     asked = samples.submitted(adapter_mode="merge", base_repo="maker/base", base_revision="v2", dedicated=True)
-    assert form.request_of(form.values_of(asked)).as_given() == asked.as_given()
+    assert request_of(values_of(asked)).as_given() == asked.as_given()

@@ -1,22 +1,23 @@
 """The pages' sessions, roles and forms, without a browser. tests/e2e/test_pages.py has one."""
 
+import ast
 import csv
 import io
 import re
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import aiohttp
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
+import modelyard_gateway
 from modelyard.broker.buckets.bucket import SINGLE_ROW
 from modelyard.domain.submissions import events as ev
 from modelyard.domain.submissions.state import fold
-from modelyard.parsing.submissions import merged, validate
 from modelyard_gateway.http.spreadsheets import as_csv
-from modelyard_gateway.web import form
 from modelyard_gateway.web.history import timeline_of
 from tests.support import samples
 from tests.support.buckets import Buckets
@@ -163,54 +164,6 @@ async def test_the_list_and_the_leaderboard_page_and_sort(api, installation):
         assert listed()[:2] == [50, 43]
 
 
-async def test_the_form_resubmits_the_very_commit_when_it_is_asked_to(api, installation):
-    await installation.upload("a")
-    async with signed_in(api) as browser:
-        for box, revision in (({"same_revision": "on"}, "c" * 40), ({}, "main")):
-            assert await browser.post("/ui/models/a/resubmit", model_repo="owner/model", **box) == 303
-            assert (await api.ok("GET", browser.headers["Location"].removeprefix("/ui")))["revision"] == revision
-        assert await browser.post("/ui/models/a/chat") == 422
-
-
-def test_a_submission_comes_back_from_the_form_as_it_went_in():
-    untouched = form.DEFAULTS | {"model_repo": "a/b"}
-    assert form.request_of(untouched).as_given() == {"model_repo": "a/b"}
-    templates = {"memory_template": "\\n\n{memory}\r\t ", "truncate_by_message": True}
-    params = {"max_input_tokens": 1024, "stopping_words": ["\n", "é"]}
-    more = {"private": False, "engine_args": ["--seed", "1"], "reward_formatter": {"bot_template": "{message}"}}
-    asked = validate({"model_repo": "a/b", "formatter": templates, "generation_params": params} | more)
-    again = form.request_of(form.values_of(asked))
-    assert again.model_dump() == asked.model_dump()
-    assert again.generation_params.model_fields_set == set(params)
-    assert validate(merged(asked.as_given(), form.changes_of(untouched))).model_dump() == (
-        form.request_of(untouched).model_dump()
-    )
-
-
-def test_with_a_preset_the_form_shows_no_default_that_is_not_in_effect_and_takes_any_that_is_typed():
-    given = {"model_repo": "a/b", "preset": "api", "chat_template_kwargs": {"think": False}}
-    values = form.values_of(validate(given))
-    assert (values["best_of"], form.request_of(values).as_given()) == ("", given)
-    typed = values | {"best_of": form.DEFAULTS["best_of"], "chat_template_kwargs": "{think: false}"}
-    assert form.request_of(typed).as_given() == given | {"generation_params": {"best_of": 8}}
-
-
-def test_the_form_takes_the_evaluation_that_a_promotion_requires():
-    typed = {"model_repo": "a/b", "alias": "prod", "evaluate": "{dataset: support, require: not-worse}"}
-    request = form.request_of(form.DEFAULTS | typed)
-    assert request.as_given()["evaluate"] == {"dataset": "support", "require": "not-worse"}
-    assert form.request_of(form.values_of(request)).as_given() == request.as_given()
-
-
-async def test_a_variable_that_is_deleted_in_the_form_stays_deleted(api, installation):
-    await installation.upload("a", asked={"chat_template_kwargs": {"think": False, "mood": "calm"}})
-    async with signed_in(api) as browser:
-        for typed, stored in (("{think: true}", {"think": True}), ("", None)):
-            await browser.post("/ui/models/a/resubmit", model_repo="owner/model", chat_template_kwargs=typed)
-            record = await api.ok("GET", browser.headers["Location"].removeprefix("/ui"))
-            assert record["chat_template_kwargs"] == stored
-
-
 def test_a_timeline_has_each_steps_time_and_where_it_ended():
     log = samples.log_of(samples.submitted(), samples.uploaded(), ev.Failed(), ev.TeardownRequested())
     log = [one._replace(timestamp=one.timestamp + timedelta(seconds=one.sequence**2)) for one in log]
@@ -260,3 +213,27 @@ async def test_a_lower_bound_and_the_interval_of_a_perfect_score_are_shown(api, 
         assert ("≥\N{NO-BREAK SPACE}12.5" in browser.text, "95% interval 70% to 100%" in browser.text) == (True, True)
         await browser.call("GET", "/ui/leaderboard?sort=throughput")
         assert re.search("≥\N{NO-BREAK SPACE}12.5.*/ui/models/slow", browser.text, re.DOTALL)
+
+
+async def test_errors_on_pages_name_no_flag_header_or_type(api):
+    name = await api.submit()
+    async with signed_in(api) as browser:
+        await browser.call("GET", "/?status=lost")
+        texts = [browser.text]
+        assert "status: Input should be" in browser.text
+        await browser.post(f"/ui/models/{name}/resubmit", model_repo="owner/model", same_revision="on")
+        texts.append(browser.text)
+        assert "ended before its weights were recorded" in browser.text
+    for text in texts:
+        assert not re.search(r"literal\[|docs/reference| --\w", text)
+
+
+def test_a_hint_that_a_page_can_show_has_a_flag_only_as_part_of_a_whole_command():
+    sources = [file for file in Path(*modelyard_gateway.__path__).rglob("*.py") if "--" in file.read_text()]
+    for file in sources:
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        parts = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
+        for node in set(nodes) - docstrings - parts:
+            if isinstance(node, ast.Constant | ast.JoinedStr):
+                assert not re.search(r"[ `]--[a-z]", re.sub("`modelyard [^`]*`", "", ast.unparse(node))), file

@@ -9,6 +9,7 @@ from modelyard.broker.streams.event_log import EventLog
 from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.ids import submission_id
 from modelyard.domain.submissions.recipe import ModelKind
+from modelyard.domain.submissions.scorers import is_reusable, submission_of_scorer
 from modelyard.workers.stage import Job
 
 
@@ -22,20 +23,18 @@ async def scorer_for(
 ) -> str | None:
     """If two uploaders try the same free id, the one that loses finds and reuses the other's scorer."""
     asker, version = job.state.require(Submitted), 1
-    repo, developer = asker.reward_repo, asker.developer_uid
-    if repo is None or kind != "chat":
+    if (repo := asker.reward_repo) is None or kind != "chat":
         return None
-    inherited = asker.model_dump(include={"developer_uid", "max_parameters"}, exclude_none=True)
-    inherited |= {"private": True} if asker.private else {}
     # A rollback needs the very weights that its scorer had, whatever the repo holds now.
     exact = (
         (await events.state(earlier.reward_model)).get(Uploaded)
         if asker.rollback and earlier and earlier.reward_model
         else None
     )
+    as_before = {}
     if exact and earlier:
-        inherited |= {"artifact_of": earlier.reward_model, "rollback": True, "revision": exact.commit or "main"}
-    wanted = Submitted(model_repo=repo, request_id=uuid.uuid4().hex, on_demand=True, **inherited)
+        as_before = {"artifact_of": earlier.reward_model, "rollback": True, "revision": exact.commit or "main"}
+    wanted = submission_of_scorer(asker, request_id=uuid.uuid4().hex, **as_before)
     while True:
         name = submission_id(repo, version)
         state = await events.state(name)
@@ -47,13 +46,11 @@ async def scorer_for(
                 job.log.info(f"Submitted its scorer as {name}")
                 return name
             continue
-        # Reuse only this developer's scorer: another developer's may come from a repo that this one cannot read.
         found, stored = state.get(Submitted), state.get(Uploaded)
+        is_alike = True
         if found and exact:
             is_alike = found.artifact_of == wanted.artifact_of or bool(stored and stored.artifact == exact.artifact)
-        else:
-            is_alike = bool(found and found.revision == "main" and not found.artifact_of)
-        if state.live and is_alike and found and (found.model_repo, found.developer_uid) == (repo, developer):
+        if is_alike and is_reusable(state, asker, any_weights=bool(exact)):
             job.log.info(f"Its scorer is {name}, which was submitted earlier")
             return name
         version += 1

@@ -57,7 +57,7 @@ def read_fields(data: bytes) -> dict[str, Any]:
         del fields["private"]
     if fields.get("prompt_format") == "chat_template" and isinstance(fields.get("formatter"), dict):
         # The five templates only approximate the model's own, which made its prompts.
-        del fields["formatter"]
+        fields["formatter"] = "auto"
     if is_record and isinstance(fields.get("fidelity"), dict):
         # A record has the figures where a submission asks for them.
         fields["fidelity"] = True

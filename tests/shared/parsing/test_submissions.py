@@ -222,7 +222,7 @@ def test_a_variable_that_could_be_a_word_or_a_switch_is_refused(text):
 
 def test_a_copied_record_keeps_the_prompt_that_it_had():
     own = {"prompt_format": "chat_template"}
-    assert "formatter" not in read(f"{RECORD}\nprompt_format: chat_template")
-    assert "formatter" not in read(json.dumps(FIELDS | own))
+    assert read(f"{RECORD}\nprompt_format: chat_template")["formatter"] == "auto"
+    assert read(json.dumps(FIELDS | own))["formatter"] == "auto"
     assert read(json.dumps(FIELDS | own | {"formatter": "gemma"}))["formatter"] == "gemma"
     assert read(f"{RECORD}\nprompt_format: formatter")["formatter"] == FIELDS["formatter"]

@@ -4,11 +4,13 @@ from typing import Any
 
 from modelyard.domain.submissions.events import Submitted, Uploaded
 from modelyard.domain.submissions.state import State
-from modelyard.domain.submissions.submission import ADMIN_FIELDS, PROMOTION_FIELDS
+from modelyard.domain.submissions.submission import ADMIN_FIELDS, PROMOTION_FIELDS, GenerationParams, Submission
 from modelyard.parsing.submissions import SubmitRequest, merged, validate
 from modelyard_gateway.auth.roles import Caller
 from modelyard_gateway.http.errors import Refusal, require_no_twin
 from modelyard_gateway.submissions.submit import submit_model
+
+_LENGTHS = ("max_input_tokens", "max_output_tokens")
 
 
 async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any], same_revision: bool) -> SubmitRequest:
@@ -17,7 +19,7 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
         raise Refusal(
             "not_replayable",
             f"{state.submission_id} was never a valid submission.",
-            "Correct it and use `modelyard submit`.",
+            "Correct it, and submit it as a new one.",
         )
     require_no_twin(state)
     # An experiment on what serves `prod` must not take its place unasked.
@@ -27,7 +29,7 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
         fields = {key: value for key, value in fields.items() if key not in ("reward_model", "reward_repo")}
     if same_revision:
         if not uploaded:
-            hint = "Without --same-revision it gets the weights that are there now, which may be other ones."
+            hint = "Do not ask for the same revision. It then gets the weights that are there now, which may differ."
             raise Refusal("not_replayable", f"{state.submission_id} ended before its weights were recorded.", hint)
         fields |= {"revision": uploaded.commit} if uploaded.commit else {}
         fields |= {"base_revision": uploaded.base_commit} if uploaded.base_commit else {}
@@ -40,6 +42,10 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
     if uploaded and submitted.formatter == "auto" and isinstance(changes.get("formatter"), dict):
         # Changing one template keeps the four others that the record shows.
         fields["formatter"] = uploaded.formatter.model_dump()
+        kept = {} if changes.get("preset") else defaults_of_own_template(submitted, uploaded.generation_params)
+        # Lengths were fitted to this model, and may not fit another.
+        kept = {name: value for name, value in kept.items() if name == "stopping_words" or not is_other_model}
+        fields = merged(fields, {"generation_params": kept})
     if is_other_model:
         # What was said of one repo must not publish another.
         fields = {
@@ -55,6 +61,20 @@ async def resubmit_request(caller: Caller, state: State, changes: dict[str, Any]
     if same_revision and uploaded and _is_from_folder(state):
         _require_same_weights(state.submission_id, submitted, uploaded, request)
     return request
+
+
+def defaults_of_own_template(asked: Submission, in_effect: GenerationParams) -> dict[str, Any]:
+    """The generation parameters that a model got with `formatter: auto`, and might not get with another formatter."""
+    if asked.preset:
+        return {}
+    usual = GenerationParams()
+    raised = {name for name in _LENGTHS if getattr(in_effect, name) > getattr(usual, name)}
+    return in_effect.model_dump(include={"stopping_words", *raised} - asked.generation_params.model_fields_set)
+
+
+def artifact_to_serve(state: State, same_revision: bool) -> str | None:
+    """A folder has no commit to name, so its same revision is its stored artifact."""
+    return state.submission_id if same_revision and _is_from_folder(state) else None
 
 
 def _is_from_folder(state: State) -> bool:
@@ -75,7 +95,7 @@ def _require_same_weights(name: str, submitted: Submitted, uploaded: Uploaded, r
         message = f"{name} is from a folder, so its revision is its stored weights, whose quantization is {modes[1]}."
         hint = (
             "Keep its model_repo, base_repo, adapter_mode, quantization_mode and calibration. "
-            "Without --same-revision, the folder is read as it is now."
+            "Or do not ask for the same revision, and the folder is read as it is now."
         )
         raise Refusal("not_replayable", message, hint)
 
@@ -83,6 +103,5 @@ def _require_same_weights(name: str, submitted: Submitted, uploaded: Uploaded, r
 async def resubmit_model(
     caller: Caller, state: State, request: SubmitRequest, same_revision: bool, idempotency_key: str | None
 ) -> str:
-    """A folder has no commit to name, so its same revision is its stored artifact."""
-    own_fields = {"artifact_of": state.submission_id} if same_revision and _is_from_folder(state) else {}
+    own_fields = {"artifact_of": name} if (name := artifact_to_serve(state, same_revision)) else {}
     return await submit_model(caller, request, state, idempotency_key, **own_fields)

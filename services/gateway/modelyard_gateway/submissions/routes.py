@@ -13,7 +13,7 @@ from modelyard_gateway.http.bodies import Route, also_takes, raw_body
 from modelyard_gateway.http.errors import no_alias_for_a_selftest
 from modelyard_gateway.submissions.find import find_same
 from modelyard_gateway.submissions.import_history import ImportReport, import_history
-from modelyard_gateway.submissions.inspect import inspect_model
+from modelyard_gateway.submissions.inspect import inspect_submission
 from modelyard_gateway.submissions.resubmit import resubmit_model, resubmit_request
 from modelyard_gateway.submissions.submit import submit_model
 
@@ -74,10 +74,10 @@ async def inspect(
     body: SubmissionBody,
     manifest: Annotated[bool, Query(description="For an admin: also its Kubernetes objects.")] = False,
 ) -> Verdict:
-    """Whether a model would be accepted, and what it would take. No weights move."""
+    """Whether a submission would be accepted, and what it would take. No weights move."""
     if manifest:
         caller.require("admin", to="see manifests")
-    return await inspect_model(caller, validate(read_fields(body)), manifest)
+    return await inspect_submission(caller, validate(read_fields(body)), manifest=manifest)
 
 
 @router.post("/find", openapi_extra=_AS_TEXT)

@@ -42,20 +42,13 @@ async def submit_model(
     if idempotency_key:
         request_id = hashlib.sha256(json.dumps([caller.key.developer_uid, idempotency_key]).encode()).hexdigest()
     event = submitted_event(caller, request, replayed).model_copy(update={"request_id": request_id, **own_fields})
-    if gate := request.evaluate:
-        judge = await judge_for(caller, gate.judge)
-        await dataset_to_judge(caller, gate.dataset, judge, gate.criteria)
-        event = event.model_copy(update={"resolved_judge": judge})
-    await require_calibration(caller, event)
-    require_within_size(event)
-    await _require_able_to_run(context, event)
+    event = await checked_event(caller, event)
     has_scorer = request.reward_repo or request.reward_model != DEFAULT_REWARD
     async with quotas.quota_lock(caller), context.buckets.locks.held(PROTECTION_LOCK) if has_scorer else nullcontext():
         version = await next_version(context, event.model_repo)
         if earlier := context.projection.with_request_id(request_id):
             return _repeated(earlier, event)
-        await quotas.require_quota(caller, request.replicas + request.fidelity, reward_repo=request.reward_repo)
-        await _require_scorer(caller, request.reward_model)
+        await require_quota_and_scorer(caller, event)
         if request.hf_auth_token:
             is_lent = event.developer_uid != caller.key.developer_uid
             token = SubmissionToken(token=request.hf_auth_token, stored_at=time.time(), is_lent=is_lent)
@@ -63,6 +56,26 @@ async def submit_model(
         while not await _take(context, submission_id(event.model_repo, version), event):
             version += 1
     return submission_id(event.model_repo, version)
+
+
+async def checked_event(caller: Caller, event: Submitted) -> Submitted:
+    """With its judge resolved. Checks that need no lock belong here, where `inspect` makes them too."""
+    if gate := event.evaluate:
+        judge = await judge_for(caller, gate.judge)
+        await dataset_to_judge(caller, gate.dataset, judge, gate.criteria)
+        event = event.model_copy(update={"resolved_judge": judge})
+    await require_calibration(caller, event)
+    require_within_size(event)
+    await _require_able_to_run(caller.context, event)
+    return event
+
+
+async def require_quota_and_scorer(caller: Caller, event: Submitted) -> None:
+    await quotas.require_quota(caller, event.replicas + event.fidelity, reward_repo=event.reward_repo)
+    if (name := event.reward_model) != DEFAULT_REWARD:
+        scorer = await caller.context.buckets.aliases.state(name)
+        if objection := scorer_error(name, scorer if caller.key.sees(scorer) else fold(name, [])):
+            raise objection
 
 
 async def _require_able_to_run(context: Context, event: Submitted) -> None:
@@ -99,13 +112,6 @@ def require_within_size(event: Submitted) -> None:
     if len(event.encode()) > MAX_BYTES:
         message = f"As JSON the submission has over {MAX_BYTES // 1024} KiB."
         raise Refusal("too_large", message, "Shorten its templates.")
-
-
-async def _require_scorer(caller: Caller, name: str) -> None:
-    if name != DEFAULT_REWARD:
-        scorer = await caller.context.buckets.aliases.state(name)
-        if objection := scorer_error(name, scorer if caller.key.sees(scorer) else fold(name, [])):
-            raise objection
 
 
 def _repeated(earlier: State, event: Submitted) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from modelyard.domain.submissions.events import Failed, Submitted, Uploaded
 from modelyard.domain.submissions.state import State
@@ -32,9 +33,26 @@ def users_of(scorer: State, others: Iterable[State], aliases: Mapping[str, str],
     return users + (["the operator's settings"] if names.intersection(operators) else [])
 
 
+def submission_of_scorer(asker: Submitted, **more: Any) -> Submitted:
+    """What is submitted for a `reward_repo`."""
+    inherited = asker.model_dump(include={"developer_uid", "max_parameters"}, exclude_none=True)
+    inherited |= {"private": True} if asker.private else {}
+    return Submitted(model_repo=asker.reward_repo, on_demand=True, **inherited, **more)
+
+
+def is_reusable(scorer: State, asker: Submitted, *, any_weights: bool = False) -> bool:
+    """For a `reward_repo`. Another developer's scorer may come from a repo that this one cannot read."""
+    found = scorer.get(Submitted)
+    if not (scorer.live and found):
+        return False
+    is_newest = found.revision == "main" and not found.artifact_of
+    is_own = (found.model_repo, found.developer_uid) == (asker.reward_repo, asker.developer_uid)
+    return is_own and (any_weights or is_newest)
+
+
 def scorer_error(name: str, scorer: State) -> SubmissionError | None:
     """Why the scorer can never be used, or None. A pending scorer is not an error."""
-    hint = "Resubmit with another reward_model."
+    hint = "Name another scorer, or none."
     if not scorer.exists:
         return SubmissionError("scorer_not_found", f"reward_model {name!r} is not a submission or an alias.", hint)
     if not scorer.live:

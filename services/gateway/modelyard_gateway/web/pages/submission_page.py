@@ -23,6 +23,7 @@ from modelyard_gateway.records.load_records import logs_of, records_of
 from modelyard_gateway.records.versions import PAGE, versions_of
 from modelyard_gateway.web.auth import Admin, AdminOrDeveloper
 from modelyard_gateway.web.charts import Scale, charts_of
+from modelyard_gateway.web.form.pasting import record_text
 from modelyard_gateway.web.history import timeline_of
 from modelyard_gateway.web.rendering import page_of, render
 
@@ -46,6 +47,7 @@ async def show(
         "submission.html",
         record=record,
         fields=record.model_dump(mode="json", exclude_none=True),
+        record_text=record_text(record),
         engine_facts=_engine_facts(record),
         prompt_facts=_prompt_facts(record),
         is_own=visitor.key.owns(state),
