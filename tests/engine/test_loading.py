@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from modelyard_engine.decoding.shared_attention import SharedDecoder
+from modelyard_engine.model.devices import choose_dtype
 from modelyard_engine.model.loading import end_tokens, load_model, load_tokenizer
 from modelyard_engine.model.weights import CheckpointError
 from modelyard_engine.startup import load_decoder, start_generator
@@ -164,3 +165,17 @@ def test_a_context_past_the_learned_positions_is_an_error(tmp_path):
     tiny_model(tmp_path, "GPT2LMHeadModel", vocab_size=512, n_embd=32, n_layer=1, n_head=2, n_positions=64)
     with pytest.raises(CheckpointError, match="only 64 positions"):
         start_generator(None, tmp_path, 65, 2**20, 8, 32)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "has_bfloat16", "expected"),
+    [
+        ("llama", True, torch.float16),
+        ("llama", False, torch.float16),
+        *((name, True, torch.bfloat16) for name in ("gemma2", "gemma3", "gemma3_text", "glm4")),
+        *((name, False, torch.float32) for name in ("gemma2", "gemma3", "gemma3_text", "glm4")),
+    ],
+)
+def test_a_model_that_overflows_in_float16_never_runs_in_it(monkeypatch, model_type, has_bfloat16, expected):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
+    assert choose_dtype(torch.device("cuda"), model_type, torch.float16, quantized=False) == expected

@@ -15,7 +15,7 @@ from modelyard.domain.submissions.submission import GenerationParams
 from modelyard.errors import OperatorError, SubmissionError, TransientError
 from modelyard.inference.engine_client import EngineClient
 from modelyard.inference.engine_options import Decoding
-from modelyard.runtimes.commands import VLLM_MODULE, engine_command
+from modelyard.runtimes.commands import VLLM_MODULE, engine_command, spare_command
 from modelyard.runtimes.crash_output import model_crash_error, relevant_lines
 from modelyard.runtimes.local.engine_process import crash_of
 from modelyard.runtimes.start_output import cold_start_of
@@ -66,13 +66,13 @@ def test_vllm_takes_every_command_line_and_variable_that_is_built(commands):
 
 
 def test_those_commands_have_every_flag_and_variable_that_the_runtimes_can_give():
-    checked = set()
+    # A spare is always the built-in engine.
+    checked = set(spare_command().arguments)
     for words, environment in (*local_commands(), *pod_commands()):
         checked |= {word.partition("=")[0] for word in words} | environment.keys()
-    files = [file for file in product_files("shared/modelyard/runtimes") if file.parent.name != "local"]
     texts = {
         node.value
-        for file in files
+        for file in product_files("shared/modelyard/runtimes")
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     }

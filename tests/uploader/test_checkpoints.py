@@ -164,6 +164,19 @@ async def test_another_method_passes_through_only_for_the_engine_that_loads_it(d
     assert same_weights(await driver.fetch(uploaded), weights)
 
 
+async def test_what_vllm_refuses_is_refused_also_if_it_was_stored_for_the_other_engine(driver, llama, monkeypatch):
+    async with driver.running(engine="builtin"):
+        quantized = await driver.artifact(llama, quantization_mode="fp8")
+        stated = config_of(quantized)["quantization_config"]
+        sparse = {"format": "dense", "targets": ["Linear"]}
+        edit_json(quantized / "config.json", quantization_config=stated | {"sparsity_config": sparse})
+        await driver.upload(driver.publish(quantized, "owner/sparse"))
+    async with driver.running(engine="vllm"):
+        tasks = driver.watch_tasks(monkeypatch)
+        assert "sparsity_config" in (await driver.refusal("owner/sparse")).message
+    assert "examine" not in tasks
+
+
 async def test_a_scorer_is_left_as_it_is_unless_asked_and_keeps_its_head_either_way(uploader, tmp_path):
     folder = tiny_scorer(tmp_path / "scorer")
     uploaded = await uploader.upload(uploader.publish(folder))
