@@ -15,7 +15,7 @@ from tests.support.waiting import wait_for
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'></textarea><i id=leak>"
 PAGES = ("/", "/ui/submit", "/ui/leaderboard", "/ui/arena", "/ui/cost", "/ui/system")
-PAGES += ("/ui/evaluations", "/ui/evaluate", "/ui/datasets", "/ui/judges")
+PAGES += ("/ui/evaluations", "/ui/evaluate", "/ui/datasets", "/ui/judges", "/ui/compare")
 
 
 @pytest.fixture(scope="module")
@@ -430,7 +430,7 @@ def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser,
         page.get_by_label("User", exact=True).fill(MARKUP + "{message}\\n")
         press(page, "Submit")
         expect(page.locator(".timeline .done")).to_have_count(5)
-        stack.client.resubmit(names[0], {"model_name": f"{MARKUP}2"})
+        stack.client.resubmit(names[0], {"model_name": f"{MARKUP}2", "tags": {"note": MARKUP}})
         stack.until(names[1], stage="serving")
         for path, replies in ((page.url, "#chat li"), ("/ui/arena", "li.user, div.duel p")):
             page.goto(path)
@@ -447,6 +447,17 @@ def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser,
         for path in (*PAGES, *own_pages, f"{own_pages[0]}/teardown", f"/?search={MARKUP}&owner={MARKUP}"):
             admin.goto(path)
             is_sound(admin)
+        admin.goto("/ui/leaderboard")
+        admin.locator("a.tag").click()
+        expect(admin.locator("tbody .id")).to_have_text([names[1]])
+        is_sound(admin)
+        admin.goto(own_pages[0])
+        admin.get_by_role("link", name=f"Compare with {names[1]}").click()
+        admin.wait_for_url("**/ui/compare?*")
+        admin.get_by_label("Your message").fill(MARKUP)
+        admin.keyboard.press("Enter")
+        expect(admin.locator("#answers article > p")).to_contain_text(["so it takes no chats", MARKUP])
+        is_sound(admin)
         admin.goto(own_pages[2])
         for part in (".cause", "#log", ".byline", ".record", ".versions"):
             expect(admin.locator(part)).to_contain_text(MARKUP.split('"')[0])

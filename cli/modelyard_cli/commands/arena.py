@@ -10,7 +10,7 @@ import typer
 from modelyard import Client, ModelyardError
 from modelyard_cli import extras
 from modelyard_cli.commands.options import AsJson, TagFilters, tag_filters
-from modelyard_cli.labels import label_columns
+from modelyard_cli.labels import show_labelled
 from modelyard_cli.output import say, show, show_json, show_table
 
 if TYPE_CHECKING:
@@ -46,8 +46,10 @@ def leaderboard(
         board = {record["submission_id"]: record for record in records}
     if as_json:
         show_json(board)
+    elif source:
+        show_table(_table_of(board))
     else:
-        _show_board(board, {} if source else label_columns(list(board.values())))
+        show_labelled(_table_of(board), list(board.values()))
     _exit_if_problems(problems, source)
 
 
@@ -140,7 +142,7 @@ def _exit_if_problems(problems: list[tuple[int, str]], source: Path | None) -> N
         raise typer.Exit(1)
 
 
-def _show_board(board: Mapping[str, Mapping[str, Any]], labels: dict[str, list[str]]) -> None:
+def _table_of(board: Mapping[str, Mapping[str, Any]]) -> list[tuple[object, ...]]:
     controlled = ["length_controlled_win_rate"] * any(one.get("length_controlled_win_rate") for one in board.values())
     has_kl = any(one.get("fidelity") for one in board.values())
     rows = [
@@ -152,10 +154,9 @@ def _show_board(board: Mapping[str, Mapping[str, Any]], labels: dict[str, list[s
             one["num_battles"] and f"{one['num_battles']:,}",
             *(None if one[rate] is None else f"{one[rate]:.1%}" for rate in ("win_ratio", *controlled)),
             *[one.get("fidelity") and f"{one['fidelity']['kl_mean']:.4f}"] * has_kl,
-            *(cells[place - 1] for cells in labels.values()),
             "  ".join(filter(None, (one.get("status"), one["celo_reason"]))),
         )
         for place, (name, one) in enumerate(board.items(), 1)
     ]
     optional = ["AT EQUAL LENGTH"] * len(controlled) + ["KL"] * has_kl
-    show_table([("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", *optional, *labels, ""), *rows])
+    return [("#", "MODEL", "RATING", "95% INTERVAL", "BATTLES", "WON", *optional, ""), *rows]

@@ -8,7 +8,7 @@ import typer
 from modelyard import Client
 from modelyard_cli.commands import options
 from modelyard_cli.commands.options import AsJson, Id
-from modelyard_cli.labels import label_columns
+from modelyard_cli.labels import show_labelled
 from modelyard_cli.output import local_time, log_line, print_error, say, show, show_json, show_record, show_table
 
 
@@ -49,7 +49,6 @@ def list_(
         say(f"These are the newest {limit}; --limit 0 lists all.")
     if as_json:
         return show_json({record["submission_id"]: record for record in records})
-    labels = label_columns(records, without=["model_repo"])
     rows = [
         (
             record["submission_id"],
@@ -59,11 +58,11 @@ def list_(
             record["developer_uid"],
             record["model_repo"],
             record["error"] and record["error"]["code"],
-            *(cells[place] for cells in labels.values()),
         )
-        for place, record in enumerate(records)
+        for record in records
     ]
-    return show_table([("ID", "STATUS", "STAGE", "SUBMITTED", "OWNER", "REPO", "ERROR", *labels), *rows])
+    titles = ("ID", "STATUS", "STAGE", "SUBMITTED", "OWNER", "REPO", "ERROR")
+    return show_labelled([titles, *rows], records, without=["model_repo"])
 
 
 def logs(

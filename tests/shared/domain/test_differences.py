@@ -32,7 +32,7 @@ def test_the_same_request_differs_where_it_was_resolved_differently():
     assert differences(record(), record(params={"stopping_words": []})) == {"stopping_words": (["\n"], [])}
     assert differences(record(), record(quantization="none")) == {"quantization": ("fp8", "none")}
     assert differences(record(), record(commit="d" * 40, source="1")) == {"commit": ("c" * 10, "d" * 10)}
-    assert list(differences(record(**own_template("a")), record(**own_template("b")))) == ["template_digest"]
+    assert list(differences(record(**own_template("a")), record(**own_template("b")))) == ["chat_template"]
 
 
 def test_different_requests_that_were_resolved_alike_do_not_differ():
@@ -43,13 +43,13 @@ def test_different_requests_that_were_resolved_alike_do_not_differ():
 def test_an_overwritten_folder_differs_even_if_its_files_were_not_hashed():
     first = record(asked=FOLDER, commit=None, source="1")
     moved = {"asked": FOLDER, "commit": None, "artifact_uri": f"s3://modelyard/installation/{OTHER}/"}
-    assert list(differences(first, record(**moved, source="2"))) == ["source_digest"]
+    assert list(differences(first, record(**moved, source="2"))) == ["files"]
     assert list(differences(first, record(**moved, source="2", quantization="none"))) == [
-        "source_digest",
+        "files",
         "quantization",
     ]
     assert list(differences(first, record(**moved, source="1", quantization="none"))) == ["quantization"]
-    assert list(differences(first, record(**moved))) == ["artifact"]
+    assert list(differences(first, record(**moved))) == ["stored_weights"]
     rebuilt = f"s3://modelyard/installation/{samples.REF.address}/2/"
     assert differences(first, record(asked=FOLDER, commit=None, artifact_uri=rebuilt)) == {}
 
@@ -86,17 +86,24 @@ def test_rows_show_only_the_fields_that_tell_them_apart():
     ]
     temperatures = {"cold": "0.5", "warm": "1.0", "other": "1.0", "pending": "2.0"}
     expected = {name: {"temperature": text} for name, text in temperatures.items()}
-    assert among_rows(rows) == expected | {"scorer": {}, "hidden": {}}
+    assert among_rows(rows).own == expected | {"scorer": {}, "hidden": {}}
     assert among_few(rows[1:3])["other"] == {"model_repo": "a/b", "commit": "d" * 10}
-    assert among_rows([rows[1], record("moved", params={"stopping_words": []}, commit="d" * 40)])["moved"] == {
+    assert among_rows([rows[1], record("moved", params={"stopping_words": []}, commit="d" * 40)]).own["moved"] == {
         "commit": "d" * 10
     }
 
 
+def test_a_value_that_most_rows_share_is_given_once_and_a_row_without_it_says_so():
+    rows = [record(name, {"reward_repo": "a/judge"}) for name in "abc"]
+    rows += [record("odd", {"generation_params": {"top_k": 7}, "chat_template_kwargs": {"think": False}})]
+    odd = {"top_k": "7", "chat_template_kwargs": '{"think": false}', "reward_repo": "null"}
+    assert among_rows(rows) == ({"top_k": "40", "reward_repo": "a/judge"}, {"a": {}, "b": {}, "c": {}, "odd": odd})
+
+
 def test_rows_of_one_name_show_their_folders():
     rows = [record(run, {"model_repo": f"/{run}/out/checkpoint-500"}) for run in "ab"]
-    assert among_rows(rows) == {run: {"model_repo": f"/{run}/out/checkpoint-500"} for run in "ab"}
-    assert among_rows(rows, without=["model_repo"]) == {"a": {}, "b": {}}
+    assert among_rows(rows).own == {run: {"model_repo": f"/{run}/out/checkpoint-500"} for run in "ab"}
+    assert among_rows(rows, without=["model_repo"]).own == {"a": {}, "b": {}}
 
 
 @pytest.mark.parametrize(

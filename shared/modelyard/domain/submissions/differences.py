@@ -6,7 +6,7 @@ that, or if it failed, those fields are unknown. An unknown field is left out, a
 
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -19,21 +19,23 @@ Fields = Mapping[str, Any]
 _DEFAULT_PARAMS = dict(GenerationParams())
 _FITTED = ("stopping_words", "max_input_tokens", "max_output_tokens", "max_context_tokens", "best_of", "overflow")
 _FORMATTERS = ("formatter", "reward_formatter")
-_SOURCE = ("model_repo", "revision", "commit", "base_repo", "base_commit", "source_digest")
-_WEIGHTS = (*_SOURCE, "quantization", "calibration", "calibration_digest", "adapter_mode")
+_SOURCE = ("model_repo", "revision", "commit", "base_repo", "base_commit", "files")
+_WEIGHTS = (*_SOURCE, "quantization", "calibration", "calibration_data", "adapter_mode")
 _AS_GIVEN = ("preset", "chat_template_kwargs", "reward_model", "reward_repo", "reward_formatter")
 _SERVING = ("replicas", "dedicated", *ADMIN_FIELDS)
-_ORDER = (*_WEIGHTS, "artifact", *_DEFAULT_PARAMS, "formatter", "template_digest", *_AS_GIVEN, *_SERVING)
+_ORDER = (*_WEIGHTS, "stored_weights", *_DEFAULT_PARAMS, "formatter", "chat_template", *_AS_GIVEN, *_SERVING)
 # A hash is worth showing only if no plainer field accounts for its change.
 _EXPLAINED_BY = {
-    "source_digest": ("model_repo", "commit", "base_repo", "base_commit"),
-    "calibration_digest": ("calibration",),
-    "artifact": tuple(field for field in _WEIGHTS if field != "revision"),
-    "template_digest": ("formatter",),
+    "files": ("model_repo", "commit", "base_repo", "base_commit"),
+    "calibration_data": ("calibration",),
+    "stored_weights": tuple(field for field in _WEIGHTS if field != "revision"),
+    "chat_template": ("formatter",),
 }
 # Of course these differ between two repos.
 _WITHIN_A_REPO = ("commit", "base_commit", *_EXPLAINED_BY)
 _DIGITS = 10
+_FEWEST_FOR_USUAL = 3
+_UNSET = "null"
 
 
 class Difference(NamedTuple):
@@ -42,8 +44,12 @@ class Difference(NamedTuple):
     right: Any
 
 
-def is_resolved(record: Fields) -> bool:
-    return bool(record.get("artifact"))
+class RowDifferences(NamedTuple):
+    """The fields that are not the same in all rows of a list, with their values as text."""
+
+    usual: dict[str, str]
+    own: dict[str, dict[str, str]]
+    """By id. Without the usual values, and without what is unset unless a value is usual."""
 
 
 def recipe_of(record: Fields) -> dict[str, Any]:
@@ -55,7 +61,7 @@ def recipe_of(record: Fields) -> dict[str, Any]:
     recipe["dedicated"] = bool(recipe["dedicated"])
     recipe["formatter"] = "chat_template" if record.get("prompt_format") == "chat_template" else record["formatter"]
     recipe |= {field: _as_preset(recipe[field]) for field in _FORMATTERS}
-    if is_resolved(record):
+    if record.get("artifact"):
         return recipe | _found(record) | {"overflow": params["overflow"] or "truncate"}
     recipe |= {field: record.get(field) for field in ("base_repo", "adapter_mode")}
     recipe["quantization"] = record["quantization_mode"]
@@ -67,14 +73,15 @@ def recipe_of(record: Fields) -> dict[str, Any]:
 
 def _found(record: Fields) -> dict[str, Any]:
     artifact, calibrated = record["artifact"], record.get("calibrated_on")
-    hashes = {field: record.get(field) for field in ("commit", "base_commit", "template_digest")}
-    hashes["calibration_digest"] = calibrated and calibrated["digest"]
+    hashes = {field: record.get(field) for field in ("commit", "base_commit")}
+    hashes["chat_template"] = record.get("template_digest")
+    hashes["calibration_data"] = calibrated and calibrated["digest"]
     # An address is the last but one part of its URI.
-    hashes["artifact"] = _digest(
+    hashes["stored_weights"] = _digest(
         [uri.split("/")[-3:-2] for uri in (artifact["uri"], artifact.get("adapter_uri") or "")]
     )
     if source := record.get("source_digest"):
-        hashes["source_digest"] = source
+        hashes["files"] = source
     return {field: value and value[:_DIGITS] for field, value in hashes.items()} | {
         "base_repo": record.get("base_repo"),
         "quantization": record["quantization"],
@@ -104,7 +111,7 @@ def changes_in(versions: Sequence[Fields]) -> dict[str, list[Difference]]:
         recipe = recipe_of(record)
         if known:
             changes[record["submission_id"]] = between(known, recipe)
-        known = recipe if is_resolved(record) else known | recipe
+        known = recipe if record.get("artifact") else known | recipe
     return changes
 
 
@@ -120,34 +127,27 @@ def among_few(records: Sequence[Fields], without: Container[str] = ()) -> dict[s
     }
 
 
-def among_rows(records: Sequence[Fields], without: Container[str] = ()) -> dict[str, dict[str, str]]:
-    """For a list of any length: each record's own values, as text, of the fields that are not the same in all rows.
-
-    The repo is among them only where two repos go by one name.
-    """
+def among_rows(records: Sequence[Fields], without: Container[str] = ()) -> RowDifferences:
+    """For a list of any length. A value that most rows share is given once, so that the others stand out."""
     recipes = {record["submission_id"]: recipe_of(record) for record in records}
     # A scorer samples nothing, so its defaults would only make those of chat models look like choices.
-    scorers = {record["submission_id"] for record in records if record.get("model_kind") == "scorer"}
-    chatting = [recipe for name, recipe in recipes.items() if name not in scorers]
-    everywhere = _varying(chatting, (field for field in _ORDER if field not in ("model_repo", *_WITHIN_A_REPO)))
-    by_repo = defaultdict(list)
-    repos_named = defaultdict(set)
     for record in records:
-        if recipe := recipes[record["submission_id"]]:
-            by_repo[repo := repo_key(recipe["model_repo"])].append(recipe)
-            repos_named[record["model_name"]].add(repo)
-    hashes = {repo: _varying_hashes(versions) for repo, versions in by_repo.items()}
+        if record.get("model_kind") == "scorer":
+            recipe = recipes[record["submission_id"]]
+            recipes[record["submission_id"]] = {field: recipe[field] for field in _WEIGHTS if field in recipe}
+    known = list(filter(None, recipes.values()))
+    everywhere = _varying(known, (field for field in _ORDER if field not in ("model_repo", *_WITHIN_A_REPO)))
+    identifying = _identifying(records, recipes)
+    fields = [field for field in _ORDER if field not in without]
+    usual = {field: text for field in fields if field in everywhere and (text := _usual(field, known))}
 
-    def row(record: Fields) -> dict[str, str]:
-        if not (recipe := recipes[record["submission_id"]]):
-            return {}
-        shown = everywhere.intersection(_WEIGHTS if record["submission_id"] in scorers else _ORDER)
-        shown |= hashes[repo_key(recipe["model_repo"])]
-        shown |= {"model_repo"} if len(repos_named[record["model_name"]]) > 1 else set()
-        values = {field: recipe.get(field) for field in _ORDER if field in shown and field not in without}
-        return {field: as_text(_in_short(field, value)) for field, value in values.items() if value is not None}
+    def row(name: str, recipe: Fields) -> dict[str, str]:
+        shown = (field for field in fields if field in recipe and (field in everywhere or field in identifying[name]))
+        texts = {field: as_text(_in_short(field, recipe[field])) for field in shown}
+        return {field: text for field, text in texts.items() if text != usual.get(field, _UNSET)}
 
-    return {record["submission_id"]: row(record) for record in records}
+    own = {name: row(name, recipe) for name, recipe in recipes.items()}
+    return RowDifferences({field: text for field, text in usual.items() if text != _UNSET}, own)
 
 
 def as_text(value: object) -> str:
@@ -164,16 +164,38 @@ def _varying(recipes: Sequence[Fields], fields: Iterable[str]) -> set[str]:
     return set(filter(varies, fields))
 
 
-def _varying_hashes(versions: Sequence[Fields]) -> set[str]:
-    varying = _varying(versions, _ORDER)
-    return {field for field in _WITHIN_A_REPO if field in varying and varying.isdisjoint(_EXPLAINED_BY.get(field, ()))}
+def _usual(field: str, recipes: Sequence[Fields]) -> str | None:
+    texts = Counter(as_text(_in_short(field, recipe[field])) for recipe in recipes if field in recipe)
+    [(text, count)] = texts.most_common(1)
+    return text if count >= _FEWEST_FOR_USUAL and count > len(recipes) / 2 else None
+
+
+def _identifying(records: Sequence[Fields], recipes: Mapping[str, Fields]) -> dict[str, set[str]]:
+    """For each, the hashes that differ among its versions, and its repo if another goes by the same name."""
+    repos = {name: repo_key(recipe["model_repo"]) for name, recipe in recipes.items() if recipe}
+    names = {record["submission_id"]: record["model_name"] for record in records}
+    versions, repos_named = defaultdict(list), defaultdict(set)
+    for submission_id, repo in repos.items():
+        versions[repo].append(recipes[submission_id])
+        repos_named[names[submission_id]].add(repo)
+    hashes = {
+        repo: _unexplained(_varying(group, _ORDER)).intersection(_WITHIN_A_REPO) for repo, group in versions.items()
+    }
+    return {
+        submission_id: hashes[repo] | ({"model_repo"} if len(repos_named[names[submission_id]]) > 1 else set())
+        for submission_id, repo in repos.items()
+    }
+
+
+def _unexplained(fields: set[str]) -> set[str]:
+    return {field for field in fields if fields.isdisjoint(_EXPLAINED_BY.get(field, ()))}
 
 
 def _differing(left: Fields, right: Fields) -> list[str]:
-    fields = [field for field in _ORDER if field in left and field in right and left[field] != right[field]]
+    fields = _varying([left, right], _ORDER)
     if "model_repo" in fields and repo_key(left["model_repo"]) == repo_key(right["model_repo"]):
         fields.remove("model_repo")
-    return [field for field in fields if set(fields).isdisjoint(_EXPLAINED_BY.get(field, ()))]
+    return sorted(_unexplained(fields), key=_ORDER.index)
 
 
 def _as_preset(formatter: object) -> object:
