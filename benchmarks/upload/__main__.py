@@ -22,9 +22,11 @@ from tests.support.models import edit_json, tiny_llama
 from tests.support.servers import minio_server, nats_server
 
 S5CMD = programs.Program("s5cmd", "minio", "s5cmd", None, "s5cmd", "version")
-MODEL, TINY = "bench/llama", "bench/tiny"
+MODEL, SINGLE, TINY = "bench/llama", "bench/single", "bench/tiny"
 # Megabytes a second, chosen so that each link alone takes about as long as the other: the hardest case to overlap.
 DOWN, UP = 100, 60
+# Megabytes a second for each connection: so low that the connections are the limit even on two cores.
+CAP = 20
 
 
 def table(title, runs, baseline):
@@ -87,7 +89,8 @@ async def links(bench, hub, folder, rounds):
         for file in bench.store.manifest(uploaded.artifact).files:
             await asyncio.to_thread(bench.store.download, uploaded.artifact, file, stored / file.name, lambda _: None)
 
-    with throttled(urlsplit(bench.store.access.endpoint).port, Link(UP * 1e6)) as endpoint:
+    shared = Link(UP * 1e6)
+    with throttled(urlsplit(bench.store.access.endpoint).port, lambda: shared) as endpoint:
         hub.link.rate = DOWN * 1e6
         runs = {f"Download alone, at {DOWN} MB/s": [await bench.peer("download", MODEL)]}
         async with bench.uploader(TINY, s3_endpoint=endpoint):
@@ -107,10 +110,45 @@ async def scale(bench, hub, folder, rounds):
     table("Ten times the shards", runs, "5 shards")
 
 
-PARTS = {part.__name__: part for part in (peers, schemes, links, scale)}
+async def one_file(bench, hub, folder, rounds):
+    parameters = await asyncio.to_thread(model.generate, folder / "single", 0.5, shards=1)
+    await asyncio.to_thread(hub.add, SINGLE, folder / "single")
+    os.sync()
+    hub.connection_rate = CAP * 1e6
+    runs = {"The download alone, on one connection": [await bench.peer("download", SINGLE)]}
+    with throttled(urlsplit(bench.store.access.endpoint).port, lambda: Link(CAP * 1e6)) as endpoint:
+        async with bench.uploader(TINY, s3_endpoint=endpoint):
+            for mode in ("fp8", "none"):
+                runs[f"Modelyard, `{mode}`"] = [await bench.ours(SINGLE, quantization_mode=mode) for _ in range(rounds)]
+    hub.connection_rate = None
+    table(f"One file of {2 * parameters / 1e9:.2f} GB, at {CAP} MB/s a connection", runs, next(iter(runs)))
 
 
-async def main(parts, rounds):
+async def against(bench, hub, folder, rounds, checkout):
+    """On loopback without limits, beside the uploader of another checkout. The two take turns."""
+    repos, sides = {"Five shards": "bench/five", "One file": "bench/one"}, {"That checkout": checkout, "This one": None}
+    for repo, shards in zip(repos.values(), (5, 1), strict=True):
+        await asyncio.to_thread(model.generate, folder / f"in-{shards}", 0.5, shards)
+        await asyncio.to_thread(hub.add, repo, folder / f"in-{shards}")
+    os.sync()
+    runs, manifests = {repo: {side: [] for side in sides} for repo in repos}, set()
+
+    async def note(uploaded):
+        manifests.add((uploaded.artifact.address, bench.store.manifest(uploaded.artifact).model_dump_json()))
+
+    for side, code in [*sides.items()] * rounds:
+        async with bench.uploader(TINY, code):
+            for title, repo in repos.items():
+                runs[title][side].append(await bench.ours(repo, then=note))
+    for title in repos:
+        table(title, runs[title], "That checkout")
+    print(f"\nThe artifacts {'are byte-identical' if len(manifests) == len(repos) else 'DIFFER'}.")
+
+
+PARTS = {part.__name__: part for part in (peers, schemes, links, one_file, scale)}
+
+
+async def main(parts, rounds, checkout):
     os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
     # s5cmd has no setting of its own; it borrows MinIO's, which is unset for the look-up.
     s5cmd = await asyncio.to_thread(programs.obtain, S5CMD, Settings(minio=None), print)
@@ -119,22 +157,27 @@ async def main(parts, rounds):
         for name in ("nats", "minio"):
             (folder / name).mkdir()
         with nats_server(folder / "nats") as nats, minio_server(folder / "minio") as minio, FakeHub() as hub:
-            parameters = model.generate(folder / "model")
-            hub.add(MODEL, folder / "model")
+            if set(parts) - {"one_file"}:
+                parameters = model.generate(folder / "model")
+                hub.add(MODEL, folder / "model")
+                print(f"{parameters / 1e9:.2f} B parameters, {2 * parameters / 1e9:.2f} GB, on {cores()} cores")
             hub.add(TINY, tiny_llama(folder / "tiny"))
             os.sync()
-            print(f"{parameters / 1e9:.2f} B parameters, {2 * parameters / 1e9:.2f} GB, on {cores()} cores")
             settings = Settings(home=folder / "home", **nats.settings, **minio.settings)
             async with connect(settings) as broker:
                 variables = nats.variables | minio.variables | {"HF_ENDPOINT": hub.url}
                 bench = Bench(folder, settings, broker, s5cmd, variables)
                 for part in parts:
                     await PARTS[part](bench, hub, folder, rounds)
+                if checkout:
+                    await against(bench, hub, folder, rounds, checkout)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.upload", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side that is repeated; default 3")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="only compare with the code in this folder")
     arguments = parser.parse_args()
-    asyncio.run(main(arguments.only, arguments.rounds))
+    checkout = arguments.against and arguments.against.resolve(strict=True)
+    asyncio.run(main([] if checkout else arguments.only, arguments.rounds, checkout))

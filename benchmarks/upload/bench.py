@@ -49,9 +49,11 @@ class Bench:
         self._environment = theirs | variables | keys | own
 
     @asynccontextmanager
-    async def uploader(self, warming_repo, **settings):
-        """Warm: it has prepared one tiny model."""
+    async def uploader(self, warming_repo, checkout=None, **settings):
+        """Warm: it has prepared one tiny model. With a `checkout`, it runs the code in that folder."""
         variables = self._environment | {f"MODELYARD_{name.upper()}": str(value) for name, value in settings.items()}
+        if checkout:
+            variables["PYTHONPATH"] = os.pathsep.join(str(checkout / one) for one in ("shared", "services/uploader"))
         with self._log.open("ab") as log:
             self._uploader = subprocess.Popen([sys.executable, "-c", SERVE], env=variables, stdout=log, stderr=log)
         try:

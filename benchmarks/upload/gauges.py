@@ -41,8 +41,8 @@ class Peaks:
 
 
 @contextmanager
-def throttled(port, link):
-    """The URL of a proxy for that loopback port. What is sent through it goes at the link's rate."""
+def throttled(port, link_of):
+    """The URL of a proxy for that loopback port. What a connection sends goes at the rate of `link_of()`."""
 
     def pump(source, target, carry):
         with suppress(OSError):
@@ -58,11 +58,14 @@ def throttled(port, link):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 back = threading.Thread(target=pump, args=(store, self.request, lambda _: None), daemon=True)
                 back.start()
-                pump(self.request, store, link.carry)
+                pump(self.request, store, link_of().carry)
                 back.join()
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon_threads = True
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads = True
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_address[1]}"

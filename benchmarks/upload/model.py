@@ -16,8 +16,8 @@ SHARDS = 5
 _ENDS = 3.3
 
 
-def generate(folder, factor=1):
-    """`factor` times the bytes, in `factor` times the shards."""
+def generate(folder, factor=1, shards=None):
+    """`factor` times the bytes, in `factor` times the shards unless their number is given."""
     folder.mkdir()
     layers = round(factor * (LAYERS + _ENDS) - _ENDS)
     config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, dtype="bfloat16", **WIDTHS)
@@ -27,7 +27,7 @@ def generate(folder, factor=1):
     with torch.device("meta"):
         shapes = {name: value.shape for name, value in LlamaForCausalLM(config).state_dict().items()}
 
-    total, count, done, homes = sum(shape.numel() for shape in shapes.values()), SHARDS * factor, 0, {}
+    total, count, done, homes = sum(shape.numel() for shape in shapes.values()), shards or SHARDS * factor, 0, {}
     for name, shape in shapes.items():
         homes[name] = f"model-{done * count // total + 1:05}-of-{count:05}.safetensors"
         done += shape.numel()

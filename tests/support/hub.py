@@ -46,6 +46,14 @@ class Request:
     range: str | None
     at: float = field(default_factory=time.monotonic)
     sent: int = 0
+    port: int = 0
+    """The client's, which tells its connections apart."""
+
+    @property
+    def span(self):
+        """The first byte that is asked for, and the end or None."""
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.range or "")
+        return (int(asked[1]), int(asked[2]) + 1 if asked[2] else None) if asked else (0, None)
 
     @property
     def is_weights(self):
@@ -53,8 +61,9 @@ class Request:
 
     @property
     def is_download(self):
-        """Of weights, to their end; reading a header is not."""
-        return self.is_weights and self.method == "GET" and (self.range is None or self.range.endswith("-"))
+        """Of a whole file of weights, or of a range of megabytes; reading a header is not."""
+        start, end = self.span
+        return self.is_weights and self.method == "GET" and (end is None or end - start >= 4 * _BLOCK)
 
 
 @dataclass
@@ -64,6 +73,8 @@ class _Fault:
     kind: str
     status: int = 0
     headers: dict = field(default_factory=dict)
+    asked: str = ""
+    damage: bytes = b""
 
 
 class _File:
@@ -97,12 +108,19 @@ class FakeHub:
         self._address = address
         self.requests: list[Request] = []
         self.link = Link()
+        self.connection_rate = None
+        """Bytes a second for each connection."""
+        self.largest_whole = 50 * 10**9
+        """A request without an end is refused for a larger file."""
+        self.ignores_ranges = False
+        self.signature = 1
+        """Changing it makes the links to large files expire."""
         self.held = False
         self._repos: dict[str, _Repo] = {}
         self._large: dict[str, _File] = {}
         self._faults: list[_Fault] = []
         self._lock = threading.Lock()
-        self._holding = ""
+        self._holding = ("", 0)
         self._released = threading.Event()
         self._released.set()
 
@@ -139,11 +157,11 @@ class FakeHub:
     @property
     def downloads(self):
         """The file name of each download of weights, in order."""
-        return [request.path.split("/", 3)[3] for request in self.requests if request.is_download]
+        return [one.path.split("/", 3)[3] for one in self.requests if one.is_download and one.span[0] == 0]
 
-    def hold_weights(self, pattern=""):
-        """Freeze downloads whose path matches, halfway through."""
-        self._holding, self.held = pattern, False
+    def hold_weights(self, pattern="", after=0):
+        """Freeze downloads whose path matches, halfway through. With `after`, only the ranges from that byte on."""
+        self._holding, self.held = (pattern, after), False
         self._released.clear()
 
     def release_weights(self):
@@ -160,14 +178,15 @@ class FakeHub:
         """Close the connection halfway through a download."""
         self._faults.append(_Fault(pattern, times, "cut"))
 
-    def corrupt(self, pattern="", times=1):
-        """Send ones in place of the last four bytes of a download."""
-        self._faults.append(_Fault(pattern, times, "corrupt"))
+    def corrupt(self, pattern="", times=1, asked="", damage=b"\xff" * 4):
+        """Send this in place of the last bytes of a download, whose Range header starts as given."""
+        self._faults.append(_Fault(pattern, times, "corrupt", asked=asked, damage=damage))
 
     def _fault(self, kind, request):
         with self._lock:
             for fault in self._faults:
-                if fault.kind == kind and fault.times and re.search(fault.pattern, request.path):
+                is_meant = re.search(fault.pattern, request.path) and (request.range or "").startswith(fault.asked)
+                if fault.kind == kind and fault.times and is_meant:
                     fault.times -= 1
                     return fault
         return None
@@ -185,15 +204,19 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
+        self.link = Link()
         with suppress(ConnectionError):
             super().handle()
 
     def do_GET(self):
         self.hub, url = self.server.hub, urlsplit(self.path)
         self.seen = Request(self.command, unquote(url.path), self.headers["Authorization"], self.headers["Range"])
+        self.seen.port, self.link.rate = self.client_address[1], self.hub.connection_rate
         self.hub.requests.append(self.seen)
         if fault := self.hub._fault("status", self.seen):
             self._reply(fault.status, fault.headers)
+        elif self.seen.is_weights and url.query != f"signature={self.hub.signature}":
+            self._reply(403)
         elif self.seen.is_weights:
             self._send(self.hub._large[url.path.split("/")[2]], {})
         elif api := _API.fullmatch(url.path):
@@ -244,7 +267,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(404, {"X-Error-Code": "EntryNotFound"})
         elif file.large:
             linked = {"X-Repo-Commit": commit, "X-Linked-Etag": f'"{file.oid}"', "X-Linked-Size": file.size}
-            self._reply(302, linked | {"Location": f"{self.hub.cdn_url}/cdn/{file.oid}/{quote(path)}"})
+            location = f"{self.hub.cdn_url}/cdn/{file.oid}/{quote(path)}?signature={self.hub.signature}"
+            self._reply(302, linked | {"Location": location})
         else:
             self._send(file, {"X-Repo-Commit": commit})
 
@@ -262,8 +286,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, file, headers):
         start, end = 0, file.size
-        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.seen.range or ""):
-            start, end = int(asked[1]), min(int(asked[2] or end) + 1, end)
+        if self.command == "GET" and self.seen.span[1] is None and file.size > self.hub.largest_whole:
+            self._reply(400)
+            return
+        if asked := self.seen.range and not self.hub.ignores_ranges:
+            start, end = self.seen.span[0], min(self.seen.span[1] or end, end)
             if start >= end:
                 self._reply(416)
                 return
@@ -273,14 +300,15 @@ class _Handler(BaseHTTPRequestHandler):
             return
         middle, download = (start + end) // 2, self.seen.is_download
         self._copy(file, start, middle)
-        if download and not self.hub._released.is_set() and re.search(self.hub._holding, self.seen.path):
+        pattern, after = self.hub._holding
+        if download and not self.hub._released.is_set() and start >= after and re.search(pattern, self.seen.path):
             self.hub.held = True
             self.hub._released.wait()
         if download and self.hub._fault("cut", self.seen):
             self.close_connection = True
-        elif (download or not file.large) and self.hub._fault("corrupt", self.seen):
-            self._copy(file, middle, end - 4)
-            self.wfile.write(b"\xff" * 4)
+        elif (download or not file.large) and (fault := self.hub._fault("corrupt", self.seen)):
+            self._copy(file, middle, end - len(fault.damage))
+            self.wfile.write(fault.damage)
         else:
             self._copy(file, middle, end)
 
@@ -289,6 +317,7 @@ class _Handler(BaseHTTPRequestHandler):
             for offset in range(start, end, _BLOCK):
                 count = min(_BLOCK, end - offset)
                 self.hub.link.carry(count)
+                self.link.carry(count)
                 self.seen.sent += count
                 content.seek(offset)
                 self.connection.sendfile(content, offset, count)

@@ -15,7 +15,7 @@ from modelyard.errors import SubmissionError
 from modelyard_engine.adapters.slots import Slots
 from modelyard_engine.decoding.decoders import Size
 from modelyard_engine.startup import load_decoder
-from modelyard_uploader.building import adapter_file, shard
+from modelyard_uploader.building import adapter_file, pieces, shard
 from modelyard_uploader.building.shard_task import AdapterTask, Method, ShardTask
 from modelyard_uploader.building.writers import FileWriter
 from modelyard_uploader.inspection import attachable
@@ -31,7 +31,7 @@ EXAMPLES = int(os.environ.get("MODELYARD_TEST_ADAPTERS", "100"))
 
 @pytest.fixture(autouse=True)
 def _in_small_pieces_to_a_folder(monkeypatch):
-    monkeypatch.setattr(shard, "_PIECE", 4096)
+    monkeypatch.setattr(pieces, "PIECE", 4096)
     monkeypatch.setattr(adapter_file, "PartWriter", lambda path, _size: FileWriter(path))
 
 

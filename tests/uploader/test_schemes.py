@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from modelyard_uploader.building.shard import is_finite
+from modelyard_uploader.building.pieces import is_finite
+from modelyard_uploader.building.quantize import fast_fp8
 from modelyard_uploader.inspection.pickles import DTYPES
 from modelyard_uploader.planning.schemes import Scheme
 from tests.support.models import TINY, load_weights, save_weights, tiny_llama, tiny_model
@@ -50,6 +51,18 @@ def roughen(folder):
 async def test_the_fast_fp8_path_gives_llmcompressors_bytes(uploader, tmp_path, dtype):
     folder = roughen(tiny_llama(tmp_path / "rough", dtype=dtype))
     assert_same_bytes(await uploader.artifact(folder), by_llmcompressor(folder, "fp8"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_fast_fp8_path_skips_the_clamp_for_no_value_that_needs_it(dtype):
+    every = torch.arange(2**15, dtype=torch.int16).view(dtype)
+    for largest in every[every.isfinite()].split(64):
+        rows = torch.stack([-largest, largest / 3], dim=1)
+        scales = rows.abs().amax(dim=1, keepdim=True) / 448
+        scales[scales == 0] = torch.finfo(dtype).eps
+        values = (rows / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+        for made, expected in zip(fast_fp8(rows), (values, scales), strict=True):
+            assert torch.equal(made.view(torch.uint8), expected.view(torch.uint8))
 
 
 @pytest.mark.slow

@@ -17,12 +17,14 @@ from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from modelyard.system.file_locks import locked
 from modelyard_uploader.buckets import Buckets
-from modelyard_uploader.building.shard_task import Method
+from modelyard_uploader.building.shard_task import FEWEST_CONNECTIONS, MOST_CONNECTIONS, SAVE_EVERY, Method
 from modelyard_uploader.machine import Machine, Site, cores, detect
 from modelyard_uploader.subprocesses.fork_client import ForkServer
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_MOST_THREADS = 8
 
 
 def shards_in_flight(settings: Settings) -> int:
@@ -51,10 +53,12 @@ class Resources:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def method(self, shards: int, gpus: tuple[str, ...] = ()) -> Method:
-        """Options for a model with this many shards. The fewer shards run at once, the more cores each gets."""
-        threads = max(cores() // min(shards, self.shards) - 1, 1)
-        return Method(self.settings.fast_fp8, gpus, min(threads, 8))
+    def method(self, share: float, gpus: tuple[str, ...] = ()) -> Method:
+        """Options for a shard that is this share of its model. A model in one file gets what many shards would."""
+        share = max(share, 1 / self.shards)
+        threads = min(max(round(share * cores()), 1), _MOST_THREADS)
+        connections = max(round(share * MOST_CONNECTIONS), FEWEST_CONNECTIONS)
+        return Method(self.settings.fast_fp8, gpus, threads, connections, SAVE_EVERY)
 
     async def machine(self) -> Machine:
         self._machine = self._machine or await self.in_thread(detect, self.settings)

@@ -4,7 +4,7 @@ import torch
 
 from modelyard.artifacts.manifest import StoredFile
 from modelyard_uploader.building import readers
-from modelyard_uploader.building.shard import as_bytes, is_finite, not_finite
+from modelyard_uploader.building.pieces import as_bytes, is_finite, not_finite
 from modelyard_uploader.building.shard_task import AdapterTask, FinishedShard
 from modelyard_uploader.building.writers import PartWriter, TensorWriter
 from modelyard_uploader.findings import Step

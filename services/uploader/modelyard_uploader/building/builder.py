@@ -11,7 +11,7 @@ from pathlib import Path
 
 from modelyard.domain.engines.sizing import format_bytes
 from modelyard.domain.submissions.events import ArtifactRef
-from modelyard.errors import ModelyardError
+from modelyard.errors import ModelyardError, TransientError
 from modelyard.system.metrics import BYTES
 from modelyard.workers.stage import Job
 from modelyard_uploader.building.shard_task import FinishedShard, Method, ShardTask
@@ -57,7 +57,7 @@ class Build:
         self._advance(sum(file.size for file in kept if file != self.adapter))
         try:
             if missing := [shard for shard in shards if shard.name not in self._finished]:
-                await self._store_shards(missing, len(shards))
+                await self._store_shards(missing)
         finally:
             # What cannot be aborted now, the reaper aborts later.
             with suppress(ModelyardError):
@@ -72,14 +72,12 @@ class Build:
         """Which of an earlier attempt's shards need not be made again."""
         return finished
 
-    async def _store_shards(self, shards: list[ShardLayout], count: int) -> None:
+    async def _store_shards(self, shards: list[ShardLayout]) -> None:
         children = min(self.resources.shards, len(shards))
         async with self.resources.scratch() as scratch:
             adapter = await self._fetch_adapter(scratch)
             async with idle_gpus(self.resources, self.job, children) if self.scheme else nullcontext(()) as gpus:
-                await self._in_children(
-                    shards, partial(self._convert, self.resources.method(count, gpus), scratch, adapter)
-                )
+                await self._in_children(shards, partial(self._convert, gpus, scratch, adapter))
 
     async def _fetch_adapter(self, scratch: Path) -> Path | None:
         if self.adapter is None:
@@ -115,13 +113,26 @@ class Build:
                     self._advance(0)
 
     async def _convert(
-        self, method: Method, scratch: Path, adapter: Path | None, child: Child, shard: ShardLayout
+        self, gpus: tuple[str, ...], scratch: Path, adapter: Path | None, child: Child, shard: ShardLayout
     ) -> FinishedShard:
         destination = await self.resources.in_store(self._uploads.begin, shard.name)
-        task = ShardTask(shard, self.scheme, method, destination, scratch, adapter, shard.shard.file == self.adapter)
-        finished = await child.call(tasks.convert_shard, task)
-        BYTES.labels("read").inc(shard.shard.file.size)
+        file, kept = shard.shard.file, destination.progress.source.position if destination.progress else 0
+        if kept:
+            self.job.log.info(f"Resuming {file.name} at {format_bytes(kept)} of {format_bytes(file.size)}")
+        method = self._method(shard, gpus)
+        task = ShardTask(shard, self.scheme, method, destination, scratch, adapter, file == self.adapter)
+        try:
+            finished = await child.call(tasks.convert_shard, task)
+        except TransientError as error:
+            # The damage may be in what is stored already.
+            if error.code in ("download_corrupt", "folder_changed"):
+                await self.resources.in_store(self._uploads.discard, shard.name)
+            raise
+        BYTES.labels("read").inc(file.size - kept)
         return finished
+
+    def _method(self, shard: ShardLayout, gpus: tuple[str, ...] = ()) -> Method:
+        return self.resources.method(shard.shard.file.size / self._total, gpus)
 
     async def _seal(self, shards: list[ShardLayout]) -> None:
         finished = list(self._finished.values())

@@ -16,22 +16,25 @@ Quantizer = Callable[[torch.Tensor], list[torch.Tensor]]
 _FP8_MAX = 448.0
 # Small enough for the intermediate results to stay in the processor's cache.
 _CACHED_VALUES = 2**18
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GPU_MEMORY = 2 * GIB
 
 
 def fast_fp8(rows: torch.Tensor) -> list[torch.Tensor]:
     """llmcompressor's arithmetic, in its order and dtype, without its modules, observers and copies."""
     values = torch.empty(rows.shape, dtype=torch.float8_e4m3fn, device=rows.device)
-    scales = torch.empty((len(rows), 1), dtype=rows.dtype, device=rows.device)
-    step = len(rows) if rows.is_cuda else max(_CACHED_VALUES // rows.shape[1], 1)
+    integer = _INTEGERS[rows.element_size()]
+    # Without their signs, floats are ordered as their bits are, and integers compare faster.
+    largest = (rows.view(integer) & torch.iinfo(integer).max).amax(dim=1, keepdim=True)
     # Given a plain number, CUDA would multiply by its reciprocal, which can differ from the CPU in the last bit.
-    largest = rows.new_full((), _FP8_MAX)
+    scales = largest.view(rows.dtype) / rows.new_full((), _FP8_MAX)
+    # A normal scale is so exact that the cast rounds the largest quotient to the limit by itself.
+    may_overflow = bool((scales < torch.finfo(rows.dtype).tiny).any())
+    scales.masked_fill_(scales == 0, torch.finfo(rows.dtype).eps)
+    step = len(rows) if rows.is_cuda else max(_CACHED_VALUES // rows.shape[1], 1)
     for start in range(0, len(rows), step):
-        block = rows[start : start + step]
-        scale = block.abs().amax(dim=1, keepdim=True) / largest
-        scale.masked_fill_(scale == 0, torch.finfo(rows.dtype).eps)
-        scales[start : start + step] = scale
-        values[start : start + step] = (block / scale).clamp_(-_FP8_MAX, _FP8_MAX)
+        block = rows[start : start + step] / scales[start : start + step]
+        values[start : start + step] = block.clamp_(-_FP8_MAX, _FP8_MAX) if may_overflow else block
     return [values, scales]
 
 

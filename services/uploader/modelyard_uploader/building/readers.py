@@ -6,58 +6,71 @@ import threading
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import safetensors.torch
 import torch
 
+from modelyard_uploader.building.sha256 import Sha256
+from modelyard_uploader.building.shard_task import MOST_CONNECTIONS, Place
 from modelyard_uploader.findings import Tensor
 from modelyard_uploader.inspection import pickles
 from modelyard_uploader.sources.files import File, corrupt, verified_chunks
 
-# Chunks that the download may be ahead of the quantizer.
-_READ_AHEAD = 32
-
+T = TypeVar("T")
 Report = Callable[[int], None]
 
 
 class Reader(Protocol):
-    def read(self, tensor: Tensor, offset: int, count: int) -> torch.Tensor:
-        """The returned bytes are valid only until the next call."""
+    def read(self, tensor: Tensor, offset: int, count: int) -> torch.Tensor: ...
+
+    def place(self) -> Place | None:
+        """None if the file is not read as a stream."""
 
     def finish(self) -> None:
         """Raises if what was read is not what the source lists."""
 
 
 class StreamReader:
-    """Reads forwards only, and keeps nothing."""
+    """Reads forwards only, and keeps nothing. With a `start` it goes on from an earlier reader's place."""
 
-    def __init__(self, file: File, header_digest: str, report: Report) -> None:
+    def __init__(self, file: File, header_digest: str, connections: int, start: Place | None) -> None:
         self._file = file
-        self._report = report
-        self._chunks = _ahead(verified_chunks(file, patient=True))
+        self._position = start.position if start else 0
+        self._sha256 = Sha256(start.hash if start else None)
+        self._is_hashed_here = (file.digest or "").startswith("sha256:")
+        if self._is_hashed_here or start:
+            self._chunks = file.chunks(self._position, patient=True, connections=connections)
+        else:
+            self._chunks = verified_chunks(file, patient=True, connections=connections)
         self._rest = memoryview(b"")
-        self._position = 0
-        self._buffer = torch.empty(0, dtype=torch.uint8)
-        # The plan was made from a Range request, which no hash covered.
-        length = b"".join(self._take(8))
-        header = b"".join(self._take(min(int.from_bytes(length, "little"), file.size - 8, 2**27)))
-        if hashlib.sha256(length + header).hexdigest() != header_digest:
-            raise corrupt(file)
+        if start is None:
+            self._require_header(header_digest)
 
     def read(self, tensor: Tensor, offset: int, count: int) -> torch.Tensor:
         self._skip(tensor.start + offset - self._position)
-        if len(self._buffer) < count:
-            self._buffer = torch.empty(count, dtype=torch.uint8)
-        target, filled = self._buffer.numpy().data, 0
+        data = torch.empty(count, dtype=torch.uint8)
+        target, filled = data.numpy().data, 0
         for piece in self._take(count):
             target[filled : filled + len(piece)] = piece
             filled += len(piece)
-        return self._buffer[:count]
+        return data
+
+    def place(self) -> Place:
+        return Place(self._position, self._sha256.state())
 
     def finish(self) -> None:
         self._skip(self._file.size - self._position)
         next(self._chunks, None)
+        if self._is_hashed_here and f"sha256:{self._sha256.hexdigest()}" != self._file.digest:
+            raise corrupt(self._file)
+
+    def _require_header(self, digest: str) -> None:
+        """The plan was made from a Range request, which no hash covered."""
+        length = b"".join(self._take(8))
+        header = b"".join(self._take(min(int.from_bytes(length, "little"), self._file.size - 8, 2**27)))
+        if hashlib.sha256(length + header).hexdigest() != digest:
+            raise corrupt(self._file)
 
     def _skip(self, count: int) -> None:
         if count < 0:
@@ -67,10 +80,10 @@ class StreamReader:
 
     def _take(self, count: int) -> Iterator[memoryview]:
         while count:
-            if not self._rest:
-                self._rest = memoryview(next(self._chunks))
-                self._report(len(self._rest))
+            self._rest = self._rest or memoryview(next(self._chunks))
             piece, self._rest = self._rest[:count], self._rest[count:]
+            if self._is_hashed_here:
+                self._sha256.update(piece)
             self._position += len(piece)
             count -= len(piece)
             yield piece
@@ -89,13 +102,16 @@ class LoadedReader:
             self._current = (tensor.name, flat.view(torch.uint8))
         return self._current[1][tensor.start + offset :][:count]
 
+    def place(self) -> None:
+        return None
+
     def finish(self) -> None:
         self._tensors = {}
 
 
-def download(file: File, to: Path, report: Report) -> None:
+def download(file: File, to: Path, report: Report, connections: int = MOST_CONNECTIONS) -> None:
     with to.open("wb") as copy:
-        for chunk in _ahead(verified_chunks(file, patient=True)):
+        for chunk in verified_chunks(file, patient=True, connections=connections):
             copy.write(chunk)
             report(len(chunk))
 
@@ -114,14 +130,14 @@ def load(file: File, copy: Path) -> dict[str, torch.Tensor]:
         raise pickles.unloadable(file, error) from None
 
 
-def _ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Downloads and hashes in a thread. A child that fails is killed, so the thread needs no way to be stopped."""
-    ready: queue.Queue[bytes | Exception | None] = queue.Queue(_READ_AHEAD)
+def ahead(items: Iterator[T], most: int) -> Iterator[T]:
+    """Makes the items in a thread. A child that fails is killed, so the thread needs no way to be stopped."""
+    ready: queue.Queue[T | Exception | None] = queue.Queue(most)
 
     def fill() -> None:
         try:
-            for chunk in chunks:
-                ready.put(chunk)
+            for item in items:
+                ready.put(item)
         except Exception as error:
             ready.put(error)
         ready.put(None)

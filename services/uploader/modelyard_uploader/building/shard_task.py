@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -11,7 +12,38 @@ from modelyard_uploader.planning.attachment import AdapterLayout
 from modelyard_uploader.planning.layout import ShardLayout
 from modelyard_uploader.planning.schemes import Scheme
 
-PARTS_IN_FLIGHT = 4
+FEWEST_CONNECTIONS = 6
+MOST_CONNECTIONS = 16
+SAVE_EVERY = 256 * 2**20
+
+
+class Place(NamedTuple):
+    """How far a source is read, and the state of its hash there."""
+
+    position: int
+    hash: bytes
+
+
+class Sent(NamedTuple):
+    """How far a multipart upload is written, and the state of its hash there."""
+
+    upload_id: str = ""
+    etags: tuple[str, ...] = ()
+    rest: bytes = b""
+    """The beginning of the next part."""
+    hash: bytes = b""
+
+
+class Progress(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
+    """All that it takes to go on in the middle of a shard. It is stored only after the parts that it names."""
+
+    plan: str
+    pieces: int
+    source: Place
+    tied_hashes: dict[str, bytes]
+    early: dict[str, bytes]
+    """Converted bytes whose turn in the file has not come."""
+    sent: Sent = Sent()
 
 
 @dataclass(frozen=True)
@@ -21,6 +53,9 @@ class Destination:
     access: S3Access
     key: str
     upload_id: str
+    progress_key: str
+    progress: Progress | None = None
+    """What an earlier attempt saved of this upload."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +66,11 @@ class Method:
     gpus: tuple[str, ...]
     """The UUIDs of those that it may use."""
     threads: int
+    """The pieces that are converted at once."""
+    connections: int = FEWEST_CONNECTIONS
+    """To the source, and as many to the store."""
+    save_every: int = SAVE_EVERY
+    """The bytes of the source after which progress is saved."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class CalibratedBuild(Build):
         """Each layer makes up for the errors of those before it, so shards of two runs must not be mixed."""
         return finished if len(finished) == len(shards) else {}
 
-    async def _store_shards(self, shards: list[ShardLayout], count: int) -> None:
+    async def _store_shards(self, shards: list[ShardLayout]) -> None:
         assert self.scheme is not None
         site = await self.resources.site()
         cost = await cost_of(self.resources, site, self.scheme.name, self.contents, self.prepared)
@@ -50,7 +50,7 @@ class CalibratedBuild(Build):
         plain = await self.resources.in_thread(lambda: [layouts.unquantized(shard) for shard in shards])
 
         async def stage(child: Child, shard: ShardLayout) -> None:
-            method, is_adapter = self.resources.method(len(shards)), shard.shard.file == self.adapter
+            method, is_adapter = self._method(shard), shard.shard.file == self.adapter
             task = ShardTask(shard, None, method, folder / shard.name, scratch, adapter, is_adapter)
             self._staged[shard.name] = await child.call(tasks.convert_shard, task)
             BYTES.labels("read").inc(shard.shard.file.size)
@@ -96,7 +96,8 @@ class CalibratedBuild(Build):
 
     async def _upload(self, folder: Path, child: Child, shard: ShardLayout) -> FinishedShard:
         destination = await self.resources.in_store(self._uploads.begin, shard.name)
-        return await child.call(tasks.store_calibrated, folder, shard, destination, self._staged[shard.name])
+        staged, connections = self._staged[shard.name], self._method(shard).connections
+        return await child.call(tasks.store_calibrated, folder, shard, destination, staged, connections)
 
     def _detail(self) -> str:
         return self._doing

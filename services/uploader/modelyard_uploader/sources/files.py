@@ -22,8 +22,13 @@ class File(Protocol):
     def digest(self) -> str | None:
         """`sha256:` or `git:` and the hash that the source states; a folder states none."""
 
-    def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
-        """With `patient`, a transient error is retried, and reading resumes where it stopped."""
+    def chunks(
+        self, start: int = 0, end: int | None = None, *, patient: bool = False, connections: int = 1
+    ) -> Iterator[bytes]:
+        """With `patient`, a transient error is retried, and reading resumes where it stopped.
+
+        A source on the network may use that many `connections`, and hold a few megabytes in memory for each.
+        """
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,9 @@ class MemoryFile:
     def digest(self) -> str:
         return f"sha256:{hashlib.sha256(self.content).hexdigest()}"
 
-    def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
+    def chunks(
+        self, start: int = 0, end: int | None = None, *, patient: bool = False, connections: int = 1
+    ) -> Iterator[bytes]:
         yield self.content[start:end]
 
 
@@ -48,11 +55,11 @@ def read_range(file: File, start: int, end: int) -> bytes:
     return b"".join(file.chunks(start, end)) if start < end else b""
 
 
-def verified_chunks(file: File, *, patient: bool = False) -> Iterator[bytes]:
+def verified_chunks(file: File, *, patient: bool = False, connections: int = 1) -> Iterator[bytes]:
     """The whole file. Nothing read from it can be trusted until the iterator has ended."""
     kind = file.digest and file.digest.partition(":")[0]
     hashed = _hasher(kind, file.size) if kind else None
-    for chunk in file.chunks(patient=patient):
+    for chunk in file.chunks(patient=patient, connections=connections):
         if hashed:
             hashed.update(chunk)
         yield chunk

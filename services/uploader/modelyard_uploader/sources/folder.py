@@ -23,7 +23,9 @@ class LocalFile:
     escapes: bool = False
     digest: None = None
 
-    def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
+    def chunks(
+        self, start: int = 0, end: int | None = None, *, patient: bool = False, connections: int = 1
+    ) -> Iterator[bytes]:
         if self.escapes:
             hint = "Replace the symbolic link with the file itself."
             raise SubmissionError("unsafe_file_name", f"{self.name} is a link that leaves the allowed folders.", hint)

@@ -5,11 +5,10 @@ disk what we only want to stream.
 """
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
 from urllib.parse import quote
@@ -20,15 +19,13 @@ from requests.adapters import HTTPAdapter
 
 from modelyard import __version__
 from modelyard.errors import OperatorError, TransientError
-from modelyard_uploader.sources.files import CHUNK, File
+from modelyard_uploader.sources.files import File
+from modelyard_uploader.sources.hub_download import Download
 from modelyard_uploader.sources.hub_errors import Answer, Token, unreachable
 from modelyard_uploader.sources.selection import MAX_FILES, Listing, too_many_files
 
 CONNECTIONS = 16
 _TIMEOUTS = (10, 60)
-_RESUMES = 4
-# A longer wait goes back to the worker loop, which frees the slot meanwhile.
-_LONGEST_WAIT = 30
 
 
 def _endpoint() -> str:
@@ -77,11 +74,16 @@ class HubRepo:
         return Listing(files, folders)
 
     @contextmanager
-    def get(self, url: str, what: str, headers: dict[str, str] | None = None) -> Iterator[requests.Response]:
+    def get(
+        self, url: str, what: str, headers: dict[str, str] | None = None, method: str = "GET"
+    ) -> Iterator[requests.Response]:
+        """A HEAD request does not follow redirects."""
         if self.token and url.startswith(f"{self.endpoint}/"):
             headers = (headers or {}) | {"Authorization": f"Bearer {self.token.secret}"}
         try:
-            with _session(os.getpid()).get(url, headers=headers, stream=True, timeout=_TIMEOUTS) as response:
+            with _session(os.getpid()).request(
+                method, url, headers=headers, stream=True, timeout=_TIMEOUTS, allow_redirects=method == "GET"
+            ) as response:
                 if not response.ok:
                     is_elsewhere = bool(response.history) and not response.url.startswith(f"{self.endpoint}/")
                     raise Answer(self.label, self.commit, self.token, what, response, is_elsewhere).error()
@@ -118,35 +120,14 @@ class HubFile:
     size: int
     digest: str
 
-    def chunks(self, start: int = 0, end: int | None = None, *, patient: bool = False) -> Iterator[bytes]:
-        failures = 0
-        while start < (self.size if end is None else end):
-            try:
-                for chunk in self._request(start, end):
-                    start, failures = start + len(chunk), 0
-                    yield chunk
-            except TransientError as error:
-                failures += 1
-                if not patient or failures > _RESUMES or error.retry_after > _LONGEST_WAIT:
-                    raise
-                time.sleep(max(error.retry_after, 0.1 * 3 ** (failures - 1)))
-
-    def _request(self, start: int, end: int | None) -> Iterator[bytes]:
-        url = hf_hub_url(self.repo.label, self.name, revision=self.repo.commit, endpoint=self.repo.endpoint)
-        headers = {"Accept-Encoding": "identity"}
-        if start or end is not None:
-            headers["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
-        end = self.size if end is None else end
-        with self.repo.get(url, self.name, headers) as response:
-            # A mirror may ignore the range and start from the beginning.
-            position = start if response.status_code == 206 else 0
-            for chunk in response.iter_content(min(CHUNK, end - position)):
-                if wanted := chunk[max(start - position, 0) : end - position]:
-                    yield wanted
-                position += len(chunk)
-                if position >= end:
-                    return
-        raise self.repo.unreachable(self.name, f"it ended at byte {position} of {self.size}")
+    def chunks(
+        self, start: int = 0, end: int | None = None, *, patient: bool = False, connections: int = 1
+    ) -> Iterator[bytes]:
+        repo = self.repo
+        url = hf_hub_url(repo.label, self.name, revision=repo.commit, endpoint=repo.endpoint)
+        request, fault = partial(repo.get, what=self.name), partial(repo.unreachable, self.name)
+        download = Download(request, fault, repo.endpoint, url, self.size)
+        yield from download.chunks(start, self.size if end is None else end, patient, connections)
 
 
 class _Session(requests.Session):

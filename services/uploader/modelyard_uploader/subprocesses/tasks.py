@@ -120,8 +120,9 @@ def fetch_adapter(file: File, to: Path) -> None:
 
 
 def convert_shard(task: ShardTask) -> FinishedShard:
-    from modelyard_uploader.building import shard
+    from modelyard_uploader.building import allocator, shard
 
+    allocator.reuse_freed_memory()
     return shard.convert(task, channel.report)
 
 
@@ -136,10 +137,12 @@ def calibrate(task: CalibrationTask) -> Outcome:
     return oneshot.calibrate(task, channel.report_now)
 
 
-def store_calibrated(folder: Path, layout: ShardLayout, to: Destination, staged: FinishedShard) -> FinishedShard:
+def store_calibrated(
+    folder: Path, layout: ShardLayout, to: Destination, staged: FinishedShard, connections: int
+) -> FinishedShard:
     from modelyard_uploader.calibration import shard
 
-    return shard.store(folder, layout, to, staged)
+    return shard.store(folder, layout, to, staged, connections)
 
 
 def convert_adapter(task: AdapterTask) -> FinishedShard:
