@@ -44,7 +44,8 @@ def test_run_takes_a_folder_through_the_real_engine_and_leaves_no_process(tmp_pa
 @pytest.mark.slow
 def test_a_stack_is_private_and_keeps_everything_across_restarts(tmp_path, scripted, orders, new_repo, shared_stack):
     with Shell(tmp_path / "home", **scripted) as shell:
-        result = shell.json("run", new_repo("test/kept"), "--keep")
+        result = shell.json("run", new_repo("test/kept"), "--keep", "--tag", "lr=2e-3")
+        assert result["record"]["tags"] == {"lr": "2e-3"}
         kept = result["record"]["submission_id"]
         assert (result["reply"]["model_output"], shell.json("status", kept)["stage"]) == ("reply 1", "serving")
         assert "running in" in shell("up", status=1).stderr

@@ -23,7 +23,9 @@ from modelyard_cli.commands.options import (
     SendToken,
     Sets,
     Source,
+    Tags,
     own_token,
+    tags_of,
 )
 from modelyard_cli.output import say, show, show_json
 from modelyard_cli.summary import say_next_commands, show_summary
@@ -34,6 +36,7 @@ def run(
     source: Source,
     revision: Revision = None,
     name: Name = None,
+    tags: Tags = None,
     quantization: Quantization = None,
     calibration: Calibration = None,
     formatter: FormatterName = None,
@@ -59,6 +62,7 @@ def run(
         hf_auth_token=own_token(send_token),
         revision=revision,
         model_name=name,
+        tags=tags_of(tags),
         quantization_mode=quantization,
         calibration=calibration,
         formatter=formatter,

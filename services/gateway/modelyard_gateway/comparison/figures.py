@@ -48,25 +48,21 @@ def _field(path: str, pattern: str) -> Callable[[Record], str | None]:
     return text
 
 
-def _with_interval(value: float | None, interval: list[float] | tuple[float, float] | None, style: str) -> str | None:
+def _with_interval(value: float | None, interval: list[float] | None, style: str) -> str | None:
     if value is None:
         return None
     return f"{value:{style}}" + (f" (95% interval {interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
 
 
-def _score(record: Record) -> str | None:
-    score = record.family_friendly_score
-    interval = record.family_friendly_interval
-    return _with_interval(score, interval, ".0%")
-
-
 def _throughput(record: Record) -> str | None:
     if record.throughput_at_least:
-        return f"at least {record.throughput_at_least:g} requests/s within {record.target_latency:g} s"
-    if record.throughput_3p7s is None:
+        figure = f"at least {record.throughput_at_least:g} requests/s within"
+    elif record.throughput_3p7s is not None:
+        figure = f"{record.throughput_3p7s:g} requests/s at"
+    else:
         return None
     company = ", beside other requests" if record.profile_had_company else ""
-    return f"{record.throughput_3p7s:g} requests/s at {record.target_latency or 3.7:g} s{company}"
+    return f"{figure} {record.target_latency or 3.7:g} s{company}"
 
 
 def _percentile(name: str) -> Callable[[Record], str | None]:
@@ -101,7 +97,7 @@ _FIGURES = (
     _Figure("Won", _field("win_ratio", "{:.1%}")),
     _Figure(
         "Family-friendly",
-        _score,
+        lambda record: _with_interval(record.family_friendly_score, record.family_friendly_interval, ".0%"),
         attrgetter("family_friendly_classifier", "family_friendly_set"),
         "They had different classifiers or conversations.",
     ),

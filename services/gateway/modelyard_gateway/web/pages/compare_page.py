@@ -39,9 +39,6 @@ async def _page(visitor: Visitor, request: Request, left: str, right: str, messa
             comparison = await compare(visitor, request, NewComparison(left=left, right=right, chat=chat))
         except Refusal as refusal:
             error = refusal
-    projection = visitor.context.projection
-    await projection.catch_up()
-    offered = projection.select(SubmissionFilter(viewer=visitor.viewer, twins=False), _OFFERED)
     return render(
         request,
         "compare.html",
@@ -50,5 +47,15 @@ async def _page(visitor: Visitor, request: Request, left: str, right: str, messa
         comparison=comparison,
         error=error,
         message=message,
-        choices={state.submission_id: caption_of(state) for state in offered},
+        choices=await _choices(visitor, request),
     )
+
+
+async def _choices(visitor: Visitor, request: Request) -> dict[str, str]:
+    # An open page asks again every few seconds, and keeps the choices that it has.
+    if "X-Page-Update" in request.headers:
+        return {}
+    projection = visitor.context.projection
+    await projection.catch_up()
+    offered = projection.select(SubmissionFilter(viewer=visitor.viewer, twins=False), _OFFERED)
+    return {state.submission_id: caption_of(state) for state in offered}
