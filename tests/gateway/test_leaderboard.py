@@ -12,7 +12,7 @@ from modelyard.domain.arena.history import history_fields
 from modelyard.domain.arena.standings import Standing
 from modelyard.domain.submissions import events as ev
 from modelyard_gateway.records.build_record import record_of
-from modelyard_gateway.web.plot import missing_from_plot, rating_against_throughput
+from modelyard_gateway.web.plot import notes_on_plot, rating_against_throughput
 from modelyard_gateway.web.rendering import parameters
 from tests.gateway.test_pages import signed_in
 from tests.support import samples
@@ -120,12 +120,14 @@ def test_the_plot_overprints_no_label_and_names_the_models_that_it_lacks(width):
         rated("slow", 900, None),
         record_of(samples.state_of(samples.submitted()), None),
     ]
+    records[0] = records[0].model_copy(update={"throughput_3p7s": None, "throughput_at_least": 1})
     places = {record.submission_id: place for place, record in enumerate(records, 1)}
     labels = rating_against_throughput(records, places, width, 300).labels
     assert (labels[0].text, labels[1].text.split()[0]) == ("#1 alone", "#2")
     for one, other in itertools.combinations(sorted(labels), 2):
         assert abs(one.y - other.y) >= 12 or one.x + 7.2 * len(one.text) <= other.x
-    assert missing_from_plot(records) == [
+    assert notes_on_plot(records) == [
+        "A hollow point is a lower bound: that model never got as slow as the target latency.",
         "Not plotted, for lack of a throughput: slow.",
         "Not plotted, for lack of a rating here: 1 model.",
     ]

@@ -16,6 +16,8 @@ class Point(NamedTuple):
     title: str
     low: float | None = None
     high: float | None = None
+    is_bound: bool = False
+    """The true x is at least this."""
 
 
 class Label(NamedTuple):

@@ -26,11 +26,12 @@ def rating_against_throughput(records: list[Record], places: dict[str, int], wid
     """Where there is room a point has its place, and where there is more its id too. The best are served first."""
     points, texts = [], []
     for record in sorted(records, key=lambda record: places.get(record.submission_id, len(places))):
-        name, rating, rate = record.submission_id, record.celo_rating, record.throughput_3p7s
+        name, rating, rate = record.submission_id, record.celo_rating, _throughput(record)
         if record.celo_interval and rating is not None and rate:
-            place = f"#{places.get(name, '')}"
-            title = f"{place} {name}: rated {rating:.0f}, {rate:g} a second"
-            points.append(Point(rate, rating, title, *record.celo_interval))
+            place, is_bound = f"#{places.get(name, '')}", not record.throughput_3p7s
+            title = f"{place} {name}: rated {rating:.0f}, {'at least ' * is_bound}{rate:g} a second"
+            low, high = record.celo_interval
+            points.append(Point(rate, rating, title, low, high, is_bound))
             texts.append((place, f"{place} {name}"))
     if not points:
         return None
@@ -41,16 +42,22 @@ def rating_against_throughput(records: list[Record], places: dict[str, int], wid
     return chart
 
 
-def missing_from_plot(records: list[Record]) -> list[str]:
-    """In sentences."""
+def notes_on_plot(records: list[Record]) -> list[str]:
+    """Sentences on the models that it lacks, or has only roughly."""
     rated = [record for record in records if record.celo_interval]
     notes = []
-    if names := [record.submission_id for record in rated if not record.throughput_3p7s]:
+    if any(record.throughput_at_least and not record.throughput_3p7s for record in rated):
+        notes.append("A hollow point is a lower bound: that model never got as slow as the target latency.")
+    if names := [record.submission_id for record in rated if not _throughput(record)]:
         more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
         notes.append(f"Not plotted, for lack of a throughput: {', '.join(names[:_NAMED])}{more}.")
     if unrated := len(records) - len(rated):
         notes.append(f"Not plotted, for lack of a rating here: {unrated} model{'s' * (unrated > 1)}.")
     return notes
+
+
+def _throughput(record: Record) -> float | None:
+    return record.throughput_3p7s or record.throughput_at_least
 
 
 def _labels(spots: list[tuple[float, float]], texts: list[tuple[str, str]], room: Box) -> list[Label]:

@@ -15,7 +15,7 @@ from modelyard_gateway.records.tag_filters import TagFilters
 from modelyard_gateway.web.auth import Anyone
 from modelyard_gateway.web.charts import Scale
 from modelyard_gateway.web.labels import labels_of
-from modelyard_gateway.web.plot import missing_from_plot, rating_against_throughput
+from modelyard_gateway.web.plot import notes_on_plot, rating_against_throughput
 from modelyard_gateway.web.rendering import HEADERS, render
 
 router = APIRouter(prefix="/ui", route_class=Route)
@@ -53,7 +53,7 @@ async def show(
         scale=Scale.over([end for record in records for end in record.celo_interval or []], 6, 194),
         wide_plot=rating_against_throughput(records, places, 1000, 320),
         narrow_plot=rating_against_throughput(records, places, 380, 300),
-        not_plotted=missing_from_plot(records),
+        plot_notes=notes_on_plot(records),
         earlier=max(offset - _PAGE, 0) if offset else None,
         later=offset + _PAGE if len(names) > _PAGE else None,
     )
