@@ -24,6 +24,8 @@ TOOLKIT = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>
 OLD_DRIVER = "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."
 OLD_CARD = "torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device"
 TOO_OLD = (OperatorError, "gpu_too_old")
+VOLUME_FULL = "OSError: [Errno 28] No space left on device"
+VOLUME_CLOSED = "PermissionError: [Errno 13] Permission denied: '/compiled/torch_compile_cache'"
 STREAMER_FAILED = "ValueError: Could not receive response from libstreamer due to: File access error"
 
 
@@ -51,6 +53,8 @@ STREAMER_FAILED = "ValueError: Could not receive response from libstreamer due t
         (pod_with(backing_off(output=OLD_CARD)), TOO_OLD),
         (pod_with(backing_off(output=STREAMER_FAILED)), (OperatorError, "engine_store_failed")),
         (pod_with(backing_off(output="botocore.errorfactory.NoSuchBucket: x")), (OperatorError, "engine_store_failed")),
+        (pod_with(backing_off(output=VOLUME_FULL)), (OperatorError, "engine_store_failed")),
+        (pod_with(backing_off(output=VOLUME_CLOSED)), (OperatorError, "engine_store_failed")),
         (pod_with(PULLING), (OperatorError, "bad_image")),
         (pod_with(PULLING, own_image=True), (SubmissionError, "bad_image")),
         (pod_with(init=[PULLING | {"name": "fetch"}], own_image=True), (OperatorError, "bad_image")),

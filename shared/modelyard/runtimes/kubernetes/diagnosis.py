@@ -14,7 +14,7 @@ from modelyard.runtimes.crash_output import model_crash_error, with_output
 from modelyard.runtimes.kubernetes.kinds import OWN_IMAGE_ANNOTATION, Object, dig, is_leaving
 from modelyard.runtimes.kubernetes.manifests import KSERVE_CONTAINER
 from modelyard.runtimes.kubernetes.old_gpus import old_node_error
-from modelyard.runtimes.kubernetes.pod import ENGINE, FETCH, FETCH_ADAPTERS
+from modelyard.runtimes.kubernetes.pod import COMPILE_CACHE, ENGINE, FETCH, FETCH_ADAPTERS
 
 _ENGINES = (ENGINE, KSERVE_CONTAINER)
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -26,6 +26,10 @@ _STORE_REFUSED = re.compile(
     r"|NoCredentialsError|EndpointConnectionError|ConnectTimeoutError|InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied"
     # The weights go through the streamer's own client, which reports every failure in one of these forms.
     r"|Could not \w+ .{0,30}libstreamer|runai_list_files failed|runai_response timed out|Streamer failed to read header"
+)
+_VOLUME_REFUSED = re.compile(
+    r"Error: .*(No space left on device|Disk quota exceeded"
+    rf"|(Permission denied|Read-only file system): '{COMPILE_CACHE})"
 )
 _POD_HINT = "Check MODELYARD_ENGINE_SECRET, MODELYARD_ENGINE_POD and the namespace's policies."
 STORE_HINT = (
@@ -118,6 +122,9 @@ def cause_of(ending: Termination, output: str) -> ModelyardError:
         return OperatorError("adapter_fetcher_down", message, hint)
     if (ending.container == FETCH and ending.status == OPERATORS_FAULT) or _STORE_REFUSED.search(output):
         return OperatorError("engine_store_failed", message, STORE_HINT)
+    if _VOLUME_REFUSED.search(output):
+        hint = f"Check that the pod's volumes have space, and that its user may write to the one at {COMPILE_CACHE}."
+        return OperatorError("engine_store_failed", message, hint)
     if ending.container == FETCH and ending.status == TRANSIENT_FAULT:
         return TransientError("store_busy", message, "If this continues, check the store's log.")
     if ending.is_init:

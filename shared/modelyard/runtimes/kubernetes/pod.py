@@ -24,8 +24,8 @@ ADAPTER_PORT = 8001
 ENGINE = "engine"
 FETCH = "fetch"
 FETCH_ADAPTERS = "fetch-adapters"
+COMPILE_CACHE = "/compiled"
 _CACHE = "/models"
-_COMPILED = "/compiled"
 _ADAPTERS = "/adapters"
 # vLLM's image has this user, and lets group 0 write where it has to.
 _USER = 2000
@@ -139,9 +139,9 @@ def _engine_container(spec: EngineSpec, site: Site) -> Object:
     environment = command.environment | {"HOME": "/tmp", "USER": "engine"}
     mounts: list[Object] = [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "tmp", "mountPath": "/tmp"}]
     if spec.engine == "vllm":
-        environment |= cache_variables(_COMPILED)
+        environment |= cache_variables(COMPILE_CACHE)
         volume = {"name": "models", "subPath": f"{site.installation}/{COMPILED}"} if fetches else {"name": "compiled"}
-        mounts.append(volume | {"mountPath": _COMPILED})
+        mounts.append(volume | {"mountPath": COMPILE_CACHE})
     if spec.adapter_rank:
         mounts.append({"name": "adapters", "mountPath": _ADAPTERS, "readOnly": True})
     health = {"httpGet": {"path": "/health", "port": PORT}, "timeoutSeconds": 5}
