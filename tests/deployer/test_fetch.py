@@ -73,8 +73,9 @@ async def fetcher(store, tmp_path):
     made = Fetcher(store, tmp_path / "adapters")
     async with made.engine:
         yield made
-    made.process.kill()
-    made.process.wait()
+        # First, because the engine's server waits a minute for a connection that opens while it closes.
+        made.process.kill()
+        made.process.wait()
 
 
 def stored(store, digit):
