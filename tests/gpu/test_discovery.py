@@ -32,7 +32,7 @@ def test_an_engine_sees_exactly_the_gpu_that_was_reserved(device):
 def test_a_gpu_is_chosen_by_its_index_or_its_uuid_and_has_its_drivers_version(device, monkeypatch):
     if not device.is_gpu:
         pytest.skip("Main memory has no index")
-    [index] = [gpu.index for gpu in visible_gpus() if gpu.uuid == device.id]
+    [index] = [gpu.number for gpu in visible_gpus() if gpu.uuid == device.id]
     for name in (index, device.id, device.id[:12]):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", name)
         assert local_hardware(Settings(engine="builtin")).devices == [device]

@@ -19,7 +19,7 @@ UPGRADE_DRIVER = f"Upgrade the driver to version {LEAST_DRIVER} or later, and re
 
 
 class Gpu(NamedTuple):
-    index: str
+    number: str
     uuid: str
     name: str
     mebibytes: int | None
@@ -52,7 +52,7 @@ def visible_gpus() -> list[Gpu]:
         return gpus
     names = [name.strip() for name in visible.split(",")]
     prefixes = tuple(name for name in names if name.startswith("GPU-"))
-    return [gpu for gpu in gpus if gpu.index in names or gpu.uuid.startswith(prefixes)]
+    return [gpu for gpu in gpus if gpu.number in names or gpu.uuid.startswith(prefixes)]
 
 
 def obstacle_of(gpu: Gpu, *, may_emulate_driver: bool = False) -> Obstacle | None:

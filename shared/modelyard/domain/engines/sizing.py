@@ -20,8 +20,10 @@ GPU_SHARE = 0.92
 
 # Chats whose KV cache fits at once at full length. The built-in engine is for trying models out, not for traffic.
 _CHATS = {"vllm": 16, "builtin": 4}
-# On each device, beside weights and KV cache: the CUDA context, graphs and activations, or the interpreter and torch.
-_OVERHEAD = {"vllm": 2 * GIB, "builtin": 512 * MIB}
+# On each device, beside weights and KV cache: the CUDA context, any graphs, and activations.
+_OVERHEAD = {"vllm": 2 * GIB, "builtin": GIB}
+# The interpreter, torch and activations.
+_BUILTIN_CPU_OVERHEAD = 512 * MIB
 _MIN_KV_CACHE = 256 * MIB
 _LEAST_CAPABILITY = 7.5
 _FIRST_WITH_BFLOAT16 = 8.0
@@ -200,9 +202,11 @@ def need_of(size: ModelSize, params: GenerationParams, hardware: Hardware, adapt
     size = as_cached(size, hardware)
     weights = weights_in_memory(size, hardware)
     memories = sorted((device.memory for device in hardware.devices), reverse=True)
+    is_builtin_on_cpu = hardware.engine == "builtin" and not hardware.has_gpus
+    overhead = _BUILTIN_CPU_OVERHEAD if is_builtin_on_cpu else _OVERHEAD[hardware.engine]
     fixed = least = 0
     for count in _parallel_sizes(size, hardware):
-        fixed = math.ceil(1.05 * weights / count) + _OVERHEAD[hardware.engine] + adapter_memory(size, adapter, hardware)
+        fixed = math.ceil(1.05 * weights / count) + overhead + adapter_memory(size, adapter, hardware)
         least = max(kv_cache_for(size, params, 1, count), _MIN_KV_CACHE)
         wanted = max(kv_cache_for(size, params, _CHATS[hardware.engine], count), least)
         spare = memories[count - 1] - fixed
