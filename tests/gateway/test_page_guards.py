@@ -44,14 +44,14 @@ async def test_the_system_page_names_each_missing_service_and_counts_the_battles
 
         async def backlog():
             await browser.call("GET", "/ui/system")
-            return re.search(r"arena \d of \d ready .*?\u2013 (\d+) (An uncounted battle)?", words_on(browser)).groups()
+            return re.search(r"arena \d of \d ready .*?\u2013 (\d+) (A battle)?", words_on(browser)).groups()
 
         assert await backlog() == ("0", None)
         for service in ("uploader", "deployer", "checker", "reaper", "arena", "evaluator"):
             assert f"No {service} is running" in browser.text
         for number in range(3):
             await battles.append(str(number), Battle("a", "b", "left"))
-        assert await backlog() == ("3", "An uncounted battle")
+        assert await backlog() == ("3", "A battle")
 
         async def is_counted():
             return await backlog() == ("0", None)
@@ -62,7 +62,7 @@ async def test_the_system_page_names_each_missing_service_and_counts_the_battles
             await installation.broker.js.publish("modelyard_battles.odd", b"[]")
             await eventually(is_counted)
         await battles.append("late", Battle("a", "b", "tie"))
-        assert await backlog() == ("1", "An uncounted battle")
+        assert await backlog() == ("1", "A battle")
 
 
 async def test_updates_have_a_rate_limit_of_their_own_and_signing_out_has_none(api):

@@ -39,6 +39,7 @@ function onChange() {
   clearTimeout(handover);
   if (!battle) return;
   for (const side of sides) side.querySelector("p").textContent = battle[side.dataset.side];
+  duel.scrollIntoView({ block: "nearest" });
   handover = setTimeout(() => input.value || duel.focus(), REACTION_TIME);
 }
 
