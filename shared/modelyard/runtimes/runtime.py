@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.errors import ModelyardError
 from modelyard.runtimes.spec import EngineSpec

@@ -2,7 +2,7 @@
 
 import re
 
-from modelyard.domain.engines.cold_start import ColdStart
+from modelyard.domain.submissions.cold_start import ColdStart
 
 START_BYTES = 2**20
 """How much of the output's beginning is read."""

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.cost import Meter
 from modelyard.domain.engines.sizing import Fit, Hardware, as_cached, fit_of, rank_limit, tokens_in
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.domain.submissions.events import Adapter, ArtifactRef, Uploaded
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.recipe import ModelKind

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import ChatTemplate, PromptFormat
-from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.evaluations.evaluation import JudgeRef
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.domain.submissions.model_size import ModelSize
 from modelyard.domain.submissions.recipe import ModelKind, Recipe
 from modelyard.domain.submissions.submission import (

@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field
 
 from modelyard.domain.chat.formatter import Formatter
 from modelyard.domain.chat.template import PromptFormat
-from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.evaluations.fidelity import Fidelity
 from modelyard.domain.problem import Problem
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.domain.submissions.events import Calibration, Checked, Failed, LatencyLevel, ServedAs
 from modelyard.domain.submissions.recipe import Feature
 from modelyard.domain.submissions.submission import GenerationParams

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
-from modelyard.domain.engines.cold_start import ColdStart
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.crash_output import relevant_lines
 from modelyard.runtimes.kubernetes import diagnosis, kinds

@@ -4,8 +4,8 @@ import asyncio
 import time
 
 from modelyard.artifacts.store import Store
-from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.ids import SHORTEST_NAME
 from modelyard.errors import OperatorError, TransientError

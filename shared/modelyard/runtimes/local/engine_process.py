@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from modelyard.domain.engines.cold_start import ColdStart
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.errors import ModelyardError, OperatorError, TransientError
 from modelyard.runtimes.commands import Command
 from modelyard.runtimes.crash_output import engine_killed, model_crash_error, relevant_lines, with_output

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from modelyard.artifacts.cache import Cache
 from modelyard.artifacts.store import Store
-from modelyard.domain.engines.cold_start import ColdStart
 from modelyard.domain.engines.sizing import Hardware
+from modelyard.domain.submissions.cold_start import ColdStart
 from modelyard.domain.submissions.events import ArtifactRef
 from modelyard.domain.submissions.ids import resource_name
 from modelyard.runtimes.commands import engine_command
