@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from modelyard_engine.decoding.shared_attention import SharedDecoder
 from modelyard_engine.model.devices import choose_dtype
 from modelyard_engine.model.loading import end_tokens, load_model, load_tokenizer
+from modelyard_engine.model.packing import PackedLinear, can_pack
 from modelyard_engine.model.weights import CheckpointError
 from modelyard_engine.startup import load_decoder, start_generator
 from tests.engine.checkpoints import EXPERTS, GEMMA3, SMALL, VISION, Reference, quantize
@@ -179,3 +181,16 @@ def test_a_context_past_the_learned_positions_is_an_error(tmp_path):
 def test_a_model_that_overflows_in_float16_never_runs_in_it(monkeypatch, model_type, has_bfloat16, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
     assert choose_dtype(torch.device("cuda"), model_type, torch.float16, quantized=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("stored", "scale", "is_halved"),
+    [(torch.bfloat16, 1, True), (torch.float32, 1, False), (torch.bfloat16, 1e6, False)],
+)
+def test_weights_are_kept_in_16_bits_only_if_that_changes_nothing(stored, scale, is_halved):
+    if not can_pack(SimpleNamespace(device=CPU)):
+        pytest.skip("only x86 packs weights")
+    weight, bias, rows = (torch.randn(48, 32) * scale).to(stored).float(), torch.randn(48), torch.randn(1, 5, 32)
+    packed = PackedLinear(weight, bias)
+    assert packed.is_halved == is_halved
+    torch.testing.assert_close(packed(rows), rows @ weight.T + bias, rtol=1e-4, atol=1e-4 * scale)

@@ -51,7 +51,7 @@ class Current:
 
 class LoraLayer:
     def __init__(self, linear: Any, model: Model, slots: int, current: Current) -> None:
-        shape = tuple(linear.weight.shape)
+        shape = linear.shape if isinstance(linear, PackedLinear) else tuple(linear.weight.shape)
         self.shape = shape[::-1] if isinstance(linear, Conv1D) else shape
         """Outputs and inputs."""
         # On a CPU, small products are much slower in bfloat16.

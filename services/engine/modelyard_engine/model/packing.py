@@ -1,6 +1,7 @@
-"""Repacks linear layers into oneDNN's layout, which makes small batches up to twice as fast on a CPU."""
+"""Repacks linear layers into the layout of oneDNN or FBGEMM, which makes small batches much faster on a CPU."""
 
 import platform
+from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -10,18 +11,35 @@ from modelyard_engine.model.loading import Model
 # A head that shares its weights with the embedding has to be copied, and no memory is reserved for that.
 _LARGEST_COPY = 128 * 2**20
 _USUAL_ROWS = 8
+_COMPARED_ROWS = 256
+# Half of float16's smallest step, which is all that a bfloat16 weight in its range can lose.
+_HARMLESS_ERROR = 2**-25
 
 
 class PackedLinear(torch.nn.Module):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
-        self.bias = None if bias is None else bias.data
-        self._multiply = torch.ops.mkldnn._linear_pointwise.default
+        self.shape = tuple(weight.shape)
+        weight, bias = weight.contiguous(), None if bias is None else bias.data
+        self.is_halved = _fits_in_float16(weight)
+        if self.is_halved:
+            # It still computes in float32, but a step reads half as many bytes.
+            self._arguments: tuple[Any, ...] = (torch.ops.quantized.linear_prepack_fp16(weight, bias),)
+            self._multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        else:
+            self._arguments = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS), bias, "none", [], ""
+            self._multiply = torch.ops.mkldnn._linear_pointwise.default
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        product: torch.Tensor = self._multiply(rows, self.weight, self.bias, "none", [], "")
+        product: torch.Tensor = self._multiply(rows, *self._arguments)
         return product
+
+
+def _fits_in_float16(weight: torch.Tensor) -> bool:
+    """Whether it is a float32 weight that came from a checkpoint of 16 bits or fewer."""
+    if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
+    return all((rows.half() - rows).abs_().max() <= _HARMLESS_ERROR for rows in torch.split(weight, _COMPARED_ROWS))
 
 
 def can_pack(model: Model) -> bool:
