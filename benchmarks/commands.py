@@ -1,4 +1,4 @@
-"""How long the commands take, each beside the least that Python needs for such a job.
+"""How long the light commands take, each beside the least that Python needs for such a job.
 
 python benchmarks/commands.py
 """
@@ -14,11 +14,6 @@ from statistics import median
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELYARD = str(Path(sys.executable).with_name("modelyard"))
 UNMEASURED = ["env", "MODELYARD_PROFILE_SECONDS=0", "MODELYARD_SCORE_SECONDS=0"]
-ONE_ANSWER = f"""
-from transformers import pipeline
-chat = [{{"role": "user", "content": "What is the capital of France?"}}]
-pipeline("text-generation", "{MODEL}")(chat, max_new_tokens=64)
-"""
 
 
 def seconds(command: list[str], home: Path) -> float:
@@ -37,12 +32,9 @@ def report(name: str, ours: list[float], peer: str, theirs: list[float]) -> None
 
 
 def main(scratch: Path) -> None:
-    run, answer = [MODELYARD, "run", MODEL], [sys.executable, "-c", ONE_ANSWER]
     home = scratch / "kept"
     try:
-        # Untimed: fetches the servers, and the peer's copy of the model.
-        seconds(answer, home)
-        seconds([*UNMEASURED, *run, "--keep"], home)
+        seconds([*UNMEASURED, MODELYARD, "run", MODEL, "--keep"], home)
         listed = subprocess.check_output([MODELYARD, "list"], env=os.environ | {"MODELYARD_HOME": str(home)}, text=True)
         status = [MODELYARD, "status", listed.splitlines()[1].split()[0]]
         bare = [seconds([sys.executable, "-c", "import urllib.request"], home) for _ in range(11)]
@@ -50,11 +42,6 @@ def main(scratch: Path) -> None:
             report(name, [seconds(command, home) for _ in range(11)], "Python importing urllib", bare)
     finally:
         seconds([MODELYARD, "down"], home)
-    theirs = [seconds(answer, home) for _ in range(3)]
-    for name, command in (("run without profile and score", [*UNMEASURED, *run]), ("run", run)):
-        # A new home each time, so that nothing is reused.
-        ours = [seconds(command, Path(tempfile.mkdtemp(dir=scratch))) for _ in range(3)]
-        report(name, ours, "one answer from transformers' pipeline", theirs)
 
 
 if __name__ == "__main__":
