@@ -43,7 +43,7 @@ def access(server):
 
 def probed(access, installation):
     store = Store(replace(access, addressing=None), installation)
-    store.probe(write=True)
+    store.probe(write=True, multipart=True)
     return store
 
 
@@ -160,7 +160,7 @@ def test_a_store_that_refuses_path_style_just_works(tmp_path, monkeypatch):
             self.end_headers()
             self.wfile.write(answer)
 
-        do_GET = do_PUT = do_DELETE = relay
+        do_GET = do_PUT = do_POST = do_DELETE = relay
 
         def log_message(self, *_):
             pass
