@@ -81,6 +81,13 @@ def test_those_commands_have_every_flag_and_variable_that_the_runtimes_can_give(
     assert written <= checked, "add a case that gives these to `local_commands` or `pod_commands`"
 
 
+def test_vllm_has_every_variable_that_the_code_or_the_manual_names():
+    files = [*product_files("shared", "services", "cli"), *(REPOSITORY / "docs").rglob("*.md")]
+    named = {name for file in files for name in re.findall(r"""["`](VLLM_\w+)["=]""", file.read_text())}
+    assert "VLLM_NO_USAGE_STATS" in named
+    assert named <= interface()["variables"].keys()
+
+
 @pytest.mark.parametrize(
     "words",
     [
