@@ -166,13 +166,19 @@ async def test_the_text_of_every_field_can_be_pasted(installation, browser, send
     assert (own.formatter, own.model_name, own.generation_params.stopping_words) == ("auto", None, [])
 
 
-async def test_the_very_commit_is_resubmitted_and_overrides_nothing_that_was_typed(installation, send):
+async def test_the_very_commit_is_resubmitted_and_overrides_nothing_that_was_typed(installation, browser, send):
     await installation.upload("a")
     path, ticked = "/ui/models/a/resubmit", {"same_revision": "on"}
     assert (await send(path, ticked))["revision"] == "c" * 40
     assert (await send(path, {"revision": "v2"}))["revision"] == "v2"
     for name, typed in (("revision", "v2"), ("model_repo", "other/model"), ("base_revision", "v2")):
         assert "is ticked too" in (await send(path, ticked | {name: typed}))[name]
+
+    # A folder's stored weights are inspected without the folder, and so without an uploader.
+    await installation.upload("local", asked={"model_repo": "/runs/gone"}, commit=None)
+    for scorer, verdict in (("", "It would use the stored weights"), ("nobody", "scorer_not_found")):
+        await send("/ui/models/local/resubmit", ticked | {"action": "inspect", "reward_model": scorer})
+        assert verdict in browser.text
 
 
 async def test_a_form_that_is_sent_twice_submits_once_unless_it_was_edited(api, browser):
