@@ -6,6 +6,7 @@ import os
 import shutil
 import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -131,10 +132,11 @@ async def against(bench, hub, folder, rounds, checkout):
         await asyncio.to_thread(model.generate, folder / f"in-{shards}", 0.5, shards)
         await asyncio.to_thread(hub.add, repo, folder / f"in-{shards}")
     os.sync()
-    runs, manifests = {repo: {side: [] for side in sides} for repo in repos}, set()
+    runs, hashes = {title: {side: [] for side in sides} for title in repos}, defaultdict(list)
 
     async def note(uploaded):
-        manifests.add((uploaded.artifact.address, bench.store.manifest(uploaded.artifact).model_dump_json()))
+        for file in bench.store.manifest(uploaded.artifact).files:
+            hashes[uploaded.artifact.address, file.name].append(file.sha256)
 
     for side, code in [*sides.items()] * rounds:
         async with bench.uploader(TINY, code):
@@ -142,7 +144,8 @@ async def against(bench, hub, folder, rounds, checkout):
                 runs[title][side].append(await bench.ours(repo, then=note))
     for title in repos:
         table(title, runs[title], "That checkout")
-    print(f"\nThe artifacts {'are byte-identical' if len(manifests) == len(repos) else 'DIFFER'}.")
+    differing = {name for (_, name), own in hashes.items() if own != own[:1] * len(sides) * rounds}
+    print(f"\nOf {len(hashes)} stored files, these are not the same in every run: {sorted(differing) or 'none'}")
 
 
 PARTS = {part.__name__: part for part in (peers, schemes, links, one_file, scale)}

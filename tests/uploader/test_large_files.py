@@ -59,6 +59,13 @@ def test_ranges_run_only_so_far_ahead_and_ask_the_hub_once(hub, remote):
     assert [one.method for one in hub.requests if one.authorization or not one.is_weights] == ["HEAD"]
 
 
+def test_a_slow_link_gets_all_the_connections_and_no_more(hub, remote):
+    file, content = remote
+    hub.connection_rate = 5 * SMALL_RANGE
+    assert b"".join(file.chunks(0, 13 * SMALL_RANGE, connections=6)) == content[: 13 * SMALL_RANGE]
+    assert 4 < len({one.port for one in ranges_asked(hub)}) <= 6
+
+
 def test_one_connection_also_asks_for_a_bounded_range(remote):
     file, content = remote
     assert b"".join(file.chunks()) == content

@@ -2,10 +2,14 @@
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
 RANGE = 8 * 2**20
+# More ranges than a fast link needs would only cost memory. One is added for each 20 ms that the consumer has waited.
+_FIRST_WINDOW = 4
+_WAIT_TO_WIDEN = 0.02
 
 Fetch = Callable[[int, int], Iterator[bytes]]
 """From a start and an end to the bytes between them."""
@@ -13,7 +17,7 @@ _Arrivals = queue.SimpleQueue[bytes | Exception | None]
 
 
 def in_order(fetch: Fetch, start: int, end: int, connections: int) -> Iterator[bytes]:
-    """A range begins only when an earlier one has been consumed, so at most `connections` of them are in memory."""
+    """At most `connections` ranges are in memory, because each keeps its place until it has been consumed."""
     abandoned = threading.Event()
     window: deque[_Arrivals] = deque()
 
@@ -27,20 +31,21 @@ def in_order(fetch: Fetch, start: int, end: int, connections: int) -> Iterator[b
             arrivals.put(error)
         arrivals.put(None)
 
+    starts, waited = deque(range(start, end, RANGE)), 0.0
     try:
-        for first in range(start, end, RANGE):
-            if len(window) == connections:
-                yield from _drain(window.popleft())
-            window.append(_Arrivals())
-            threading.Thread(target=fill, args=(window[-1], first), daemon=True).start()
-        while window:
-            yield from _drain(window.popleft())
+        while starts or window:
+            while starts and len(window) < min(_FIRST_WINDOW + int(waited / _WAIT_TO_WIDEN), connections):
+                window.append(_Arrivals())
+                threading.Thread(target=fill, args=(window[-1], starts.popleft()), daemon=True).start()
+            asked = time.monotonic()
+            was_late = window[0].empty()
+            item = window[0].get()
+            waited += time.monotonic() - asked if was_late else 0
+            if isinstance(item, Exception):
+                raise item
+            if item is None:
+                window.popleft()
+            else:
+                yield item
     finally:
         abandoned.set()
-
-
-def _drain(arrivals: _Arrivals) -> Iterator[bytes]:
-    while (item := arrivals.get()) is not None:
-        if isinstance(item, Exception):
-            raise item
-        yield item
