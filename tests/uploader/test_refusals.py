@@ -100,7 +100,7 @@ DOOMED = {
     "shard pointer": ([write(SHARD, POINTER)], "lfs_pointer", SHARD),
     "short shard": ([rewrite(SHARD, lambda data: data[:-1])], "shard_truncated", SHARD),
     "empty shard": ([write(SHARD, b"")], "shard_truncated", SHARD),
-    "web page": ([write(SHARD, b"<!DOCTYPE html><p>Not found")], "invalid_weights", SHARD),
+    "web page": ([write(SHARD, b"<!DOCTYPE html><title>404</title><p>Not found")], "invalid_weights", SHARD),
     "lying header": ([rewrite(SHARD, lambda data: data.replace(b'"BF16"', b'"F32" ', 1))], "invalid_weights", SHARD),
     "short bin": ([as_bin(lambda data: data[:-5000])], "shard_truncated", "pytorch_model.bin"),
     "short old bin": (
