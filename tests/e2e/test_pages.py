@@ -448,7 +448,7 @@ def test_markup_stays_text_everywhere_and_no_page_is_wider_than_a_phone(browser,
             admin.goto(path)
             is_sound(admin)
         admin.goto("/ui/leaderboard")
-        admin.locator("a.tag").click()
+        admin.locator("a.tag", has_text="note=").click()
         expect(admin.locator("tbody .id")).to_have_text([names[1]])
         is_sound(admin)
         admin.goto(own_pages[0])
