@@ -35,7 +35,7 @@ def populate(shell, hub, folder):
     two = type(client)(client.url, key["key"]).submit(
         {"model_repo": "sample/two", "private": True}, idempotency_key="1"
     )
-    gone = client.resubmit(two, {"generation_params": {"temperature": 0.5}, "alias": "removed"})
+    gone = client.resubmit(two, {"generation_params": {"temperature": 0.5}, "alias": "removed", "tags": {"lr": "2e-3"}})
     adapted = client.submit({"model_repo": "sample/lora", "adapter_mode": "attach", "dedicated": True})
     for name in (judge, one, two, gone, adapted):
         shell.until(name, stage="serving")
@@ -58,6 +58,9 @@ def populate(shell, hub, folder):
     hub.add("sample/thinker", tiny_reasoner(folder / "thinker", seed=2))
     for recipe in ({"chat_template_kwargs": {"enable_thinking": False}}, {"preset": "api"}):
         shell.until(client.submit({"model_repo": "sample/thinker"} | recipe), stage="serving")
+    tried = shell.until(client.submit({"model_repo": "sample/two"}, selftest=True), stage="serving")["submission_id"]
+    client.teardown(tried, "The selftest is over.")
+    shell.until(tried, status="torndown")
     evaluate(client, [one, two], judge)
     measure_fidelity(shell, two)
     client.import_record(

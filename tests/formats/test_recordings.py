@@ -44,6 +44,8 @@ async def test_a_recorded_installation_opens_whole(installation, store, recordin
         if record["status"] == "deployed":
             # Its cost went on growing after the backup.
             record.pop("engine_seconds", None)
+            # It described the engine's latest start. The events have the start that it was deployed on.
+            record.pop("cold_start", None)
     await backups.restore(installation.settings, recording)
     # Ratings have to come from the battles too.
     await installation.broker.js.purge_stream("KV_modelyard_ratings")
@@ -88,6 +90,13 @@ def test_the_second_recording_has_measurements_of_fidelity_a_twin_and_a_calibrat
         assert any(record[field] for record in recorded["records"].values())
     block = next(body for key, body in recorded["objects"].items() if "/logprobs/" in key)
     assert logprobs("source", "text").block.validate_json(base64.b64decode(block))[0].top_tokens
+
+
+@pytest.mark.parametrize("field", ["tags", "cold_start", "deactivated_by", "teardown_reason"])
+def test_the_second_recording_has_tags_cold_starts_and_who_ended_a_model(field):
+    assert any(
+        record[field] for record in json.loads(RECORDINGS[1].with_suffix(".json").read_text())["records"].values()
+    )
 
 
 async def test_a_restore_touches_nothing_unless_the_file_is_whole_and_nats_is_empty(installation, tmp_path):
