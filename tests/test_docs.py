@@ -3,7 +3,8 @@
 import ast
 import re
 
-from modelyard.domain.submissions.events import EVENTS
+from modelyard import Client
+from modelyard.domain.submissions.events import _FIELD_VERSIONS, EVENTS
 from modelyard.domain.submissions.record import Record
 from modelyard.domain.submissions.submission import GenerationParams, Submission
 from modelyard.parsing.submissions import SubmitRequest
@@ -55,6 +56,17 @@ def test_every_event_is_listed_with_its_fields():
 def test_every_field_of_a_submission_and_a_record_is_listed():
     fields = {*SubmitRequest.model_fields, *GenerationParams.model_fields, *Record.model_fields}
     assert fields - quoted((DOCS / "submissions.md").read_text()) == set()
+
+
+def test_every_field_that_needs_a_later_version_is_listed():
+    section = (DOCS / "events.md").read_text().split("\n## Versions\n")[1].split("\n## ")[0]
+    assert set(_FIELD_VERSIONS) - quoted(section) == set()
+
+
+def test_every_method_of_the_client_is_listed():
+    methods = {name for name, value in vars(Client).items() if callable(value) and not name.startswith("_")}
+    assert len(methods) > 50
+    assert methods - quoted((DOCS / "api.md").read_text()) == set()
 
 
 def test_every_route_is_listed():
