@@ -13,6 +13,7 @@ from modelyard.artifacts.s3 import S3Access
 from modelyard.settings import Settings
 from modelyard_cli.stack.files import StackFiles
 from modelyard_cli.stack.orphans import noted_processes, stop_stack
+from tests.support.s3_listing import keys_in
 from tests.support.waiting import wait_for
 
 REPOSITORY = Path(__file__).parents[2]
@@ -119,11 +120,7 @@ class Shell:
 
     def stored(self):
         """Every object and open upload in the bucket."""
-        access = self.s3_access()
-        s3 = access.client()
-        objects = s3.list_objects_v2(Bucket=access.bucket).get("Contents", [])
-        uploads = s3.list_multipart_uploads(Bucket=access.bucket).get("Uploads", [])
-        return [found["Key"] for found in (*objects, *uploads) if "/probe/" not in found["Key"]]
+        return [key for key in keys_in(self.s3_access()) if "/probe/" not in key]
 
     def remains(self):
         """What exists for any submission, in the bucket and on disk."""

@@ -146,7 +146,7 @@ class Store:
                 raise
 
     def open_uploads(self) -> list[OpenUpload]:
-        """Until it restarts, MinIO can go on listing an upload that no longer exists and so cannot be aborted."""
+        """MinIO also lists the uploads of its other buckets and, until it restarts, some that no longer exist."""
         return [upload for upload in self._listed_uploads() if self._exists(upload)]
 
     def _exists(self, upload: OpenUpload) -> bool:
@@ -154,7 +154,6 @@ class Store:
             try:
                 self.client.list_parts(Bucket=self.access.bucket, Key=upload.key, UploadId=upload.upload_id, MaxParts=1)
             except ClientError as error:
-                # A policy may well deny this call, which nothing else needs.
                 return error_code(error) != "NoSuchUpload"
         return True
 

@@ -12,6 +12,7 @@ from modelyard.artifacts.store import Store
 from modelyard.errors import OperatorError
 from modelyard.settings import Settings
 from tests.support.policies import allowed_by, new_bucket, role
+from tests.support.s3_listing import keys_in
 from tests.support.samples import manifest_of
 from tests.support.servers import minio_server
 from tests.support.stack import REPOSITORY
@@ -34,9 +35,11 @@ def acting_as(owner, monkeypatch):
     return access
 
 
-def contents(owner):
-    client, bucket = owner.client(), {"Bucket": owner.bucket}
-    return client.list_objects_v2(**bucket).get("Contents") or client.list_multipart_uploads(**bucket).get("Uploads")
+def test_a_bucket_is_not_taken_to_hold_the_uploads_of_another(owner, minio):
+    other, key = new_bucket(minio), "x/0000000000000000/1/model.safetensors"
+    other.client().create_multipart_upload(Bucket=other.bucket, Key=key)
+    assert (keys_in(owner), keys_in(other)) == ([], [key])
+    assert [len(Store(access, "x").open_uploads()) for access in (owner, other)] == [0, 1]
 
 
 def test_the_services_policy_allows_exactly_the_requests_in_the_source(owner):
@@ -55,7 +58,7 @@ def test_a_probe_passes_under_the_policy_and_names_any_action_that_is_taken_away
         with pytest.raises(OperatorError) as refusal:
             probe(acting_as(name, without=action), "x", write=writes, multipart=writes)
         assert (refusal.value.code, refusal.value.hint.split(",")[0]) == ("store_denied", f"Allow {action}")
-    assert not contents(owner)
+    assert keys_in(owner) == []
 
 
 def test_those_who_write_only_datasets_need_no_multipart_uploads(acting_as):

@@ -13,6 +13,7 @@ from tests.support.cluster import images, tools
 from tests.support.cluster.daemons import run
 from tests.support.cluster.kubectl import Helm, Kubectl
 from tests.support.policies import policy
+from tests.support.s3_listing import keys_in
 from tests.support.waiting import wait_for
 
 BUCKET = "modelyard"
@@ -67,10 +68,7 @@ class Release:
         """What exists for any submission, in the cluster and in the bucket."""
         ours = "--selector=app.kubernetes.io/managed-by=modelyard"
         objects = self.kubectl("get", "deployments,replicasets,pods,services", ours, "--output=name").stdout.split()
-        s3 = self._store.client()
-        stored = s3.list_objects_v2(Bucket=BUCKET).get("Contents", [])
-        stored += s3.list_multipart_uploads(Bucket=BUCKET).get("Uploads", [])
-        return objects + [found["Key"] for found in stored if "/probe/" not in found["Key"]]
+        return objects + [key for key in keys_in(self._store) if "/probe/" not in key]
 
     def report(self):
         """For a failed test's output."""
