@@ -91,16 +91,23 @@ class Shell:
 
     def until(self, submission_id, **expected):
         """The record once it has these values."""
-        watch = self.client.watch(submission_id)
+        watch, last = self.client.watch(submission_id), {}
 
         def reached():
-            record = next(watch)
+            last.update(record := next(watch))
             if all(record[key] == value for key, value in expected.items()):
                 return record
             assert record["status"] != "failed" or expected.get("status") in ("failed", "torndown"), record["error"]
             return None
 
-        return wait_for(reached, what=f"{expected} of {submission_id}")
+        try:
+            return wait_for(reached, what=f"{expected} of {submission_id}")
+        except AssertionError:
+            print({key: last.get(key) for key in ("status", "stage", "progress", "alert", "events")})
+            # The home folder may be on a disk that ends with the test.
+            for log in sorted(self.files.logs.glob("*.log")):
+                print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}")
+            raise
 
     def tear_everything_down(self):
         """Also checks that nothing is left."""

@@ -43,7 +43,7 @@ class Broker:
 
     def bucket(self, spec: BucketSpec[Row]) -> Bucket[Row]:
         """It refuses to be written unless the catalog names this process's service as a writer."""
-        return Bucket(self.js, spec, self._replicas, self._service)
+        return Bucket(self.client, self.js, spec, self._replicas, self._service)
 
     async def declare(self) -> None:
         await topology.declare_streams(self.js, self._replicas)

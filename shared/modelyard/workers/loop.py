@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+import structlog
 from faststream import AckPolicy
 from faststream.message import StreamMessage
 from faststream.nats import JStream, NatsMessage, PullSub
@@ -12,6 +13,7 @@ from nats.aio.msg import Msg
 from modelyard.broker.buckets.claims import ClaimLost, Claims
 from modelyard.broker.connection import Broker, BrokerError
 from modelyard.broker.streams import topology
+from modelyard.broker.streams.consumer_repair import repair_consumer
 from modelyard.settings import Settings
 from modelyard.workers.attempt import Attempt
 from modelyard.workers.health import Health
@@ -34,6 +36,7 @@ class WorkerLoop:
         self._claims = claims
         self._settings = settings
         self._health = health
+        self._consumers = [consumer for consumer in topology.CONSUMERS if consumer.stage == stage.name]
         self._slots = Slots(stage.slots)
         self._running: dict[Attempt, asyncio.Event] = {}
         self._draining = False
@@ -43,7 +46,7 @@ class WorkerLoop:
         async def handle(message: NatsMessage) -> None:
             await self._handle(message.raw_message)
 
-        for consumer in (consumer for consumer in topology.CONSUMERS if consumer.stage == self._stage.name):
+        for consumer in self._consumers:
             await topology.declare_consumer(self._broker.js, consumer, self._settings.lease)
             # A subscriber for each slot. FastStream's `max_workers` would prefetch messages that get no heartbeat.
             for _ in range(self._stage.slots):
@@ -57,6 +60,11 @@ class WorkerLoop:
                     decoder=_undecoded,
                     no_reply=True,
                 )(handle)
+
+    async def repair_consumers(self) -> None:
+        for consumer in (consumer for consumer in self._consumers if consumer.stream == topology.WORK):
+            if await repair_consumer(self._broker.js, consumer, self._settings.lease):
+                structlog.get_logger().warning(f"Replaced the consumer {consumer.durable}, which had lost its position")
 
     async def drain(self) -> None:
         """Take no more work, give running jobs their time, and hand back the rest. FastStream would not nak them."""

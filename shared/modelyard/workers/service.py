@@ -68,6 +68,7 @@ class Service:
         loop = WorkerLoop(stage, self.broker, self.claims, self.settings, self.health)
         await loop.subscribe()
         self._loops.append(loop)
+        self.every(self.settings.lease, loop.repair_consumers, when_ready=False)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs until the service stops. An exception ends the process."""

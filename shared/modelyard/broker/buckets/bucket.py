@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from nats.aio.client import Client
 from nats.js import JetStreamContext
 from nats.js.api import RawStreamMsg
 from nats.js.errors import APIError, BucketNotFoundError, KeyNotFoundError, KeyWrongLastSequenceError, NotFoundError
@@ -53,12 +54,16 @@ class BucketSpec(Generic[Row]):
 
 
 class Bucket(Generic[Row]):
-    def __init__(self, js: JetStreamContext, spec: BucketSpec[Row], replicas: int, service: str | None) -> None:
+    def __init__(
+        self, client: Client, js: JetStreamContext, spec: BucketSpec[Row], replicas: int, service: str | None
+    ) -> None:
+        self._client = client
         self._js = js
         self._spec = spec
         self._replicas = replicas
         self._service = service
         self._kv: KeyValue | None = None
+        self._reconnects = 0
 
     async def declare(self) -> None:
         """Make the bucket now; otherwise its first use does."""
@@ -172,7 +177,9 @@ class Bucket(Generic[Row]):
         await self._js.purge_stream(self._spec.stream, seq=marker.seq + 1, subject=subject)
 
     async def _open(self) -> KeyValue:
-        if self._kv is None:
+        # A bucket that was made on a full disk is missing once NATS has restarted.
+        reconnects = self._client.stats["reconnects"]
+        if self._kv is None or reconnects != self._reconnects:
             try:
                 self._kv = await self._js.key_value(self._spec.name)
             except BucketNotFoundError:
@@ -180,4 +187,5 @@ class Bucket(Generic[Row]):
                 self._kv = await self._js.create_key_value(
                     bucket=self._spec.name, replicas=self._replicas, ttl=self._spec.ttl, direct=False
                 )
+            self._reconnects = reconnects
         return self._kv
