@@ -36,7 +36,7 @@ class Strangers:
         for installation in ("another-installation", world.broker.installation):
             folder = world.home / "engines" / installation / resource_name("stranger")
             self._engines.append(EngineProcess(folder / "replica-0"))
-            self._engines[-1].start(Command([sys.executable, "-c", "import signal; signal.pause()"], {}), "")
+            self._engines[-1].start(Command([sys.executable, "-c", "import signal; signal.pause()"], {}), "", 0, {})
             (folder / "submission").write_text("stranger")
 
     def missing(self):
